@@ -1,0 +1,9 @@
+"""Errors that are shown to users as one line: the file or setting, the cause and the remedy."""
+
+
+class OrbitError(Exception):
+    """A run failed for a known reason. The command exits with status 1."""
+
+
+class InputError(OrbitError, ValueError):
+    """A setting or an input cannot be used. The command exits with status 2."""
