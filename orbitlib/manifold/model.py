@@ -1,0 +1,160 @@
+"""The reconstruction map G = g ∘ a in the input's units: NumPy in, NumPy out, in batches."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orbitlib.manifold.archive import nested, within
+from orbitlib.manifold.decoder import Decoder
+from orbitlib.manifold.encoder import Encoder
+from orbitlib.manifold.fields import Field
+from orbitlib.manifold.frame import Frame, distances
+from orbitlib.manifold.integrators import Curve, flow_by_stride
+from orbitlib.manifold.projection import project
+
+_BATCH_VALUES = 2**21
+_BATCH_POINTS = 2**16
+_FARTHEST = 1e12
+_ADAPTIVE_TOLERANCE = 1e-7
+_REFERENCE_TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A frame, an encoder and a decoder, none of which changes once it is in a model."""
+
+    frame: Frame
+    encoder: Encoder
+    decoder: Decoder
+    strides: tuple[float, ...]
+    """The longest Runge–Kutta step of each flow."""
+
+    @classmethod
+    def of(cls, frame: Frame, encoder: Encoder, decoder: Decoder, times: Tensor) -> Model:
+        """The model whose strides are those that the decoder's steps make over `times`."""
+        reach = times.abs().amax(dim=0).clamp(min=1e-3).tolist()
+        strides = tuple(time / steps for time, steps in zip(reach, decoder.steps, strict=True))
+        return cls(frame, encoder, decoder, strides)
+
+    @cached_property
+    def limits(self) -> tuple[Tensor, Tensor]:
+        """T₀ and T₁ of each flow: they hold zero and every time that the encoder can return."""
+        low, high = self.encoder.low.amin(dim=0), self.encoder.high.amax(dim=0)
+        return low.clamp(max=0), high.clamp(min=0)
+
+    @cached_property
+    def _first_flow(self) -> Curve:
+        """Every point leaves ξ along the same curve, so it can afford short steps."""
+        reach = max(-float(self.limits[0][0]), float(self.limits[1][0]), 1e-3)
+        knots = int(np.clip(np.ceil(3 * reach / self.strides[0]), 1, 1024))
+        return Curve(self.decoder.fields[0], self.decoder.origin.data, reach, knots)
+
+    @cached_property
+    def precise(self) -> Decoder:
+        return self.decoder.in_float64()
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.decoder.origin.device)
+
+    @torch.no_grad()
+    def encode(self, points: np.ndarray, refine: bool = False) -> np.ndarray:
+        def batch(rows: np.ndarray) -> np.ndarray:
+            working = self.tensor(self.frame.lower(rows))
+            times = torch.cat([self.encoder(block) for block in working.split(8192)])
+            if refine:
+                better, _ = project(self.decoder, working, times, 4, self.limits)
+                # The search steps differently from `decode`, which has the last word.
+                before, after = ((working - self._decode(t)).norm(dim=1) for t in (times, better))
+                times = torch.where((after < before)[:, None], better, times)
+            return times.double().cpu().numpy()
+
+        return self._in_batches(batch, points)
+
+    @torch.no_grad()
+    def decode(self, times: np.ndarray, integrator: str = "rk4") -> np.ndarray:
+        def batch(rows: np.ndarray) -> np.ndarray:
+            clamped = self.tensor(rows).clamp(*self.limits)
+            if integrator == "dopri5":
+                working = self.precise.adaptive(clamped.double(), _ADAPTIVE_TOLERANCE)
+            else:
+                working = self._decode(clamped)
+            return self.frame.lift(working.double().cpu().numpy())
+
+        return self._in_batches(batch, times)
+
+    def errors(
+        self, points: np.ndarray, refine: bool = False, integrator: str = "rk4"
+    ) -> np.ndarray:
+        """|x − G(x)| for each point."""
+        return self._in_batches(
+            lambda rows: distances(rows, self.decode(self.encode(rows, refine), integrator)), points
+        )
+
+    @torch.no_grad()
+    def reference(self, times: np.ndarray) -> np.ndarray:
+        """`decode` by a tight float64 torchdiffeq solve."""
+        working = self.precise.adaptive(self.tensor(times).double(), _REFERENCE_TOLERANCE)
+        return self.frame.lift(working.cpu().numpy())
+
+    def _decode(self, times: Tensor) -> Tensor:
+        here = self._first_flow(times[:, 0])
+        for index in range(1, times.shape[1]):
+            field = self.decoder.fields[index]
+            here = flow_by_stride(field, here, times[:, index], self.strides[index])
+        # Far from the data a field may grow exponentially, past what float32 holds.
+        return here.nan_to_num(_FARTHEST).clamp(-_FARTHEST, _FARTHEST)
+
+    def _in_batches(
+        self, function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
+    ) -> np.ndarray:
+        size = max(1, min(_BATCH_POINTS, _BATCH_VALUES // len(self.frame.centre)))
+        first = function(rows[:size])
+        result = np.empty((len(rows), *first.shape[1:]))
+        result[:size] = first
+        for start in range(size, len(rows), size):
+            result[start : start + size] = function(rows[start : start + size])
+        return result
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Everything that `from_arrays` needs, but the fields' family."""
+        arrays = nested("frame", vars(self.frame))
+        for name, module in (("encoder", self.encoder), ("decoder", self.decoder)):
+            state = {key: value.cpu().numpy() for key, value in module.state_dict().items()}
+            arrays |= nested(name, state)
+        return arrays | {"steps": np.array(self.decoder.steps), "strides": np.array(self.strides)}
+
+    @classmethod
+    def from_arrays(
+        cls,
+        arrays: dict[str, np.ndarray],
+        family: str,
+        modules: Sequence[nn.Module],
+        device: torch.device,
+    ) -> Model:
+        """Rebuild a model. A user's own `modules` are copied and given the saved weights."""
+
+        def tensors(prefix: str) -> dict[str, Tensor]:
+            return {k: torch.tensor(v, device=device) for k, v in within(prefix, arrays).items()}
+
+        fields: list[nn.Module] = []
+        for index in range(len(arrays["steps"])):
+            state = tensors(f"decoder.fields.{index}")
+            if modules:
+                fields.append(copy.deepcopy(modules[index]).float().to(device).eval())
+                fields[-1].load_state_dict(state)
+            else:
+                fields.append(Field(family, **state))
+        origin = torch.tensor(arrays["decoder.origin"], device=device)
+        return cls(
+            Frame(**within("frame", arrays)),
+            Encoder(**tensors("encoder")),
+            Decoder(origin, fields, arrays["steps"].tolist()),
+            tuple(arrays["strides"].tolist()),
+        )

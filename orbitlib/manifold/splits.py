@@ -1,0 +1,41 @@
+"""Which points train, validate and test a fit, and how many a fit needs."""
+
+import numpy as np
+
+METHOD_VERSION = 1
+"""Rises whenever the same points, settings and seed would give another manifold."""
+
+SPLITS = ("train", "validation", "test")
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_BLOCK = 1 << 16
+
+
+def minimum_points(dim: int) -> int:
+    """The fewest points, over all three splits, to which `dim` flows are fitted."""
+    return 2 * dim + 10
+
+
+def split_of(points: np.ndarray, seed: int) -> np.ndarray:
+    """Each point's index into `SPLITS`, with odds 80:10:10, as int8 of shape (n,).
+
+    It depends only on the seed and the coordinates, so repeats of a point share a split.
+    """
+    count, columns = points.shape
+    salt = _mix(np.array([seed % 2**64], dtype=np.uint64) + _GOLDEN)
+    keys = _mix(salt + _GOLDEN * np.arange(1, columns + 1, dtype=np.uint64))
+    splits = np.empty(count, dtype=np.int8)
+    rows = max(1, _BLOCK // max(columns, 1))
+    for first in range(0, count, rows):
+        # Adding zero turns -0.0 into 0.0.
+        bits = (np.asarray(points[first : first + rows], dtype=np.float64) + 0.0).view(np.uint64)
+        tenth = _mix(_mix(bits ^ keys).sum(axis=1, dtype=np.uint64)) % np.uint64(10)
+        splits[first : first + rows] = np.maximum(tenth.astype(np.int8) - 7, 0)
+    return splits
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser: every input bit reaches every output bit."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
