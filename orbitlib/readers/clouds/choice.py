@@ -1,0 +1,158 @@
+"""Which columns are the coordinates, the label and the id."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orbitlib.readers.clouds.table import Column, FormatError, Request, Table
+
+SOURCE = "source"
+_UNIT = re.compile(r"\s*[(\[].*[)\]]$")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One file's columns. `label` is `None` when there is none, or when it is the file's name."""
+
+    coordinates: tuple[Column, ...]
+    label: str | None
+    id: str | None
+    reason: str
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.coordinates)
+
+    @property
+    def request(self) -> Request:
+        texts = tuple(name for name in (self.label, self.id) if name is not None)
+        return Request(self.names, texts, sum(column.width for column in self.coordinates))
+
+
+def choose(table: Table, names: Sequence[str] | None, label: str | None, id: str | None) -> Choice:
+    """The named columns, or else the first of the default rules that applies."""
+    if label == SOURCE and all(column.name != SOURCE for column in table.columns):
+        label = None
+    label = None if label is None else _find_text(table, label, "--label")
+    id = None if id is None else _find_text(table, id, "--id")
+    if names is not None:
+        taken = [_find_coordinate(table, name) for name in names]
+        reason = "as asked"
+        if len(set(taken)) < len(taken):
+            raise FormatError("--columns names a column twice. Name each one once.")
+    else:
+        taken, reason = _by_default([c for c in table.columns if c.name not in (label, id)])
+        if not taken:
+            raise FormatError(
+                f"no column holds coordinates; it has {_inventory(table)}. "
+                "Name numeric columns with --columns."
+            )
+        if len({column.name for column in taken}) < len(taken):
+            raise FormatError("two columns have the same name. Rename one of them.")
+    if table.numbered:
+        reason += "; no header, so columns count from 0"
+    return Choice(tuple(taken), label, id, reason)
+
+
+def agree(table: Table, first: Choice, label: str | None, id: str | None) -> Choice:
+    """The default columns of a further file, in the order of the first file's."""
+    own = choose(table, None, label, id)
+    # A counter or an empty column is judged by a sample, so it may look so in one file only.
+    wanted = {_key(name) for name in first.names}
+    present = {_key(column.name) for column in table.columns}
+    if not {_key(name) for name in own.names} <= wanted <= present:
+        raise FormatError(
+            f"its coordinates are {listing(own.names)}, but the first file's are "
+            f"{listing(first.names)}. Name the columns that they share with --columns."
+        )
+    return choose(table, first.names, label, id)
+
+
+def listing(names: Sequence[str], limit: int = 8) -> str:
+    shown = [" ".join(name.split()) or "(unnamed)" for name in names]
+    if len(shown) > limit:
+        return f"{', '.join(shown[: limit - 2])}, ..., {shown[-1]} ({len(shown)} columns)"
+    return ", ".join(shown)
+
+
+def _inventory(table: Table) -> str:
+    return listing([column.name for column in table.columns], limit=40)
+
+
+def _key(name: str) -> str:
+    """A name as a person would compare it: `X (m)` is `x`."""
+    return _UNIT.sub("", unicodedata.normalize("NFC", name).strip()).casefold() or name
+
+
+def _by_default(columns: list[Column]) -> tuple[list[Column], str]:
+    axes = [[column for column in columns if _key(column.name) == axis] for axis in "xyz"]
+    if all(axes) and all(column.kind != "list" for found in axes for column in found):
+        for found in axes:
+            if len(found) > 1:
+                raise FormatError(
+                    f"{listing([column.name for column in found])} could each be an axis. "
+                    "Give them distinct names, and choose with --columns."
+                )
+        return [_require_numeric(found[0]) for found in axes], "named x, y, z"
+    lists = [column for column in columns if column.kind == "list"]
+    if len(lists) == 1:
+        return lists, "the only list column"
+    if lists:
+        raise FormatError(
+            f"has several list columns: {listing([column.name for column in lists])}. "
+            "Choose one with --columns."
+        )
+    left_out = {
+        "row counter": [column.name for column in columns if column.counter],
+        "not numeric": [column.name for column in columns if column.kind != "number"],
+    }
+    notes = [f"; {why}: {listing(names, 5)}" for why, names in left_out.items() if names]
+    numbers = [column for column in columns if column.kind == "number" and not column.counter]
+    return numbers, "every numeric column" + "".join(notes)
+
+
+def _find(table: Table, name: str, flag: str) -> Column:
+    found = [column for column in table.columns if column.name == name]
+    if not found and table.numbered and name.strip().isdecimal():
+        found = list(table.columns[int(name) : int(name) + 1])
+    if not found:
+        # A unit may be left out, but `x (ft)` must never stand in for `x (m)`.
+        found = [
+            column
+            for column in table.columns
+            if _key(column.name) == _key(name)
+            and _UNIT.findall(name) in ([], _UNIT.findall(column.name))
+        ]
+    if not found:
+        raise FormatError(
+            f'no column "{name}"; it has {_inventory(table)}. Pass one of those to {flag}.'
+        )
+    if len(found) > 1:
+        raise FormatError(f'several columns are called "{name}". Give them distinct names.')
+    return found[0]
+
+
+def _find_coordinate(table: Table, name: str) -> Column:
+    return _require_numeric(_find(table, name, "--columns"))
+
+
+def _require_numeric(column: Column) -> Column:
+    if column.kind in ("text", "other"):
+        raise FormatError(
+            f'column "{column.name}" does not hold plain numbers. '
+            "Convert it, or choose others with --columns."
+        )
+    return column
+
+
+def _find_text(table: Table, name: str, flag: str) -> str:
+    column = _find(table, name, flag)
+    if column.kind == "other" or (column.kind == "list" and column.width != 1):
+        raise FormatError(
+            f'column "{column.name}" does not hold one number or string per row '
+            f"(pickled objects are never loaded). Convert it, or pass another to {flag}."
+        )
+    return column.name

@@ -1,0 +1,26 @@
+"""The file formats. Each has a function that inspects a file and returns a `Table`."""
+
+from collections.abc import Callable
+
+from orbitlib.locations import Location
+from orbitlib.readers.clouds.formats import las, meshes, npy, parquet, pcd, ply
+from orbitlib.readers.clouds.formats.text import layout
+from orbitlib.readers.clouds.table import Table
+
+FORMATS: dict[str, Callable[[Location], Table]] = {
+    ".parquet": parquet.inspect,
+    ".pq": parquet.inspect,
+    ".npy": npy.inspect,
+    ".npz": npy.inspect_archive,
+    ".csv": layout.inspect,
+    ".tsv": layout.inspect,
+    ".txt": layout.inspect,
+    ".xyz": layout.inspect,
+    ".pts": layout.inspect,
+    ".ply": ply.inspect,
+    ".las": las.inspect,
+    ".laz": las.inspect,
+    ".pcd": pcd.inspect,
+    ".obj": meshes.inspect,
+    ".off": meshes.inspect,
+}

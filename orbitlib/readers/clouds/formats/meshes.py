@@ -1,0 +1,83 @@
+"""The vertices of OBJ and OFF meshes, in the file's order, through trimesh.
+
+trimesh is given the vertices alone: with faces it drops those that no face uses and repeats those
+on a texture's seams, and rows would no longer be the file's.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orbitlib.locations import Location
+from orbitlib.readers.clouds.table import (
+    Block,
+    Column,
+    FormatError,
+    Request,
+    Table,
+    block_rows,
+    require_at_most,
+    truncated,
+)
+
+SIZE_LIMIT = 64 * 2**20
+_OBJ_VERTEX = re.compile(r"^[ \t]*v((?:[ \t]+[^\s#]+){1,3}|[ \t]*$)", re.MULTILINE)
+_OFF_HEADER = re.compile(r"\s*(?:ST)?C?N?OFF\s*(\d+)\s+(\d+).*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mesh(Table):
+    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+        # Only comments and names may hold anything but ASCII, and they are not used.
+        with io.TextIOWrapper(self.location.open(), "utf-8-sig", errors="replace") as file:
+            vertices = _obj(file.read()) if self.location.suffix == ".obj" else _off(file.read())
+        size = block_rows(24)
+        for start in range(0, len(vertices), size):
+            axes = vertices[start : start + size].T
+            yield Block.of(dict(zip("xyz", axes, strict=True)), request)
+
+
+def inspect(location: Location) -> Table:
+    require_at_most(location.info().size, SIZE_LIMIT, f"an {location.suffix[1:].upper()} file")
+    columns = tuple(Column(axis, "number") for axis in "xyz")
+    return Mesh(location=location, columns=columns, rows=None)
+
+
+def _obj(text: str) -> NDArray[np.float64]:
+    from trimesh.exchange.obj import load_obj
+
+    lines = _OBJ_VERTEX.findall(text.replace("\\\n", " "))
+    _require_vertices(lines)
+    content = "".join(f"v {line}\n" for line in lines)
+    return np.asarray(load_obj(io.StringIO(content))["vertices"])
+
+
+def _off(text: str) -> NDArray[np.float64]:
+    from trimesh.exchange.off import load_off
+
+    text = re.sub(r"#.*", "", text)
+    header = _OFF_HEADER.match(text)
+    if header is None:
+        raise FormatError('does not begin with "OFF" and its counts. Export it as ASCII OFF.')
+    vertices, faces = map(int, header.groups())
+    lines = re.findall(r"\S.*", text[header.end() :])
+    if len(lines) < vertices + faces:
+        raise truncated(f"it promises {vertices + faces} lines and holds {len(lines)}")
+    del lines[vertices:]
+    _require_vertices(lines)
+    content = "\n".join([f"OFF\n{vertices} 0 0", *lines])
+    return np.asarray(load_off(io.StringIO(content))["vertices"])
+
+
+def _require_vertices(lines: list[str]) -> None:
+    if not lines:
+        raise FormatError("holds no vertices. Check how it was exported.")
+    for row, line in enumerate(lines):
+        if len(line.split()) < 3:
+            raise truncated(f"vertex {row} has fewer than three coordinates")

@@ -1,0 +1,189 @@
+"""NumPy's NPY and NPZ, read a range of rows at a time and never through pickle."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import NDArray
+
+from orbitlib.locations import Location
+from orbitlib.readers.clouds.formats import records
+from orbitlib.readers.clouds.table import (
+    SAMPLE_ROWS,
+    Block,
+    Column,
+    FormatError,
+    Request,
+    Table,
+    as_text,
+    block_rows,
+    cut,
+    truncated,
+)
+
+_MAX_COLUMNS = 2**16
+
+
+@dataclass(frozen=True)
+class _Array:
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype[Any]
+    offset: int
+
+    @classmethod
+    def parse(cls, file: IO[bytes], size: int) -> _Array:
+        if npy_format.read_magic(file) == (1, 0):
+            shape, fortran, dtype = npy_format.read_array_header_1_0(file)
+        else:
+            shape, fortran, dtype = npy_format.read_array_header_2_0(file)
+        needed = file.tell() + math.prod(shape) * dtype.itemsize
+        if size < needed and not dtype.hasobject:
+            raise truncated(f"an array of shape {shape} needs {needed} bytes, and it has {size}")
+        return cls(shape, fortran, dtype, file.tell())
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    def read(self, file: IO[bytes], rows: range) -> NDArray[Any]:
+        """Those rows, as (len(rows), width)."""
+
+        def run(start: int, count: int) -> NDArray[Any]:
+            file.seek(self.offset + start * self.dtype.itemsize)
+            return np.frombuffer(file.read(count * self.dtype.itemsize), self.dtype, count)
+
+        if self.fortran:
+            starts = [column * self.shape[0] + rows.start for column in range(self.width)]
+            return np.column_stack([run(start, len(rows)) for start in starts])
+        return run(rows.start * self.width, len(rows) * self.width).reshape(-1, self.width)
+
+
+def _parse_file(location: Location) -> _Array:
+    with location.open() as file:
+        array = _Array.parse(file, file.size())
+    if array.dtype.hasobject:
+        raise FormatError(
+            "holds pickled Python objects, which are never loaded. "
+            "Save it after .astype(float), or .astype(str) for labels."
+        )
+    return array
+
+
+def _require_table(shape: tuple[int, ...]) -> None:
+    if len(shape) not in (1, 2) or 0 in shape[1:] or math.prod(shape[1:]) > _MAX_COLUMNS:
+        raise FormatError(
+            f"has shape {shape}, not (points, coordinates). Reshape or transpose it first."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NpyTable(Table):
+    array: _Array
+
+    def spans(self, rows_per_span: int) -> list[range | None]:
+        return list(cut(range(self.array.shape[0]), rows_per_span))
+
+    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+        taken = [int(name) for name in request.coordinates]
+        with self.location.open() as file:
+            for rows in cut(span or range(self.array.shape[0]), block_rows(8 * self.array.width)):
+                values = self.array.read(file, rows)
+                texts = {name: as_text(values[:, int(name)]) for name in request.texts}
+                yield Block(values.take(taken, axis=1).astype(np.float64, copy=False), texts)
+
+
+def inspect(location: Location) -> Table:
+    array = _parse_file(location)
+    _require_table(array.shape)
+    rows = array.shape[0]
+    if array.dtype.names and array.width == 1:
+        return records.binary(location, array.dtype, array.offset, rows)
+    if array.dtype.kind not in "iufb":
+        raise FormatError(f"holds {array.dtype}, not real numbers. Save it after .astype(float).")
+    with location.open() as file:
+        sample = array.read(file, range(min(rows, SAMPLE_ROWS, block_rows(8 * array.width))))
+    whole = array.dtype.kind != "f"
+    columns = tuple(
+        Column.of_numbers(str(i), sample[:, i], whole=whole, first=i == 0)
+        for i in range(array.width)
+    )
+    return NpyTable(location=location, columns=columns, rows=rows, numbered=True, array=array)
+
+
+def vector_batches(location: Location, size: int) -> Iterator[NDArray[Any]]:
+    """The values of a file that has one for each row."""
+    array = _parse_file(location)
+    if not array.shape or array.width != 1 or array.dtype.names:
+        raise FormatError(f"has shape {array.shape}. Save one label per row, with shape (n,).")
+    with location.open() as file:
+        for rows in cut(range(array.shape[0]), size):
+            yield array.read(file, rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NpzTable(Table):
+    """Each array is a column. A ZIP member is read from its start, so there is one span."""
+
+    arrays: tuple[tuple[str, _Array], ...]
+
+    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+        arrays = {name: array for name, array in self.arrays if name in request.names}
+        counts = {name: array.shape[0] for name, array in arrays.items()}
+        if len(set(counts.values())) > 1:
+            raise FormatError(f"its arrays differ in length: {counts}. Choose ones that agree.")
+        row_bytes = sum(array.width * max(8, array.dtype.itemsize) for array in arrays.values())
+        with _archive(self.location) as archive, contextlib.ExitStack() as stack:
+            members = {name: stack.enter_context(archive.open(f"{name}.npy")) for name in arrays}
+            for rows in cut(range(max(counts.values())), block_rows(row_bytes)):
+                yield Block.of({n: a.read(members[n], rows) for n, a in arrays.items()}, request)
+
+
+@contextlib.contextmanager
+def _archive(location: Location) -> Iterator[zipfile.ZipFile]:
+    with io.BufferedReader(location.open()) as file, zipfile.ZipFile(file) as archive:
+        yield archive
+
+
+def inspect_archive(location: Location) -> Table:
+    arrays, columns = {}, []
+    with _archive(location) as archive:
+        for member in archive.infolist():
+            if not member.filename.endswith(".npy"):
+                continue
+            name = member.filename.removesuffix(".npy")
+            with archive.open(member) as file:
+                array = _Array.parse(file, member.file_size)
+                if array.shape:
+                    arrays[name] = array
+                    columns.append(_column(name, array, file))
+    lengths = {array.shape[0] for array in arrays.values()}
+    if not any(column.kind in ("number", "list") for column in columns):
+        found = ", ".join(f"{name} is {a.dtype} {a.shape}" for name, a in arrays.items())
+        raise FormatError(
+            f"has no numeric array of shape (points, coordinates): {found or 'it is empty'}. "
+            "Save one; pickled objects are never loaded."
+        )
+    rows = lengths.pop() if len(lengths) == 1 else None
+    return NpzTable(
+        location=location, columns=tuple(columns), rows=rows, arrays=tuple(arrays.items())
+    )
+
+
+def _column(name: str, array: _Array, file: IO[bytes]) -> Column:
+    if array.dtype.kind in "USbM" and array.width == 1:
+        return Column(name, "text")
+    if array.dtype.kind not in "iuf" or len(array.shape) > 2 or not 0 < array.width <= _MAX_COLUMNS:
+        return Column(name, "other")
+    if array.width > 1:
+        return Column(name, "list", array.width)
+    sample = array.read(file, range(min(array.shape[0], SAMPLE_ROWS))).ravel()
+    return Column.of_numbers(name, sample, whole=array.dtype.kind != "f", first=False)

@@ -1,0 +1,154 @@
+"""Parquet, with the coordinates in columns or in a list column."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from orbitlib.locations import Location
+from orbitlib.readers.clouds.table import (
+    SAMPLE_ROWS,
+    Block,
+    Column,
+    Request,
+    Table,
+    as_text,
+    block_rows,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParquetTable(Table):
+    group_starts: tuple[int, ...]
+    """The first row of each row group, and then the number of rows."""
+    partitions: tuple[tuple[str, str | None], ...]
+
+    def spans(self, rows_per_span: int) -> list[range | None]:
+        spans: list[range] = []
+        for start, stop in zip(self.group_starts, self.group_starts[1:], strict=False):
+            if spans and stop - spans[-1].start <= rows_per_span:
+                spans[-1] = range(spans[-1].start, stop)
+            elif stop > start:
+                spans.append(range(start, stop))
+        return list(spans)
+
+    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+        groups = [i for i, row in enumerate(self.group_starts[:-1]) if span is None or row in span]
+        constants = dict(self.partitions)
+        widths = {column.name: column.width for column in self.columns}
+        stored = [name for name in request.names if name not in constants]
+        with self.location.open() as file:
+            size = block_rows(8 * request.dimension)
+            for batch in _open(file).iter_batches(size, groups, stored, use_threads=False):
+                faults: dict[int, str] = {}
+                if all(widths[name] for name in request.coordinates):
+                    parts = [_matrix(batch[n], widths[n], faults) for n in request.coordinates]
+                    points = np.hstack(parts)
+                else:
+                    points = np.full((len(batch), request.dimension), np.nan)
+                texts = {
+                    name: pa.repeat(pa.scalar(constants[name], pa.string()), len(batch))
+                    if name in constants
+                    else as_text(batch[name])
+                    for name in request.texts
+                }
+                yield Block(points, texts, faults)
+
+
+def inspect(location: Location) -> Table:
+    with location.open() as file:
+        parquet = _open(file)
+        schema, metadata = parquet.schema_arrow, parquet.metadata
+        sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+        columns = _columns(parquet) if metadata.num_rows else []
+    partitions = {k: v for k, v in _partitions(location).items() if k not in schema.names}
+    return ParquetTable(
+        location=location,
+        columns=(*columns, *(Column(name, "text") for name in partitions)),
+        rows=metadata.num_rows,
+        group_starts=tuple(accumulate(sizes, initial=0)),
+        partitions=tuple(partitions.items()),
+    )
+
+
+def _open(file: pa.NativeFile) -> pq.ParquetFile:
+    # Without these two settings a whole row group is fetched at once, however large it is.
+    return pq.ParquetFile(file, pre_buffer=False, buffer_size=2**18)
+
+
+def _partitions(location: Location) -> dict[str, str | None]:
+    """Columns that a Hive layout keeps in folder names, as in `class=oak/part-0.parquet`."""
+    pairs = [part.split("=", 1) for part in location.parent.path.split("/") if "=" in part]
+    return {
+        unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for key, value in pairs
+    }
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _columns(parquet: pq.ParquetFile) -> list[Column]:
+    schema = parquet.schema_arrow
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    # Only these can be row counters, and a table of features may have thousands of others.
+    suspects = [f.name for f in schema if pa.types.is_integer(f.type)] + schema.names[:1]
+    sample = next(parquet.iter_batches(SAMPLE_ROWS, columns=list(dict.fromkeys(suspects))))
+    sampled = dict(zip(sample.schema.names, sample.columns, strict=True))
+    columns = []
+    for position, field in enumerate(schema):
+        name, kind = field.name, getattr(field.type, "storage_type", field.type)
+        if _is_number(kind) and name in index:
+            columns.append(Column(name, "number", counter=True))
+        elif _is_number(kind):
+            values = _floats(sampled[name]) if name in sampled else np.empty(0)
+            whole = pa.types.is_integer(kind)
+            columns.append(Column.of_numbers(name, values, whole=whole, first=position == 0))
+        elif _is_list(kind) and _is_number(kind.value_type):
+            columns.append(Column(name, "list", _usual_length(parquet, name)))
+        else:
+            columns.append(Column(name, "other" if pa.types.is_nested(kind) else "text"))
+    return columns
+
+
+def _lengths(lists: pa.Array) -> NDArray[np.int64]:
+    return pc.list_value_length(getattr(lists, "storage", lists)).fill_null(0).to_numpy()
+
+
+def _usual_length(parquet: pq.ParquetFile, name: str) -> int:
+    for batch in parquet.iter_batches(SAMPLE_ROWS, columns=[name], use_threads=False):
+        lengths = _lengths(batch[name])
+        if lengths.any():
+            return int(np.bincount(lengths[lengths > 0]).argmax())
+    return 0
+
+
+def _floats(values: pa.Array) -> NDArray[np.float64]:
+    return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _matrix(values: pa.Array, width: int, faults: dict[int, str]) -> NDArray[np.float64]:
+    """A column as (rows, width), with NaN for nulls and for lists of another length."""
+    values = getattr(values, "storage", values)
+    if not _is_list(values.type):
+        return _floats(values)[:, None]
+    lengths = _lengths(values)
+    fits = lengths == width
+    for row in np.flatnonzero(~fits & (lengths > 0)).tolist():
+        faults[row] = f"list of {lengths[row]} numbers, not {width}"
+    matrix = np.full((len(values), width), np.nan)
+    matrix[fits] = _floats(values.filter(fits).flatten()).reshape(-1, width)
+    return matrix

@@ -1,0 +1,1 @@
+"""Delimited text: CSV, TSV, TXT, XYZ and PTS."""

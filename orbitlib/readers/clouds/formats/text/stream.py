@@ -1,0 +1,232 @@
+"""The data rows of a text file, a few megabytes at a time.
+
+pyarrow parses each tidy block. A block with anything else in it (a comment, a row of another
+width, a word among the numbers) goes through the `csv` module, which defines the result.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from orbitlib.readers.clouds.formats.text.cells import MISSING, is_missing, to_floats
+from orbitlib.readers.clouds.table import Block, FormatError, Request, Table, as_text, truncated
+
+SPACES = " "
+"""As a delimiter: any run of spaces and tabs."""
+
+BLOCK_BYTES = 4 * 2**20
+_QUOTE_REACH = 2**16
+_COMMENT = re.compile(r"\s*(#|//|%\s|```)")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt|mean|average", re.IGNORECASE)
+
+
+def records(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
+    if delimiter == SPACES:
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+@dataclass
+class _Progress:
+    rows: int = 0
+    promised: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTable(Table):
+    offset: int
+    delimiter: str
+    decimal: str
+    promised: int | None
+    """The count that a PTS file gives above its points."""
+
+    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+        progress = _Progress(promised=self.promised or 0)
+        for content, is_last in self._contents():
+            if not content.isascii():
+                content.decode()
+            block = None if is_last else self._parse_tidy(content, request)
+            block = block or self._parse_any(content.decode(), request, progress, is_last=is_last)
+            progress.rows += len(block.points)
+            if len(block.points):
+                yield block
+        if progress.rows < progress.promised:
+            raise truncated(f"it promises {progress.promised} points and holds {progress.rows}")
+
+    def _contents(self) -> Iterator[tuple[bytes, bool]]:
+        """Whole rows, and whether they end the file. The last few come apart, to be looked at."""
+        with self.location.open() as file:
+            file.seek(self.offset)
+            held = b""
+            while more := file.read(BLOCK_BYTES):
+                held += more
+                end = _row_end(held, len(held.rstrip()) - 4096)
+                if end:
+                    yield held[:end], False
+                    held = held[end:]
+            yield held, True
+
+    def _positions(self, names: Iterable[str]) -> list[int]:
+        position = {column.name: i for i, column in enumerate(self.columns)}
+        return [position[name] for name in names]
+
+    def _parse_tidy(self, content: bytes, request: Request) -> Block | None:
+        quoted = b'"' in content
+        if self.delimiter == SPACES:
+            if quoted:
+                return None
+            content = _single_spaced(content)
+        if _has_comment(content) or set(request.coordinates) & set(request.texts):
+            return None
+        if quoted and (self.delimiter.encode() + b' "' in content or b'\n "' in b"\n" + content):
+            return None
+        numbers = [str(i) for i in self._positions(request.coordinates)]
+        texts = dict(zip(request.texts, map(str, self._positions(request.texts)), strict=True))
+        types = dict.fromkeys(numbers, pa.float64()) | dict.fromkeys(texts.values(), pa.string())
+        try:
+            table = arrow_csv.read_csv(
+                pa.BufferReader(content),
+                arrow_csv.ReadOptions(
+                    column_names=[str(i) for i in range(len(self.columns))],
+                    use_threads=False,
+                    block_size=len(content) + 1,
+                ),
+                arrow_csv.ParseOptions(delimiter=self.delimiter),
+                arrow_csv.ConvertOptions(
+                    column_types=types,
+                    include_columns=list(types),
+                    null_values=MISSING,
+                    decimal_point=self.decimal,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        # An unclosed quote swallows the rows after it without any error.
+        if quoted and len(table) != content.count(b"\n"):
+            return None
+        if table[numbers[0]].null_count and _has_bare_separators(content, self.delimiter):
+            return None
+        return Block(
+            np.column_stack([table[name].to_numpy() for name in numbers]),
+            {
+                name: as_text(pc.utf8_trim_whitespace(table[position].combine_chunks()))
+                for name, position in texts.items()
+            },
+        )
+
+    def _parse_any(
+        self, content: str, request: Request, progress: _Progress, *, is_last: bool
+    ) -> Block:
+        width = len(self.columns)
+        names = [column.name for column in self.columns]
+        rows: list[list[str]] = []
+        faults: dict[int, str] = {}
+        short = False
+        for cells in self._rows(content, progress):
+            if self.promised is not None and len(cells) == 1 < width and cells[0].isdecimal():
+                progress.promised += int(cells[0])
+            elif cells != names or self.numbered:
+                short = any(column.kind != "empty" for column in self.columns[len(cells) :])
+                if short or any(cells[width:]):
+                    faults[len(rows)] = f"has {len(cells)} fields, not {width}"
+                    cells = []
+                rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
+        if is_last and short and not content.rstrip(" \t").endswith(("\n", "\r")):
+            raise truncated(f"its last line {faults[len(rows) - 1]}")
+        if is_last and _ends_in_totals(rows):
+            faults[len(rows) - 1] = "a row of totals"
+            rows[-1] = [""] * width
+        numbers = [
+            to_floats([row[i] for row in rows], self.decimal, names[i], progress.rows, faults)
+            for i in self._positions(request.coordinates)
+        ]
+        texts = {
+            names[i]: as_text(pa.array([row[i] for row in rows], pa.string()))
+            for i in self._positions(request.texts)
+        }
+        return Block(np.column_stack(numbers), texts, faults)
+
+    def _rows(self, content: str, progress: _Progress) -> Iterator[list[str]]:
+        """The cells of every line that is neither blank nor a comment."""
+        between_rows = True
+
+        def lines() -> Iterator[str]:
+            nonlocal between_rows
+            for line in io.StringIO(content, newline=""):
+                if not (between_rows and _COMMENT.match(line) and not self._is_data(line)):
+                    between_rows = False
+                    yield line
+
+        count = 0
+        try:
+            for cells in records(lines(), self.delimiter, strict=True):
+                between_rows = True
+                if any(cells := [cell.strip() for cell in cells]):
+                    count += 1
+                    yield cells
+        except csv.Error as error:
+            raise FormatError(
+                f"data row {progress.rows + count + 1} has an unbalanced quote ({error}). "
+                "Correct its quoting, or copy the file again if it is truncated."
+            ) from None
+
+    def _is_data(self, line: str) -> bool:
+        """Whether a line that starts like a comment is a row, as `#ff0000,1` and `#N/A,1` are."""
+        cells = next(records([line], self.delimiter))
+        if len(cells) != len(self.columns):
+            return False
+        is_name = self.columns[0].kind == "text" and re.match(r"#\w|//\w", cells[0])
+        return bool(is_name) or is_missing(cells[0].strip())
+
+
+def _row_end(content: bytes, limit: int) -> int:
+    """The end of the last row before `limit`, which a line break within quotes is not."""
+
+    def line_end(before: int) -> int:
+        before = max(0, before)
+        newline = content.rfind(b"\n", 0, before)
+        return (newline if newline >= 0 else content.rfind(b"\r", 0, before)) + 1
+
+    end = last = line_end(limit)
+    quotes = content.count(b'"', 0, end)
+    while quotes % 2 and end > last - _QUOTE_REACH:
+        earlier = line_end(end - 1)
+        quotes -= content.count(b'"', earlier, end)
+        end = earlier
+    # A quote that is open for so long is an inch mark.
+    return last if quotes % 2 else end
+
+
+def _single_spaced(content: bytes) -> bytes:
+    """The same lines with one space between fields and none around them."""
+    codes = np.frombuffer(content.translate(bytes.maketrans(b"\t\r", b" \n")), np.uint8)
+    space, newline = ord(" "), ord("\n")
+    after_gap = np.concatenate([[True], (codes[:-1] == space) | (codes[:-1] == newline)])
+    return codes[~(after_gap & (codes == space))].tobytes().replace(b" \n", b"\n")
+
+
+def _has_comment(content: bytes) -> bool:
+    if not any(mark in content for mark in (b"#", b"//", b"%")):
+        return False
+    return re.search(rb"[\r\n][ \t]*(#|//|%\s)", b"\n" + content) is not None
+
+
+def _has_bare_separators(content: bytes, delimiter: str) -> bool:
+    gaps = b' \t"' + re.escape(delimiter).encode()
+    return re.search(rb"[\r\n][" + gaps + rb"]+[\r\n]", b"\n" + content) is not None
+
+
+def _ends_in_totals(rows: list[list[str]]) -> bool:
+    """Whether the last row is a spreadsheet's sum, which would be a far outlier."""
+    words = [cell for row in rows[-1:] for cell in row if _TOTAL.fullmatch(cell)]
+    return bool(words) and not any(words[0] in row for row in rows[:-1])

@@ -1,0 +1,165 @@
+"""What every file format looks like to the rest of the package: a table read in blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from orbitlib.errors import InputError
+from orbitlib.locations import Location
+
+Kind = Literal["number", "list", "text", "empty", "other"]
+
+SAMPLE_ROWS = 200
+_BLOCK_BYTES = 16 * 2**20
+_BLOCK_ROWS = 2**18
+_INDEX_NAMES = {"", "#", "id", "idx", "index", "row", "unnamed: 0", "__index_level_0__"}
+
+
+class FormatError(Exception):
+    """A cause and a remedy, to which `naming` adds the file."""
+
+
+@contextlib.contextmanager
+def naming(location: Location) -> Iterator[None]:
+    """Turn whatever goes wrong with a file into one line that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except FormatError as error:
+        raise InputError(f"{location}: {error}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{location}: its text is not UTF-8. Save it again as UTF-8.") from None
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        pa.ArrowException,
+        struct.error,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise InputError(f"{location}: {damaged(error)}") from error
+
+
+def damaged(error: BaseException) -> FormatError:
+    cause = " ".join(str(error).split())[:240].rstrip(".")
+    return FormatError(
+        f"cannot be read ({cause}). Check that it is readable, and not truncated or damaged."
+    )
+
+
+def truncated(evidence: str) -> FormatError:
+    return FormatError(f"is truncated: {evidence}. Copy or export it again.")
+
+
+def require_at_most(size: int, limit: int, what: str) -> None:
+    """Refuse a large file of a format that cannot be streamed."""
+    if size > limit:
+        raise FormatError(
+            f"{what} is read whole, up to {limit // 2**20} MiB, and this one holds "
+            f"{size / 2**20:.0f} MiB. Split it, or convert it to PLY, LAZ or Parquet."
+        )
+
+
+def block_rows(row_bytes: int) -> int:
+    return max(1, min(_BLOCK_ROWS, _BLOCK_BYTES // max(1, row_bytes)))
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Kind
+    width: int = 1
+    """Coordinates per row; 0 for a list column that has no values."""
+    counter: bool = False
+
+    @classmethod
+    def of_numbers(cls, name: str, sample: NDArray[Any], *, whole: bool, first: bool) -> Column:
+        """A numeric column, marked as a row counter if its name or its first values say so.
+
+        `whole` means that it is stored or spelled as integers. Floats that count from 0 or 1 in
+        the `first` column are what `np.column_stack` makes of a counter.
+        """
+        values = sample.astype(np.float64)
+        counts = len(values) > 2 and bool((values[1:] == values[:-1] + 1).all())
+        if whole:
+            return cls(name, "number", counter=counts or name.casefold() in _INDEX_NAMES)
+        return cls(name, "number", counter=counts and first and values[0] in (0, 1))
+
+
+@dataclass(frozen=True)
+class Request:
+    """The columns to read, by their exact names in one file."""
+
+    coordinates: tuple[str, ...]
+    texts: tuple[str, ...]
+    dimension: int
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(self.coordinates + self.texts))
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows. One that cannot be used holds a NaN, and may give a reason in `faults`."""
+
+    points: NDArray[np.float64]
+    texts: Mapping[str, pa.Array]
+    faults: Mapping[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, arrays: Any, request: Request) -> Block:
+        """From anything that gives a NumPy array for a column's name."""
+        points = np.column_stack([np.asarray(arrays[name]) for name in request.coordinates])
+        texts = {name: as_text(np.asarray(arrays[name])) for name in request.texts}
+        return cls(points.astype(np.float64, copy=False), texts)
+
+
+def as_text(values: NDArray[Any] | pa.Array) -> pa.Array:
+    """Labels or ids as strings, null where they are NaN or empty."""
+    if isinstance(values, np.ndarray):
+        if values.dtype.kind == "S":
+            values = np.char.decode(values, "utf-8")
+        values = pa.array(values.astype(values.dtype.newbyteorder("=")).ravel())
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    text = values.cast(pa.string())
+    absent = pc.equal(text, "nan" if pa.types.is_floating(values.type) else "")
+    return pc.if_else(absent, None, text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(ABC):
+    """What the header and first rows of a file say: enough to choose columns and to read them."""
+
+    location: Location
+    columns: tuple[Column, ...]
+    rows: int | None
+    numbered: bool = False
+    """The file does not name its columns, so they go by their positions."""
+
+    def spans(self, rows_per_span: int) -> list[range | None]:
+        """Ranges of rows that can be read independently; `None` is the whole file."""
+        return [None]
+
+    @abstractmethod
+    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+        """Every row of the span, in order."""
+
+
+def cut(rows: range, size: int) -> list[range]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
