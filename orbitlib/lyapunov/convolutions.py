@@ -1,0 +1,147 @@
+"""A convolution without bias and its transpose, each in its fastest form for the device.
+
+All tensors are channels-last. A map is called as `map(x, onto)` and returns `onto + map(x)`,
+overwriting `onto`; adding inside the convolution saves a pass over memory.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from orbitlib.lyapunov.winograd import Winograd
+
+
+class LinearMap(Protocol):
+    def __call__(self, x: Tensor, onto: Tensor | None = None) -> Tensor: ...
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def _plus(result: Tensor, onto: Tensor | None) -> Tensor:
+    return result if onto is None else result.add_(onto)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A square convolution with its batch norm folded in."""
+
+    weight: Tensor
+    bias: Tensor
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    groups: int = 1
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Convolution:
+        weight = channels_last(self.weight.to(device, dtype))
+        return replace(self, weight=weight, bias=self.bias.to(device, dtype))
+
+    def affine(self, x: Tensor) -> Tensor:
+        """With the bias: one step of the real trajectory."""
+        return functional.conv2d(
+            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
+        )
+
+    @cached_property
+    def linear(self) -> LinearMap:
+        if not _has_onednn(self.weight):
+            return self._plain
+        channels, per_group, size, _ = self.weight.shape
+        shape = (size, self.stride, self.padding, self.dilation, self.groups)
+        # At 512 channels the maps are 7×7, too small to repay weights four times the size.
+        if shape == (3, 1, 1, 1, 1) and min(channels, per_group) >= 64 and channels <= 256:
+            return Winograd(self.weight)
+        return _Prepacked(self)
+
+    def _plain(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        result = functional.conv2d(
+            x, self.weight, None, self.stride, self.padding, self.dilation, self.groups
+        )
+        return _plus(result, onto)
+
+    def transposed(self, u: Tensor, size: torch.Size, onto: Tensor | None = None) -> Tensor:
+        """The transpose of `linear`, back to maps of that height and width."""
+        kernel = self.weight.shape[2]
+        if self.stride == 1:
+            return self._flipped(u, onto)
+        if kernel == 1 and self.padding == 0:
+            part = self._flipped(u)
+            if onto is None:
+                onto = part.new_zeros(len(u), *size, part.shape[1]).permute(0, 3, 1, 2)
+            onto[:, :, :: self.stride, :: self.stride] += part
+            return onto
+        if self.weight.shape[1] <= 4 and (self.stride, self.dilation, self.groups) == (2, 1, 1):
+            return _plus(self._by_phases(u, size), onto)
+        reach = self.dilation * (kernel - 1) + 1 - 2 * self.padding
+        extra = [n - (m - 1) * self.stride - reach for n, m in zip(size, u.shape[2:], strict=True)]
+        result = functional.conv_transpose2d(
+            u, self.weight, None, self.stride, self.padding, extra, self.groups, self.dilation
+        )
+        return _plus(result, onto)
+
+    @cached_property
+    def _flipped(self) -> LinearMap:
+        """At stride 1 the transpose is a forward convolution with mirrored, swapped weights."""
+        weight = self.weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
+        padding = self.dilation * (weight.shape[2] - 1) - self.padding
+        return replace(
+            self, weight=channels_last(weight.flip(2, 3)), stride=1, padding=padding
+        ).linear
+
+    @cached_property
+    def _phases(self) -> LinearMap:
+        """The transpose at stride 2, as one convolution that gives all four pixels of a 2×2 cell.
+
+        An image has three channels, which leave a direct transpose's vector lanes nearly empty.
+        """
+        weight = self.weight
+        if weight.shape[2] % 2:
+            weight = functional.pad(weight, (0, 1, 0, 1))
+        cells = weight.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).flip(2, 4)
+        stacked = channels_last(cells.permute(3, 5, 1, 0, 2, 4).flatten(0, 2))
+        return replace(self, weight=stacked, stride=1, padding=stacked.shape[2] - 1).linear
+
+    def _by_phases(self, u: Tensor, size: torch.Size) -> Tensor:
+        cells = self._phases(u).permute(0, 2, 3, 1).unflatten(3, (2, 2, -1))
+        whole = cells.transpose(2, 3).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+        margins = [-self.padding, size[1] + self.padding - whole.shape[3]]
+        margins += [-self.padding, size[0] + self.padding - whole.shape[2]]
+        return functional.pad(whole, margins)
+
+
+def _has_onednn(weight: Tensor) -> bool:
+    return (
+        weight.device.type == "cpu"
+        and weight.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+        and hasattr(torch.ops.mkldnn, "_convolution_pointwise_")
+    )
+
+
+class _Prepacked:
+    """oneDNN's convolution, with the weights laid out once instead of at every call."""
+
+    def __init__(self, convolution: Convolution) -> None:
+        pairs = (convolution.padding, convolution.stride, convolution.dilation)
+        self._geometry = (*([n, n] for n in pairs), convolution.groups)
+        self._weight = convolution.weight
+
+    def __call__(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        ops, geometry = torch.ops.mkldnn, self._geometry
+        if not self._weight.is_mkldnn:
+            self._weight = ops._reorder_convolution_weight(self._weight, *geometry, list(x.shape))
+        x = channels_last(x)
+        if onto is None:
+            return ops._convolution_pointwise(x, self._weight, None, *geometry, "none", [], "")
+        return ops._convolution_pointwise_.binary(
+            channels_last(onto), x, self._weight, None, *geometry, "add", None, None, [], None
+        )

@@ -1,0 +1,182 @@
+"""The frozen Jacobian of a ResNet.
+
+A ReLU network is linear near almost every input. One forward pass fixes its ReLU masks and
+max-pool choices; J·v is then the same convolutions without bias, times those masks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from orbitlib.lyapunov.convolutions import Convolution, channels_last
+from orbitlib.lyapunov.operators import Trajectory, norms
+
+
+@dataclass(frozen=True)
+class Block:
+    """relu(path(x) + shortcut(x)), with a ReLU between the convolutions of the path."""
+
+    path: list[Convolution]
+    shortcut: Convolution | None
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Block:
+        shortcut = self.shortcut and self.shortcut.to(device, dtype)
+        return Block([step.to(device, dtype) for step in self.path], shortcut)
+
+
+def _open(state: Tensor) -> Tensor:
+    # One byte an entry; the CPU multiplies by uint8 several times faster than by bool.
+    return (state > 0).view(torch.uint8)
+
+
+def _flat(maps: Tensor) -> Tensor:
+    return maps.permute(0, 2, 3, 1).reshape(len(maps), -1)
+
+
+def _maps(flat: Tensor, shape: torch.Size) -> Tensor:
+    channels, height, width = shape
+    return flat.reshape(len(flat), height, width, channels).permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class FrozenResNet:
+    """A stem, a 3×3 max pool at stride 2, residual blocks, an average pool and a linear head."""
+
+    stem: Convolution
+    blocks: list[Block]
+    head: tuple[Tensor, Tensor] | None
+    to_logits: bool
+    depth: int
+    _copies: dict[tuple[torch.device, torch.dtype], FrozenResNet] = field(
+        default_factory=dict, init=False, repr=False
+    )
+
+    @property
+    def device(self) -> torch.device:
+        return self.stem.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stem.weight.dtype
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> FrozenResNet:
+        if (device, dtype) == (self.device, self.dtype):
+            return self
+        if (device, dtype) not in self._copies:
+            self._copies[device, dtype] = replace(
+                self,
+                stem=self.stem.to(device, dtype),
+                blocks=[block.to(device, dtype) for block in self.blocks],
+                head=self.head and (self.head[0].to(device, dtype), self.head[1].to(device, dtype)),
+            )
+        return self._copies[device, dtype]
+
+    def trajectory(self, inputs: Tensor) -> Trajectory:
+        return self._run(inputs, keep_blocks=True)[0]
+
+    def linearise(self, inputs: Tensor) -> tuple[Trajectory, FrozenJacobian]:
+        return self._run(inputs, keep_blocks=False)
+
+    def _run(self, inputs: Tensor, keep_blocks: bool) -> tuple[Trajectory, FrozenJacobian]:
+        wide = self.stem.affine(channels_last(inputs))
+        # ReLU and max pooling commute, and the pooled map is a quarter of the size.
+        state, chosen = functional.max_pool2d(wide, 3, 2, 1, return_indices=True)
+        channels = state.shape[1]
+        chosen = chosen * channels + torch.arange(channels, device=self.device)[:, None, None]
+        masks, kept = [[_open(state.relu_())]], []
+        for block in self.blocks:
+            carried = block.shortcut.affine(state) if block.shortcut else state
+            masks.append([])
+            for step in block.path:
+                state = step.affine(state)
+                if step is block.path[-1]:
+                    state += carried
+                masks[-1].append(_open(state.relu_()))
+            if keep_blocks:
+                kept.append(state)
+        features = state.mean((2, 3))
+        logits = functional.linear(features, *self.head) if self.head else None
+        output = logits if self.to_logits and logits is not None else state
+        jacobian = FrozenJacobian(self, masks, _flat(chosen), inputs.shape[1:], wide.shape[1:])
+        return Trajectory(kept, output, features, logits), jacobian
+
+
+@dataclass(frozen=True)
+class FrozenJacobian:
+    """`masks[0]` follows the max pool and `masks[i + 1]` belongs to block i.
+
+    Vectors are flattened channels-last, so that no product needs a change of layout. They keep
+    their own float type even when the network's is shorter.
+    """
+
+    network: FrozenResNet
+    masks: list[list[Tensor]]
+    chosen: Tensor
+    input_shape: torch.Size
+    stem_shape: torch.Size
+
+    def flatten(self, direction: Tensor) -> Tensor:
+        return _flat(direction)
+
+    def unflatten(self, v: Tensor) -> Tensor:
+        return _maps(v, self.input_shape)
+
+    def select(self, rows: Tensor) -> FrozenJacobian:
+        masks = [[_maps(_flat(m)[rows], m.shape[1:]) for m in group] for group in self.masks]
+        return replace(self, masks=masks, chosen=self.chosen[rows])
+
+    def reduced(self, dtype: torch.dtype) -> FrozenJacobian:
+        return replace(self, network=self.network.to(self.network.device, dtype))
+
+    def _tangents(self, v: Tensor) -> Iterator[Tensor]:
+        """The tangent after each block. Each is overwritten by the next."""
+        network, (pooled,) = self.network, self.masks[0]
+        wide = network.stem.linear(self.unflatten(v.to(network.dtype)))
+        tangent = _maps(_flat(wide).gather(1, self.chosen), pooled.shape[1:]).mul_(pooled)
+        for block, masks in zip(network.blocks, self.masks[1:], strict=True):
+            carried = block.shortcut.linear(tangent) if block.shortcut else tangent
+            for step, mask in zip(block.path, masks, strict=True):
+                tangent = step.linear(tangent, carried if step is block.path[-1] else None)
+                tangent.mul_(mask)
+            yield tangent
+
+    def block_norms(self, v: Tensor) -> Tensor:
+        return torch.stack([norms(_flat(tangent)) for tangent in self._tangents(v)], 1)
+
+    def apply(self, v: Tensor) -> Tensor:
+        for tangent in self._tangents(v):  # noqa: B007 (a list would keep every block's alive)
+            pass
+        if self.network.to_logits and self.network.head:
+            return functional.linear(tangent.mean((2, 3)), self.network.head[0]).to(v.dtype)
+        return _flat(tangent).to(v.dtype)
+
+    def transpose(self, u: Tensor) -> Tensor:
+        network, shape = self.network, self.masks[-1][-1].shape[1:]
+        if network.to_logits and network.head:
+            pixels = shape[1] * shape[2]
+            pulled = _maps(
+                (u.to(network.dtype) @ network.head[0] / pixels).repeat(1, pixels), shape
+            )
+        else:
+            pulled = _maps(u.to(network.dtype, copy=True), shape)
+        for index in reversed(range(len(network.blocks))):
+            block, masks = network.blocks[index], self.masks[index + 1]
+            size = self.masks[index][-1].shape[2:]
+            inner = pulled.mul_(masks[-1])
+            for step, mask in zip(block.path[:0:-1], masks[-2::-1], strict=True):
+                inner = step.transposed(inner, mask.shape[2:]).mul_(mask)
+            if block.shortcut:
+                pulled = block.shortcut.transposed(
+                    pulled, size, block.path[0].transposed(inner, size)
+                )
+            else:
+                pulled = block.path[0].transposed(inner, size, pulled)
+        wide = pulled.new_zeros(len(u), self.stem_shape.numel())
+        wide.scatter_add_(1, self.chosen, _flat(pulled.mul_(self.masks[0][0])))
+        image = network.stem.transposed(_maps(wide, self.stem_shape), self.input_shape[1:])
+        return _flat(image).to(u.dtype)

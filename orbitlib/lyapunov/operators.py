@@ -1,0 +1,74 @@
+"""What the solver and the estimates need to know about a network."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Operator(Protocol):
+    """A batch of linear maps, one to a row. Vectors are flat: (batch, n) in, (batch, m) out."""
+
+    def apply(self, v: Tensor) -> Tensor:
+        """J·v."""
+
+    def transpose(self, u: Tensor) -> Tensor:
+        """Jᵀ·u."""
+
+    def select(self, rows: Tensor) -> Operator:
+        """The maps of those rows alone."""
+
+
+class Jacobian(Operator, Protocol):
+    """A network's Jacobian at each input of a batch."""
+
+    def flatten(self, direction: Tensor) -> Tensor:
+        """A direction shaped like the inputs, in the order that `apply` takes."""
+
+    def unflatten(self, v: Tensor) -> Tensor:
+        """The inverse of `flatten`."""
+
+    def block_norms(self, v: Tensor) -> Tensor:
+        """The norm of the tangent v after each block: (batch, blocks)."""
+
+    def reduced(self, dtype: torch.dtype) -> Operator | None:
+        """The same maps computed in a shorter float type, if this Jacobian has such a form."""
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One forward pass. `output` is the state that the Jacobian leads to."""
+
+    blocks: list[Tensor]
+    output: Tensor
+    features: Tensor
+    logits: Tensor | None
+
+
+class Network(Protocol):
+    """A model, ready to be differentiated."""
+
+    depth: int
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Network:
+        """This network, or a copy of it, on that device and in that float type."""
+
+    def trajectory(self, inputs: Tensor) -> Trajectory:
+        """The state after each block."""
+
+    def linearise(self, inputs: Tensor) -> tuple[Trajectory, Jacobian]:
+        """The Jacobian at the inputs. The trajectory's `blocks` may be left empty."""
+
+
+def norms(states: Tensor) -> Tensor:
+    """The Euclidean norm of each entry of a batch."""
+    return torch.linalg.vector_norm(states, dim=tuple(range(1, states.ndim)))
