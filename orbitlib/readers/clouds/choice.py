@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from orbitlib.readers.clouds.table import Column, FormatError, Request, Table
 
 SOURCE = "source"
+_AXES = "named as axes"
 _UNIT = re.compile(r"\s*[(\[].*[)\]]$")
 
 
@@ -52,8 +53,10 @@ def choose(table: Table, names: Sequence[str] | None, label: str | None, id: str
             )
         if len({column.name for column in taken}) < len(taken):
             raise FormatError("two columns have the same name. Rename one of them.")
-    if table.numbered:
-        reason += "; no header, so columns count from 0"
+    if table.numbered and names is None and reason == _AXES:
+        reason = "the first three numeric columns, as there is no header"
+    elif table.numbered:
+        reason += "; columns are numbered from 0"
     return Choice(tuple(taken), label, id, reason)
 
 
@@ -96,7 +99,7 @@ def _by_default(columns: list[Column]) -> tuple[list[Column], str]:
                     f"{listing([column.name for column in found])} could each be an axis. "
                     "Give them distinct names, and choose with --columns."
                 )
-        return [_require_numeric(found[0]) for found in axes], "named x, y, z"
+        return [_require_numeric(found[0]) for found in axes], _AXES
     lists = [column for column in columns if column.kind == "list"]
     if len(lists) == 1:
         return lists, "the only list column"

@@ -138,7 +138,7 @@ def _inspect(
                 choice = agree(table, parts[0].choice, label, id)
             else:
                 choice = choose(table, names, label, id)
-        parts.append(_Part(file, table, choice))
+            parts.append(_Part(file, table.narrowed(choice.request), choice))
     if not parts:
         raise InputError(f"{files[0].location}: holds no points. Check how it was exported.")
     return parts

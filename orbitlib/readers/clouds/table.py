@@ -152,6 +152,10 @@ class Table(ABC):
     numbered: bool = False
     """The file does not name its columns, so they go by their positions."""
 
+    def narrowed(self, request: Request) -> Table:
+        """The table of those columns, for a format whose columns may differ in length."""
+        return self
+
     def spans(self, rows_per_span: int) -> list[range | None]:
         """Ranges of rows that can be read independently; `None` is the whole file."""
         return [None]

@@ -7,7 +7,7 @@ import io
 import math
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
@@ -135,15 +135,20 @@ class NpzTable(Table):
 
     arrays: tuple[tuple[str, _Array], ...]
 
+    def narrowed(self, request: Request) -> Table:
+        arrays = tuple((name, array) for name, array in self.arrays if name in request.names)
+        lengths = {array.shape[0] for _, array in arrays}
+        if len(lengths) > 1:
+            found = ", ".join(f"{name} has {array.shape[0]}" for name, array in arrays)
+            raise FormatError(f"its arrays differ in rows: {found}. Choose ones that agree.")
+        return replace(self, arrays=arrays, rows=lengths.pop())
+
     def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
-        arrays = {name: array for name, array in self.arrays if name in request.names}
-        counts = {name: array.shape[0] for name, array in arrays.items()}
-        if len(set(counts.values())) > 1:
-            raise FormatError(f"its arrays differ in length: {counts}. Choose ones that agree.")
+        arrays = dict(self.arrays)
         row_bytes = sum(array.width * max(8, array.dtype.itemsize) for array in arrays.values())
         with _archive(self.location) as archive, contextlib.ExitStack() as stack:
             members = {name: stack.enter_context(archive.open(f"{name}.npy")) for name in arrays}
-            for rows in cut(range(max(counts.values())), block_rows(row_bytes)):
+            for rows in cut(range(self.rows or 0), block_rows(row_bytes)):
                 yield Block.of({n: a.read(members[n], rows) for n, a in arrays.items()}, request)
 
 
@@ -165,16 +170,14 @@ def inspect_archive(location: Location) -> Table:
                 if array.shape:
                     arrays[name] = array
                     columns.append(_column(name, array, file))
-    lengths = {array.shape[0] for array in arrays.values()}
     if not any(column.kind in ("number", "list") for column in columns):
         found = ", ".join(f"{name} is {a.dtype} {a.shape}" for name, a in arrays.items())
         raise FormatError(
             f"has no numeric array of shape (points, coordinates): {found or 'it is empty'}. "
             "Save one; pickled objects are never loaded."
         )
-    rows = lengths.pop() if len(lengths) == 1 else None
     return NpzTable(
-        location=location, columns=tuple(columns), rows=rows, arrays=tuple(arrays.items())
+        location=location, columns=tuple(columns), rows=None, arrays=tuple(arrays.items())
     )
 
 

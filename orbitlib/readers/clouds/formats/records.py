@@ -26,19 +26,20 @@ from orbitlib.readers.clouds.table import (
 
 # From here on float32 has steps of 2 mm and more, if the unit is the metre.
 _SURVEY_SCALE = 2**14
-_HEADER_BYTES = 2**20
+_HEADER_BYTES = 2**17
 
 
 def header_lines(location: Location, last: bytes) -> tuple[list[str], int]:
     """The lines up to the one that starts with `last`, and the offset of what follows them."""
     with location.open() as file:
-        head = io.BytesIO(file.read(_HEADER_BYTES))
-    lines = []
-    for line in head:
+        head = file.read(_HEADER_BYTES)
+    lines, offset = [], 0
+    for line in head.splitlines(keepends=True):
+        offset += len(line)
         # Only comments may hold anything but ASCII, and they are not used.
         lines.append(line.decode("utf-8-sig", errors="replace").strip())
         if line.lstrip().startswith(last):
-            return lines, head.tell()
+            return lines, offset
     raise FormatError(
         f'its header has no "{last.decode()}" line, so it is truncated or not a '
         f"{location.suffix[1:].upper()} file. Export it again."
@@ -136,13 +137,14 @@ def _is_survey_scale(values: NDArray[Any]) -> bool:
     return values.dtype.kind == "f" and bool((np.abs(values) >= _SURVEY_SCALE).any())
 
 
-def _lines(location: Location, offset: int, skip: int) -> Iterator[bytes]:
+def _lines(location: Location, offset: int, skip: int) -> Iterator[str]:
     with io.BufferedReader(location.open(), 2**20) as file:
         file.seek(offset)
-        yield from islice((line for line in file if not line.isspace()), skip, None)
+        text = io.TextIOWrapper(file, "ascii", errors="replace")
+        yield from islice((line for line in text if not line.isspace()), skip, None)
 
 
-def _parse(lines: Iterator[bytes], dtype: np.dtype[Any], rows: range, total: int) -> NDArray[Any]:
+def _parse(lines: Iterator[str], dtype: np.dtype[Any], rows: range, total: int) -> NDArray[Any]:
     text = list(islice(lines, len(rows)))
     if len(text) < len(rows):
         raise truncated(f"it promises {total} points and holds {rows.start + len(text)}")

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from orbitlib.readers.clouds.formats.text.cells import MISSING, is_missing, to_floats
+from orbitlib.readers.clouds.formats.text.cells import MISSING, is_missing, is_word, to_floats
 from orbitlib.readers.clouds.table import Block, FormatError, Request, Table, as_text, truncated
 
 SPACES = " "
@@ -129,13 +129,15 @@ class TextTable(Table):
     ) -> Block:
         width = len(self.columns)
         names = [column.name for column in self.columns]
+        # Files joined with `cat` repeat their header.
+        header = None if self.numbered or not any(map(is_word, names)) else names
         rows: list[list[str]] = []
         faults: dict[int, str] = {}
         short = False
         for cells in self._rows(content, progress):
             if self.promised is not None and len(cells) == 1 < width and cells[0].isdecimal():
                 progress.promised += int(cells[0])
-            elif cells != names or self.numbered:
+            elif cells != header:
                 short = any(column.kind != "empty" for column in self.columns[len(cells) :])
                 if short or any(cells[width:]):
                     faults[len(rows)] = f"has {len(cells)} fields, not {width}"

@@ -1,0 +1,98 @@
+"""The first rows of a text file, divided by the separator that fits them best."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from orbitlib.readers.clouds.formats.text.cells import is_missing, is_number
+from orbitlib.readers.clouds.formats.text.stream import SPACES, records
+from orbitlib.readers.clouds.table import SAMPLE_ROWS, Column, FormatError
+
+COMMENT = re.compile(r"\s*(#(?![\w,;])|//|%\s)")
+
+_DELIMITERS = ("\t", ";", "|", ",", SPACES)
+_SEVERAL_NUMBERS = re.compile(r"[-+.\de]+([\s;|,]+[-+.\de]+)+")
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: list[str]
+    start: int
+    stop: int
+    """Its lines in the file."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    delimiter: str
+    rows: list[Row]
+    """All but blank lines and comments."""
+    body: list[Row]
+    """Those of the usual width that hold a number."""
+    numbers: int
+
+    @property
+    def width(self) -> int:
+        return len(self.body[0].cells)
+
+    def column(self, position: int, name: str = "a") -> Column:
+        cells = [row.cells[position] for row in self.body if not is_missing(row.cells[position])]
+        numbers = list(filter(is_number, cells))
+        if not cells or 2 * len(numbers) < len(cells):
+            return Column(name, "text" if cells else "empty")
+        try:
+            values = np.array([float(cell) for cell in numbers])
+        except ValueError:
+            return Column(name, "number")
+        whole = all(cell.lstrip("-").isdecimal() for cell in numbers)
+        return Column.of_numbers(name, values, whole=whole, first=position == 0)
+
+
+def divide(lines: list[str]) -> Sample:
+    samples = [sample for delimiter in _DELIMITERS if (sample := _divide(lines, delimiter))]
+    if not samples:
+        raise FormatError("has no rows of numbers. Export the points as UTF-8 text, one per line.")
+    return max(samples, key=lambda sample: (_is_clean_table(sample), sample.numbers))
+
+
+def _divide(lines: list[str], delimiter: str) -> Sample | None:
+    reader = records(("" if COMMENT.match(line) else line for line in lines), delimiter)
+    rows: list[Row] = []
+    numeric: list[Row] = []
+    numbers: Counter[int] = Counter()
+    start = 0
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                rows.append(Row(cells, start, reader.line_num))
+                if count := sum(map(is_number, cells)):
+                    numeric.append(rows[-1])
+                    numbers[len(cells)] += count
+            start = reader.line_num
+            if len(numeric) == SAMPLE_ROWS:
+                break
+    except csv.Error:
+        return None
+    if not numeric:
+        return None
+    width, total = numbers.most_common(1)[0]
+    return Sample(delimiter, rows, [row for row in numeric if len(row.cells) == width], total)
+
+
+def _is_clean_table(sample: Sample) -> bool:
+    """Such a table wins even if spaces would find more numbers, in labels like `plot 7`."""
+    first = sample.body[0].start
+    below = [row for row in sample.rows if row.start >= first]
+    fitting = sum(len(row.cells) == sample.width for row in below)
+    if sample.delimiter == SPACES or sample.width == 1 or 4 * fitting < 3 * len(below):
+        return False
+    if any(row.start < first and len(row.cells) == sample.width for row in sample.rows):
+        return True
+    words = (cell for row in sample.body for cell in row.cells if not is_number(cell))
+    undivided = any(_SEVERAL_NUMBERS.fullmatch(cell) for cell in words)
+    return not undivided and sample.numbers >= 2 * len(sample.body)
