@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import posixpath
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import duckdb
 import pyarrow as pa
@@ -67,13 +67,18 @@ def connect(
     return connection
 
 
-def run_query(store: Store, sql: str, job: str | None = None) -> pa.RecordBatchReader:
-    """The result of `sql`, in batches."""
+def run_query(store: Store, sql: str, job: str | None = None) -> Iterator[pa.Table]:
+    """The result of `sql` in pieces, of which the first is empty and gives the columns."""
     if not sql.strip():
         raise InputError('The query is empty. Try "SELECT * FROM runs".')
+    connection = connect(store, job)
     try:
-        return connect(store, job).execute(sql).to_arrow_reader(65536)
-    except duckdb.Error as error:
+        result = connection.sql(sql)
+        if result is not None:  # a statement such as COPY has none
+            reader = result.to_arrow_reader(65536)
+            yield reader.schema.empty_table()
+            yield from (pa.Table.from_batches([batch]) for batch in reader)
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
         lines = str(error).partition("\nLINE ")[0].split("\n")
         tables = f" Tables: {', '.join(SCHEMAS)}." if "Table with name" in lines[0] else ""
         raise InputError(" ".join(filter(None, lines)) + tables) from None

@@ -22,7 +22,7 @@ def _aggregate(table: str, parts: Sequence[Location], sql: str) -> pa.Table:
     rows = ds.dataset([part.path for part in parts], SCHEMAS[table], filesystem=filesystem)
     with database() as connection:
         connection.register(table, rows)
-        return connection.execute(sql).to_arrow_table()
+        return connection.sql(sql).to_arrow_table()
 
 
 def summarise_images(parts: Sequence[Location]) -> pa.Table:

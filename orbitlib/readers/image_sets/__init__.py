@@ -1,0 +1,95 @@
+"""Sets of images: folders, one file, a manifest, tar shards, or Parquet with embedded bytes."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+
+from orbitlib.errors import InputError
+from orbitlib.locations import Location
+from orbitlib.readers.image_sets import archives, embedded
+from orbitlib.readers.image_sets.archives import list_archive, read_entries
+from orbitlib.readers.image_sets.entries import Entry, Listing, Reject
+from orbitlib.readers.image_sets.folders import list_folder
+from orbitlib.readers.image_sets.manifests import list_manifest
+
+__all__ = [
+    "Entry",
+    "Listing",
+    "Reject",
+    "list_archive",
+    "list_images",
+    "read_entries",
+    "read_stored_paths",
+    "sample_across_classes",
+]
+
+_MANIFESTS = (".csv", ".tsv", ".parquet")
+_COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip")
+
+
+def list_images(images: str | os.PathLike[str] | Location) -> Listing:
+    """List a set without reading any image, or opening any archive in a folder."""
+    source = Location.of(images)
+    if source.is_folder():
+        return list_folder(source)
+    if not (info := source.info()).is_file:
+        files = archives.match_files(source)
+    elif source.suffix in _COMPRESSED:
+        raise InputError(
+            f"{source}: a compressed archive cannot be read in place. Unpack it first."
+        )
+    elif source.suffix in _MANIFESTS and not embedded.holds_images(source):
+        return list_manifest(source)
+    else:
+        files = [archives.file_entry(source, info.size, info.mtime_ns)]
+    if not files:
+        raise InputError(f"{source}: no such file or folder.")
+    listing = Listing()
+    for entry in files:
+        (listing.archives.append if archives.is_archive(entry.path) else listing.add)(entry)
+    return listing
+
+
+def sample_across_classes(entries: list[Entry], limit: int, seed: int) -> list[Entry]:
+    """One image from each class in turn. A larger limit, or a larger set, keeps most of a sample."""
+
+    def lot(entry: Entry) -> bytes:
+        return hashlib.blake2b(f"{seed}\0{entry.path}".encode(), digest_size=8).digest()
+
+    classes = defaultdict(list)
+    for entry in entries:
+        classes[entry.label].append((not entry.is_meant_as_image, lot(entry), entry.path))
+    turns = sorted(
+        (stray, turn, drawn, path)
+        for members in classes.values()
+        for turn, (stray, drawn, path) in enumerate(sorted(members))
+    )
+    chosen = {path for *_, path in turns[:limit]}
+    return [entry for entry in entries if entry.path in chosen]
+
+
+def read_stored_paths(images: str | Location, paths: Iterable[str]) -> dict[str, bytes]:
+    """The bytes behind values of a run's `path` column, leaving out what can no longer be read."""
+    source = Location.of(images)
+    folder = source if source.is_folder() else source.parent
+    members: dict[str, Entry] = {}
+    opened, found = set(), {}
+    for path in paths:
+        try:
+            file = Location.of(path) if "://" in path else folder / path
+            if file.info().is_file:
+                found[path] = file.read()
+                continue
+            for name in (path[:i] for i, mark in enumerate(path) if mark == "#"):
+                if archives.is_archive(name) and name not in opened:
+                    opened.add(name)
+                    archive = Entry(name, None, "", folder / name, (folder / name).info().size or 0)
+                    members |= {entry.path: entry for entry in list_archive(archive).entries}
+            if path in members:
+                found[path] = next(read_entries([members[path]]))
+        except (OSError, InputError):
+            continue
+    return found
