@@ -128,6 +128,16 @@ class Block:
         texts = {name: as_text(np.asarray(arrays[name])) for name in request.texts}
         return cls(points.astype(np.float64, copy=False), texts)
 
+    @classmethod
+    def joined(cls, blocks: list[Block]) -> Block:
+        faults: dict[int, str] = {}
+        start = 0
+        for block in blocks:
+            faults |= {start + row: reason for row, reason in block.faults.items()}
+            start += len(block.points)
+        texts = {n: pa.concat_arrays([block.texts[n] for block in blocks]) for n in blocks[0].texts}
+        return cls(np.concatenate([block.points for block in blocks]), texts, faults)
+
 
 def as_text(values: NDArray[Any] | pa.Array) -> pa.Array:
     """Labels or ids as strings, null where they are NaN or empty."""
@@ -153,7 +163,7 @@ class Table(ABC):
     """The file does not name its columns, so they go by their positions."""
 
     def narrowed(self, request: Request) -> Table:
-        """The table of those columns, for a format whose columns may differ in length."""
+        """The table to read those columns from, after any checks that depend on them."""
         return self
 
     def spans(self, rows_per_span: int) -> list[range | None]:

@@ -46,4 +46,5 @@ def small_pieces(monkeypatch):
     """Pieces and blocks so small that a small file has many."""
     monkeypatch.setattr("orbitlib.readers.clouds.plan.PIECE_ROWS", 40)
     monkeypatch.setattr("orbitlib.readers.clouds.table._BLOCK_ROWS", 16)
-    monkeypatch.setattr("orbitlib.readers.clouds.formats.text.stream.BLOCK_BYTES", 700)
+    monkeypatch.setattr("orbitlib.readers.clouds.formats.text.stream.BLOCK_BYTES", 3000)
+    monkeypatch.setattr("orbitlib.readers.clouds.formats.text.lines._SMALL_BYTES", 500)

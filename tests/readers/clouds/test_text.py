@@ -66,6 +66,7 @@ def test_a_table_reads_the_same_however_it_was_saved(write, way):
         "//X,Y,Z,R,G,B\n" + BARE,
         "X (m) Y (m) Z (m) R G B\n" + BARE,
         BARE.replace(" ", ", "),
+        "North wall,,,,,\n,,,,,\n" + BARE.replace(" ", ","),
         BARE.replace(".", ","),
         BARE.replace(" 9", "\t9").replace(" 6 ", "\t6 ").replace(" 3", "\t3"),
         "3\nwater\nO 1.5 2.25 -3.125\nH 4.5 1234.5 6.75\nH 7.5 8.25 0.5\n",
@@ -196,3 +197,18 @@ def test_a_fault_beyond_the_sample_is_found_when_reading(write, refusal):
         path = write("t.csv", b"x,y,z,k\n" + rows.encode() + fault + rows.encode())
         assert plan_cloud(path).dimension == 3
         assert cause in refusal(path, late=True, label="k")
+
+
+def test_the_plan_already_refuses_a_bad_number_in_the_first_rows(write, refusal):
+    assert "'(3.125)'" in refusal(write("t.csv", CLEAN.replace("-3.125", "(3.125)")))
+
+
+def test_stray_lines_deep_in_a_file_keep_their_row_numbers(write, accounts):
+    lines = ["1.5 2.5 3.5"] * 20_000
+    lines[9000], lines[15_000] = "1.5 lost 3.5", "1.5 2.5"
+    rows, rejects = accounts(write("t.xyz", "\n".join(lines)))
+    assert rejects == {
+        9000: "'lost' in column \"y\" is not a number",
+        15_000: "has 2 fields, not 3",
+    }
+    assert len(rows) == 19_998

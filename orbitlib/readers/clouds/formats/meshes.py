@@ -34,12 +34,15 @@ _OFF_HEADER = re.compile(r"\s*(?:ST)?C?N?OFF\s*(\d+)\s+(\d+).*")
 @dataclass(frozen=True, kw_only=True)
 class Mesh(Table):
     def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+        is_obj = self.location.suffix == ".obj"
+        find, parse = (_obj_lines, _parse_obj) if is_obj else (_off_lines, _parse_off)
         # Only comments and names may hold anything but ASCII, and they are not used.
         with io.TextIOWrapper(self.location.open(), "utf-8-sig", errors="replace") as file:
-            vertices = _obj(file.read()) if self.location.suffix == ".obj" else _off(file.read())
+            lines = find(file.read())
+        _require_vertices(lines)
         size = block_rows(24)
-        for start in range(0, len(vertices), size):
-            axes = vertices[start : start + size].T
+        for start in range(0, len(lines), size):
+            axes = parse(lines[start : start + size]).T
             yield Block.of(dict(zip("xyz", axes, strict=True)), request)
 
 
@@ -49,18 +52,17 @@ def inspect(location: Location) -> Table:
     return Mesh(location=location, columns=columns, rows=None)
 
 
-def _obj(text: str) -> NDArray[np.float64]:
+def _obj_lines(text: str) -> list[str]:
+    return _OBJ_VERTEX.findall(text.replace("\\\n", " "))
+
+
+def _parse_obj(lines: list[str]) -> NDArray[np.float64]:
     from trimesh.exchange.obj import load_obj
 
-    lines = _OBJ_VERTEX.findall(text.replace("\\\n", " "))
-    _require_vertices(lines)
-    content = "".join(f"v {line}\n" for line in lines)
-    return np.asarray(load_obj(io.StringIO(content))["vertices"])
+    return load_obj(io.StringIO("".join(f"v {line}\n" for line in lines)))["vertices"]
 
 
-def _off(text: str) -> NDArray[np.float64]:
-    from trimesh.exchange.off import load_off
-
+def _off_lines(text: str) -> list[str]:
     text = re.sub(r"#.*", "", text)
     header = _OFF_HEADER.match(text)
     if header is None:
@@ -69,10 +71,13 @@ def _off(text: str) -> NDArray[np.float64]:
     lines = re.findall(r"\S.*", text[header.end() :])
     if len(lines) < vertices + faces:
         raise truncated(f"it promises {vertices + faces} lines and holds {len(lines)}")
-    del lines[vertices:]
-    _require_vertices(lines)
-    content = "\n".join([f"OFF\n{vertices} 0 0", *lines])
-    return np.asarray(load_off(io.StringIO(content))["vertices"])
+    return lines[:vertices]
+
+
+def _parse_off(lines: list[str]) -> NDArray[np.float64]:
+    from trimesh.exchange.off import load_off
+
+    return load_off(io.StringIO("\n".join([f"OFF\n{len(lines)} 0 0", *lines])))["vertices"]
 
 
 def _require_vertices(lines: list[str]) -> None:

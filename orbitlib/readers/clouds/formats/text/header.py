@@ -38,7 +38,8 @@ def find_header(
         if is_scan and best.cells[0].startswith("#") and not _has_axes(best.cells):
             return None, start
         return [best.cells[0].lstrip("#") or best.cells[0], *best.cells[1:]], start
-    start = next((row for row in full if count(row, bool)), first).start
+    # A spreadsheet pads a title to the full width: it has words, and nothing else.
+    start = next((row for row in full if count(row, bool) > count(row, is_word)), first).start
     for line in filter(COMMENT.match, reversed(lines[:start])):
         cells = _comment_cells(line, sample)
         if cells and (_has_axes(cells) or not is_scan):

@@ -19,13 +19,20 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from orbitlib.readers.clouds.formats.text.cells import MISSING, is_missing, is_word, to_floats
+from orbitlib.readers.clouds.formats.text.lines import (
+    divided,
+    has_bare_separators,
+    has_comment,
+    row_end,
+    single_spaced,
+)
 from orbitlib.readers.clouds.table import Block, FormatError, Request, Table, as_text, truncated
 
 SPACES = " "
 """As a delimiter: any run of spaces and tabs."""
 
 BLOCK_BYTES = 4 * 2**20
-_QUOTE_REACH = 2**16
+_TRIAL_BYTES = 2**14
 _COMMENT = re.compile(r"\s*(#|//|%\s|```)")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt|mean|average", re.IGNORECASE)
 
@@ -50,14 +57,18 @@ class TextTable(Table):
     promised: int | None
     """The count that a PTS file gives above its points."""
 
+    def narrowed(self, request: Request) -> Table:
+        """Also a trial of the first rows, so that a number that cannot be read shows early."""
+        with self.location.open() as file:
+            content = file.read_at(_TRIAL_BYTES, self.offset)
+        content = content[: row_end(content, len(content))]
+        self._parse(content, request, _Progress())
+        return self
+
     def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
         progress = _Progress(promised=self.promised or 0)
         for content, is_last in self._contents():
-            if not content.isascii():
-                content.decode()
-            block = None if is_last else self._parse_tidy(content, request)
-            block = block or self._parse_any(content.decode(), request, progress, is_last=is_last)
-            progress.rows += len(block.points)
+            block = self._parse(content, request, progress, is_last=is_last)
             if len(block.points):
                 yield block
         if progress.rows < progress.promised:
@@ -70,11 +81,22 @@ class TextTable(Table):
             held = b""
             while more := file.read(BLOCK_BYTES):
                 held += more
-                end = _row_end(held, len(held.rstrip()) - 4096)
+                end = row_end(held, len(held.rstrip()) - 4096)
                 if end:
                     yield held[:end], False
                     held = held[end:]
             yield held, True
+
+    def _parse(
+        self, content: bytes, request: Request, progress: _Progress, *, is_last: bool = False
+    ) -> Block:
+        text = content.decode()
+        block = None if is_last else self._parse_tidy(content, request)
+        if block is None and not is_last and len(parts := divided(content)) > 1:
+            return Block.joined([self._parse(part, request, progress) for part in parts])
+        block = block or self._parse_any(text, request, progress, is_last=is_last)
+        progress.rows += len(block.points)
+        return block
 
     def _positions(self, names: Iterable[str]) -> list[int]:
         position = {column.name: i for i, column in enumerate(self.columns)}
@@ -85,8 +107,8 @@ class TextTable(Table):
         if self.delimiter == SPACES:
             if quoted:
                 return None
-            content = _single_spaced(content)
-        if _has_comment(content) or set(request.coordinates) & set(request.texts):
+            content = single_spaced(content)
+        if has_comment(content) or set(request.coordinates) & set(request.texts):
             return None
         if quoted and (self.delimiter.encode() + b' "' in content or b'\n "' in b"\n" + content):
             return None
@@ -114,7 +136,7 @@ class TextTable(Table):
         # An unclosed quote swallows the rows after it without any error.
         if quoted and len(table) != content.count(b"\n"):
             return None
-        if table[numbers[0]].null_count and _has_bare_separators(content, self.delimiter):
+        if table[numbers[0]].null_count and has_bare_separators(content, self.delimiter):
             return None
         return Block(
             np.column_stack([table[name].to_numpy() for name in numbers]),
@@ -189,43 +211,6 @@ class TextTable(Table):
             return False
         is_name = self.columns[0].kind == "text" and re.match(r"#\w|//\w", cells[0])
         return bool(is_name) or is_missing(cells[0].strip())
-
-
-def _row_end(content: bytes, limit: int) -> int:
-    """The end of the last row before `limit`, which a line break within quotes is not."""
-
-    def line_end(before: int) -> int:
-        before = max(0, before)
-        newline = content.rfind(b"\n", 0, before)
-        return (newline if newline >= 0 else content.rfind(b"\r", 0, before)) + 1
-
-    end = last = line_end(limit)
-    quotes = content.count(b'"', 0, end)
-    while quotes % 2 and end > last - _QUOTE_REACH:
-        earlier = line_end(end - 1)
-        quotes -= content.count(b'"', earlier, end)
-        end = earlier
-    # A quote that is open for so long is an inch mark.
-    return last if quotes % 2 else end
-
-
-def _single_spaced(content: bytes) -> bytes:
-    """The same lines with one space between fields and none around them."""
-    codes = np.frombuffer(content.translate(bytes.maketrans(b"\t\r", b" \n")), np.uint8)
-    space, newline = ord(" "), ord("\n")
-    after_gap = np.concatenate([[True], (codes[:-1] == space) | (codes[:-1] == newline)])
-    return codes[~(after_gap & (codes == space))].tobytes().replace(b" \n", b"\n")
-
-
-def _has_comment(content: bytes) -> bool:
-    if not any(mark in content for mark in (b"#", b"//", b"%")):
-        return False
-    return re.search(rb"[\r\n][ \t]*(#|//|%\s)", b"\n" + content) is not None
-
-
-def _has_bare_separators(content: bytes, delimiter: str) -> bool:
-    gaps = b' \t"' + re.escape(delimiter).encode()
-    return re.search(rb"[\r\n][" + gaps + rb"]+[\r\n]", b"\n" + content) is not None
 
 
 def _ends_in_totals(rows: list[list[str]]) -> bool:
