@@ -11,6 +11,8 @@ import pyarrow.dataset as ds
 from scipy.special import stdtrit
 
 from orbitlib.locations import Location
+from orbitlib.store.layout import Run, Store
+from orbitlib.store.parts import read_part
 from orbitlib.store.query import database
 from orbitlib.store.schemas import SCHEMAS, conform
 
@@ -85,3 +87,10 @@ def summarise_fits(parts: Sequence[Location]) -> dict[str, dict[str, Any]]:
         """,
     )
     return {row["fit_id"]: row for row in fits.to_pylist()}
+
+
+def class_table(store: Store, run: Run) -> pa.Table:
+    """The summary that closes a run of any kind."""
+    name = {"lyapunov": "lyapunov_classes", "fit": "point_classes"}.get(run.kind, run.kind)
+    columns = [column for column in SCHEMAS[name].names if column != "spectrum"]
+    return pa.concat_tables(read_part(part, columns) for part in store.parts(name, run))

@@ -1,0 +1,3 @@
+"""Prefect flows, job settings, and the `orbit` command."""
+
+import tasks  # noqa: F401 (it turns telemetry off, which must precede any import of Ray or Prefect)

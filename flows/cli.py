@@ -1,0 +1,53 @@
+"""The `orbit` command: its logs, its signals and its exit status."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from flows import commands
+from flows.arguments import build_parser
+from flows.console import log_to_stderr, printable
+from orbitlib.errors import InputError, OrbitError
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise _Terminated
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 failed, 2 wrong usage or unusable input, 128 + n after signal n."""
+    # Prefect's server gets its full log; a terminal gets ours, and one line for a failure.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    log_to_stderr()
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        given = vars(build_parser().parse_args(arguments))
+        getattr(commands, given.pop("command"))(**given)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OrbitError as error:
+        return _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = "Earlier runs are whole. Free some space, and run again to resume."
+        return _fail(f"The disk is full ({error}). {advice}" if full else str(error), 1)
+    except KeyboardInterrupt as stop:
+        number = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
+        return _fail("Stopped. Run it again to resume.", 128 + number)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"orbit: {printable(message)}", file=sys.stderr)
+    return status

@@ -1,0 +1,104 @@
+"""What surrounds every flow: its job's lock, its Ray, a watch for cancellation, and its ending."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from prefect.client.orchestration import get_client
+from prefect.context import FlowRunContext
+from prefect.states import Cancelled
+
+from flows.settings import GuardedJob, Job
+from orbitlib.locations import Location
+from orbitlib.store.layout import Run, Store
+from orbitlib.store.publishing import open_run
+from orbitlib.store.summaries import class_table
+from tasks.connection import ray_scope
+from tasks.placement import Compute
+from tasks.runs import Effort, Guards, leave_artifact
+
+_Job, _Inputs = TypeVar("_Job", bound=Job), TypeVar("_Inputs")
+_CANCEL_POLL_SECONDS = 3
+_log = logging.getLogger("orbitlib")
+
+inspected: dict[Job, Any] = {}
+"""Inputs that the command looked at before Prefect started, for the flow to take over."""
+
+
+def inputs_of(job: _Job, inspect: Callable[[_Job], _Inputs]) -> _Inputs:
+    return inspected.pop(job) if job in inspected else inspect(job)
+
+
+def compute_of(job: Job) -> Compute:
+    return Compute(job.ray_address, job.device, job.workers, job.shard_timeout, job.node_wait)
+
+
+def guards_of(job: GuardedJob) -> Guards:
+    return Guards(job.max_rejected, job.max_vanished)
+
+
+def recorded(job: Job) -> dict[str, Any]:
+    return job.model_dump(mode="json") | {"job": job.name}
+
+
+@contextlib.contextmanager
+def running(job: Job, kind: str) -> Iterator[Effort]:
+    store = Store(Location.of(job.out))
+    with _stopping_on_cancel(), ray_scope(), open_run(store, job.name, kind, job.keep) as draft:
+        yield Effort(draft)
+
+
+def unchanged(effort: Effort, job: Job, fingerprint: str) -> Run | None:
+    """The job's latest run, if it had this input and these settings."""
+    earlier = effort.draft.earlier
+    if job.recompute or not earlier or earlier[-1].fingerprint != fingerprint:
+        return None
+    _log.info("Nothing has changed since run %s, so nothing is published.", earlier[-1].run_id)
+    return earlier[-1]
+
+
+def finish(job: Job, run: Run) -> Run:
+    store = Store(Location.of(job.out))
+    leave_artifact(run, class_table(store, run))
+    if job.report:
+        from orbitlib.report import write_report
+
+        write_report(store, Location.of(job.report))
+        _log.info("Report: %s", job.report)
+    return run
+
+
+@contextlib.contextmanager
+def _stopping_on_cancel() -> Iterator[None]:
+    """Prefect's cancel only marks a run. A worker or `orbit schedule` then signals its process,
+    but nobody does so for a run that was started by hand, or for one job of a file."""
+    context = FlowRunContext.get()
+    if context is None or context.flow_run is None:
+        yield
+        return
+    flow_run, over = context.flow_run, threading.Event()
+    cancelled = []
+
+    def watch() -> None:
+        while not over.wait(_CANCEL_POLL_SECONDS):
+            with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+                state = client.read_flow_run(flow_run.id).state
+                if state and (state.is_cancelling() or state.is_cancelled()) and not over.is_set():
+                    cancelled.append(state)
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+
+    threading.Thread(target=contextvars.copy_context().run, args=(watch,), daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+        if cancelled:
+            context.client.set_flow_run_state(flow_run.id, Cancelled(), force=True)

@@ -1,0 +1,43 @@
+"""A folder of saved manifolds, one to a class. `classes.json` there maps each file to its label."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from orbitlib.errors import InputError
+from orbitlib.locations import Location
+
+_INDEX = "classes.json"
+
+
+@dataclass(frozen=True)
+class SavedManifold:
+    file: Location
+    label: str | None
+    orbit: Any
+    """The loaded `OrbitManifold`, whose module the store does not import."""
+
+
+def write_index(folder: Location, labels: dict[str, str | None]) -> None:
+    (folder / _INDEX).write(json.dumps(labels, ensure_ascii=False, indent=1).encode())
+
+
+def list_manifolds(path: Location) -> tuple[dict[Location, str | None], bool]:
+    """Each file's label, and whether they are a set by class. Without an index, a file's name is
+    its label."""
+    if not path.is_folder():
+        return {path: None}, False
+    if (path / _INDEX).exists():
+        try:
+            labels = dict(json.loads((path / _INDEX).read()))
+        except (ValueError, TypeError):
+            raise InputError(f"{path / _INDEX}: damaged. Copy the folder again.") from None
+        return {path / name: label for name, label in labels.items()}, True
+    files = [path.at(entry.path) for entry in path.entries() if entry.extension == "safetensors"]
+    if not files:
+        raise InputError(f"{path}: no saved manifold. Give a file, or DIR/models/<job>/<run_id>.")
+    if len(files) == 1:
+        return {files[0]: None}, False
+    return {file: file.name.removesuffix(".safetensors") for file in files}, True

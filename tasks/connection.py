@@ -1,0 +1,165 @@
+"""The driver's connection to Ray: a cluster by its address, or else a private Ray on loopback."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+import orbitlib
+import tasks
+from orbitlib.errors import OrbitError
+from tasks.workers.runtime import USER_HOME
+
+_open = contextlib.ExitStack()
+_address: str | None = None
+_scopes = 0
+
+
+@contextlib.contextmanager
+def ray_scope() -> Iterator[None]:
+    """What `connect` opens lasts until the outermost scope ends, so that jobs share one Ray."""
+    global _scopes
+    _scopes += 1
+    try:
+        yield
+    finally:
+        _scopes -= 1
+        if not _scopes:
+            _disconnect()
+
+
+def connect(address: str | None) -> None:
+    """Connect, unless that is done. A Ray that the caller's own program started is used as it is."""
+    global _address
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    if ray.is_initialized() and _address in (None, address):
+        return
+    _disconnect()
+    _open.enter_context(_private() if address == "local" else _joined(address))
+    _address = address
+
+
+def is_private() -> bool:
+    return _address == "local"
+
+
+def _disconnect() -> None:
+    global _address
+    _address = None
+    _open.close()
+
+
+@contextlib.contextmanager
+def _private() -> Iterator[None]:
+    token = Path.home() / ".ray" / "auth_token"
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        os.environ["RAY_AUTH_TOKEN"] = (
+            token.read_text().strip() if token.exists() else secrets.token_hex(32)
+        )
+    # Ray's sockets live here, and a socket's path may have only about 100 characters.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
+    with tempfile.TemporaryDirectory("", "orbit", parent, ignore_cleanup_errors=True) as home:
+        # Unless its home holds this file, Ray asks the cloud providers' metadata addresses
+        # which of them it runs on, even with usage statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        private = {
+            "HOME": home,
+            USER_HOME: str(Path.home()),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds 127.0.0.1, on Linux too
+        }
+        before = set(psutil.Process().children(recursive=True))
+        was_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        try:
+            with _environment(private):
+                _init(
+                    home,
+                    address="local",
+                    include_dashboard=False,
+                    _temp_dir=home,
+                    num_cpus=_cores(),
+                )
+            yield
+        finally:
+            children = set(psutil.Process().children(recursive=True)) - before
+            started = [child for child in children if _has_home(child, home)]
+            ray.shutdown()
+            ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+            for process in started:  # workers would linger until they noticed
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def _has_home(process: psutil.Process, home: str) -> bool:
+    """Whether Ray started it. A worker overwrites its environment with a title."""
+    try:
+        return process.environ().get("HOME") == home or process.name().startswith("ray::")
+    except psutil.Error:
+        return False
+
+
+def _cores() -> int | None:
+    """Ray counts a container's CPUs, but not those that a batch scheduler has pinned us to."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    return None if allowed == os.cpu_count() else allowed
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    advice = "Check --ray-address or RAY_ADDRESS; without either, a private Ray is started."
+    target = urlsplit(address if "://" in address else f"//{address}")
+    try:
+        if target.port:  # Ray would keep trying for minutes
+            socket.create_connection((target.hostname, target.port), timeout=15).close()
+        # Workers run the driver's own code, whichever release their nodes have installed.
+        code = [str(Path(package.__path__[0])) for package in (orbitlib, tasks)]
+        environment = {"py_modules": code, "excludes": ["__pycache__"]}
+        with tempfile.TemporaryDirectory() as empty:
+            # `ray job submit` has set the workers' environment, and refuses a second one.
+            in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+            _init(empty, address=address, runtime_env=None if in_job else environment)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        ray.shutdown()
+        cause = str(error).strip().partition("\n")[0]
+        raise OrbitError(f"Ray at {address} cannot be used ({cause}). {advice}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _init(folder: str, **options: Any) -> None:
+    """Ray puts the working directory first on its workers' path, where a user's own `tasks.py`
+    would hide ours, and takes over SIGTERM, which Prefect needs to tell a cancel from a crash."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with contextlib.chdir(folder):
+            ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,123 @@
+"""The stages that every kind of run shares: its guards, and publishing."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import platform
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar
+
+import prefect
+import pyarrow as pa
+from prefect.artifacts import create_markdown_artifact
+from prefect.cache_policies import NO_CACHE
+
+import orbitlib
+from orbitlib.errors import OrbitError
+from orbitlib.store.layout import Run
+from orbitlib.store.publishing import Draft
+from tasks.placement import Placement
+from tasks.shards import Item, Outcome, Stage, run_shards
+
+_P, _R = ParamSpec("_P"), TypeVar("_R")
+_LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "ray", "prefect")
+_ARTIFACT_ROWS = 1000
+
+
+def stage(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """A Prefect task. The store decides what is reused, so Prefect neither caches nor persists."""
+    name = function.__name__.replace("_", " ")
+    task = prefect.task(function, name=name, cache_policy=NO_CACHE, persist_result=False)
+
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        # Prefect would otherwise search every element of a million-image listing for futures.
+        return task(*map(prefect.utilities.annotations.quote, args), **kwargs)  # type: ignore[call-overload]
+
+    return call
+
+
+@dataclass
+class Effort:
+    """Who did a run's work."""
+
+    draft: Draft
+    device: str | None = None
+    workers: set[tuple[str, int]] = field(default_factory=set)
+
+    def run(self, stage: Stage[Item], items: Sequence[Item], placement: Placement) -> Outcome[Item]:
+        outcome = run_shards(stage, items, placement, self.draft.note)
+        self.workers |= outcome.workers
+        self.device = "cuda" if self.device == "cuda" else placement.device
+        return outcome
+
+
+@dataclass(frozen=True)
+class Tally:
+    """`reused` counts the rows that an earlier or an interrupted run computed."""
+
+    rows: int
+    reused: int
+    rejected: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Guards:
+    """The largest shares of inputs that may be rejected, or have vanished since the last run."""
+
+    rejected: float
+    vanished: float
+
+    def check_rejected(self, rejected: int, inputs: int, example: str) -> None:
+        if rejected > self.rejected * inputs:
+            raise OrbitError(
+                f"{rejected:,} of {inputs:,} inputs were rejected (such as {example}), which is "
+                f"over {self.rejected:.0%}, so nothing was published. Repair them, or raise "
+                "--max-rejected."
+            )
+
+    def check_vanished(self, vanished: int, before: int) -> None:
+        if vanished > self.vanished * before:
+            raise OrbitError(
+                f"{vanished:,} of the last run's {before:,} inputs have vanished, which is over "
+                f"{self.vanished:.0%}, so nothing was published. Check that the storage is "
+                "mounted, or raise --max-vanished."
+            )
+
+
+@stage
+def publish(effort: Effort, tally: Tally, settings: dict[str, Any]) -> Run:
+    versions = {"orbitlib": orbitlib.__version__, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return effort.draft.publish(
+        **vars(tally),
+        computed=tally.rows - tally.reused,
+        settings=json.dumps(settings, ensure_ascii=False),
+        versions=json.dumps(versions),
+        device=effort.device,
+        nodes=len({node for node, _ in effort.workers}),
+        workers=len(effort.workers),
+    )
+
+
+def leave_artifact(run: Run, table: pa.Table) -> None:
+    """Show a run's class table in Prefect's UI."""
+
+    def cell(value: object) -> str:
+        if isinstance(value, str):  # as entities, a label's marks are neither Markdown nor HTML
+            return re.sub(r"[^\w ]|(?<!\w)_|_(?!\w)", lambda mark: f"&#{ord(mark[0])};", value)
+        return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    rows = [table.column_names, ["---"] * table.num_columns]
+    rows += [[cell(v) for v in row.values()] for row in table[:_ARTIFACT_ROWS].to_pylist()]
+    shown = (
+        f" (the first {_ARTIFACT_ROWS:,} of {len(table):,})" if len(table) > _ARTIFACT_ROWS else ""
+    )
+    create_markdown_artifact(
+        "\n".join(f"| {' | '.join(row)} |" for row in rows),
+        key=f"{run.job.replace('_', '-')}-classes",
+        description=f"Run {run.run_id}{shown}",
+    )

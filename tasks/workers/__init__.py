@@ -1,0 +1,1 @@
+"""What runs on Ray workers. It imports no Prefect, and torch only where it computes."""
