@@ -1,0 +1,75 @@
+"""A seeded sample of a run's points, in memory that does not grow with the cloud."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from orbitlib.locations import Location
+from orbitlib.store.schemas import SCHEMAS, conform
+
+_NAMES = ("fit_id", "label", "coordinates", "times", "error")
+_SCHEMA = pa.schema([SCHEMAS["points"].field(name) for name in _NAMES])
+_BATCH_VALUES = 2**21
+SCANNED_VALUES = 250_000_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows whose `draw` is below a rate are a uniform sample at that rate; outliers are extra."""
+
+    rows: pa.Table
+    draws: np.ndarray
+    parts_read: int
+    parts: int
+
+
+def sample_points(
+    parts: list[Location],
+    values: int,
+    width: int,
+    rate: float,
+    fit_rates: Mapping[str, float],
+    outlying: float,
+) -> Sample:
+    """Keep `rate` of all points, more of some fits, and those whose error is above `outlying`.
+
+    A cloud of more than `SCANNED_VALUES` coordinates is read from evenly spaced parts only.
+    """
+    chosen = parts[:: max(1, math.ceil(values / SCANNED_VALUES))]
+    share = len(chosen) / len(parts) if parts else 1.0
+    generator = np.random.default_rng(0)
+    ids = pa.array(list(fit_rates), pa.string())
+    rates = np.maximum([*fit_rates.values(), rate], rate)
+    kept, draws = [_SCHEMA.empty_table()], [np.empty(0)]
+    for batch in _batches(chosen, max(1, _BATCH_VALUES // width)):
+        draw = generator.random(len(batch)) * share
+        fit = pc.index_in(batch["fit_id"], ids).fill_null(len(ids)).to_numpy()
+        error = batch["error"].to_numpy()
+        wanted = (draw < rates[fit]) | (np.isfinite(error) & (error > outlying))
+        rows = np.flatnonzero(wanted & batch["coordinates"].is_valid().to_numpy())
+        kept.append(batch.take(rows))
+        draws.append(draw[rows])
+    return Sample(pa.concat_tables(kept), np.concatenate(draws), len(chosen), len(parts))
+
+
+def _batches(parts: list[Location], size: int) -> Iterator[pa.Table]:
+    for part in parts:
+        with part.open() as source:
+            for batch in pq.ParquetFile(source).iter_batches(size, columns=list(_NAMES)):
+                yield conform(pa.Table.from_batches([batch]), _SCHEMA)
+
+
+def matrix_of(lists: pa.ChunkedArray, width: int) -> np.ndarray:
+    """The first `width` entries of each list, with NaN for those that are missing."""
+    padded = pc.list_slice(lists, 0, width, return_fixed_size_list=True).combine_chunks()
+    matrix = np.full((len(lists), width), np.nan)
+    present = padded.is_valid().to_numpy(zero_copy_only=False)
+    matrix[present] = padded.flatten().to_numpy(zero_copy_only=False).reshape(-1, width)
+    return matrix
