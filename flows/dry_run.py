@@ -32,12 +32,13 @@ def _images(job: LyapunovJob, inputs: Any, store: Store) -> list[str]:
     entries = listing.entries + [e for a in listing.archives for e in list_archive(a).entries]
     images = [entry for entry in entries if entry.is_meant_as_image]
     others = len(entries) - len(images) + len(listing.rejects)
+    classes = len({entry.label for entry in images})
     if job.limit:
         entries = sample_across_classes(entries, job.limit, job.seed)
     ledger = Ledger.of_job(store, job.name, method.fingerprints, job.recompute)
     pending = len(ledger.unsettled(entries))
     return [
-        f"found {len(images):,} images in {len({e.label for e in images}):,} classes, and {others:,} other files",
+        f"found {len(images):,} images in {classes:,} classes, and {others:,} other files",
         f"model {method.model}, depth {method.depth}, weights {method.weights_sha256[:12]}",
         f"would read and compute up to {pending:,}, and reuse {len(entries) - pending:,}",
     ]

@@ -8,7 +8,7 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flows.settings import Job, LyapunovJob, ModelSettings
 from orbitlib.errors import InputError
@@ -83,7 +83,7 @@ def inspect_images(job: LyapunovJob) -> ImageInputs:
     model, preprocessing = open_model(job)
     network = as_network(model, job.at, job.depth)
     given = job.model_dump(include=set(Method.__dataclass_fields__))
-    resolved = {"weights_sha256": model.weights_sha256, "depth": network.depth}
+    resolved: dict[str, Any] = {"weights_sha256": model.weights_sha256, "depth": network.depth}
     method = Method(**given | resolved, preprocessing=preprocessing)
     method.check(network)
     return ImageInputs(listing, method, network)

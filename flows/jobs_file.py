@@ -93,7 +93,9 @@ def _job(file: Location, name: str, table: dict[str, Any], shared: dict[str, Any
 def _in_order(file: Location, jobs: dict[str, Any]) -> tuple[Any, ...]:
     needs: dict[str, list[str]] = {name: [] for name in jobs}
     for name, job in jobs.items():
-        if isinstance(job, FitJob) and job.features_from in jobs:
+        if not (isinstance(job, FitJob) and job.features_from):
+            continue
+        if job.features_from in jobs:
             source = jobs[job.features_from]
             if not (isinstance(source, LyapunovJob) and source.features and source.out == job.out):
                 raise InputError(
@@ -101,10 +103,9 @@ def _in_order(file: Location, jobs: dict[str, Any]) -> tuple[Any, ...]:
                     f"features = true and the same out, which {source.name} is not."
                 )
             needs[name].append(source.name)
-        elif isinstance(job, FitJob) and job.features_from:
-            if not Store(Location.of(job.out)).latest(job.features_from):
-                raise InputError(
-                    f'{file}: [jobs.{name}]: features_from: there is no job "{job.features_from}" '
-                    f"here or in the store. This file has {', '.join(jobs)}."
-                )
+        elif not Store(Location.of(job.out)).latest(job.features_from):
+            raise InputError(
+                f'{file}: [jobs.{name}]: features_from: there is no job "{job.features_from}" '
+                f"here or in the store. This file has {', '.join(jobs)}."
+            )
     return tuple(jobs[name] for name in graphlib.TopologicalSorter(needs).static_order())

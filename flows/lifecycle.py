@@ -24,7 +24,8 @@ from tasks.connection import ray_scope
 from tasks.placement import Compute
 from tasks.runs import Effort, Guards, leave_artifact
 
-_Job, _Inputs = TypeVar("_Job", bound=Job), TypeVar("_Inputs")
+_Job = TypeVar("_Job", bound=Job)
+_Inputs = TypeVar("_Inputs")
 _CANCEL_POLL_SECONDS = 3
 _log = logging.getLogger("orbitlib")
 

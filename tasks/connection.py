@@ -43,7 +43,7 @@ def ray_scope() -> Iterator[None]:
 
 
 def connect(address: str | None) -> None:
-    """Connect, unless that is done. A Ray that the caller's own program started is used as it is."""
+    """Connect, unless that is done. A Ray that the caller started is used as it is."""
     global _address
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     if ray.is_initialized() and _address in (None, address):

@@ -60,7 +60,7 @@ def local_server(
             "Prefect server that is there."
         ) from None
     address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    settings = {
+    settings: dict[Any, Any] = {
         prefect.settings.PREFECT_API_URL: f"{address}/api",
         prefect.settings.PREFECT_UI_API_URL: f"{address}/api",
         prefect.settings.PREFECT_UI_ENABLED: not ephemeral,

@@ -22,7 +22,8 @@ from orbitlib.store.publishing import Draft
 from tasks.placement import Placement
 from tasks.shards import Item, Outcome, Stage, run_shards
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "ray", "prefect")
 _ARTIFACT_ROWS = 1000
 
@@ -30,11 +31,11 @@ _ARTIFACT_ROWS = 1000
 def stage(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """A Prefect task. The store decides what is reused, so Prefect neither caches nor persists."""
     name = function.__name__.replace("_", " ")
-    task = prefect.task(function, name=name, cache_policy=NO_CACHE, persist_result=False)
+    task: Any = prefect.task(function, name=name, cache_policy=NO_CACHE, persist_result=False)
 
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         # Prefect would otherwise search every element of a million-image listing for futures.
-        return task(*map(prefect.utilities.annotations.quote, args), **kwargs)  # type: ignore[call-overload]
+        return task(*map(prefect.utilities.annotations.quote, args), **kwargs)
 
     return call
 

@@ -24,6 +24,7 @@ Tensors = dict[str, Tensor]
 
 def read_checkpoint(content: bytes, name: str) -> Tensors:
     """The tensors of a safetensors file or a torch checkpoint, by their dotted names."""
+    saved: Any
     try:
         if content[8:9] == b"{":
             saved = safetensors.torch.load(content)
@@ -85,8 +86,9 @@ def _prefix(wanted: list[str], tensors: Tensors, misfit: str) -> str:
     matches = {prefix: sum(prefix + key in tensors for key in wanted) for prefix in prefixes}
     best = sorted(prefix for prefix in prefixes if matches[prefix] == max(matches.values()))
     if len(best) > 1 and matches[best[0]] > len(wanted) / 2:
+        names = ", ".join(prefix or "its top level" for prefix in best)
         raise InputError(
-            f"{misfit}: it holds several networks ({', '.join(p or 'its top level' for p in best)}). "
+            f"{misfit}: it holds several networks ({names}). "
             "Save the one to study in a file of its own."
         )
     return best[0] if best else ""

@@ -1,20 +1,20 @@
 """A convolution without bias and its transpose, each in its fastest form for the device.
 
-All tensors are channels-last. A map is called as `map(x, onto)` and returns `onto + map(x)`,
-overwriting `onto`; adding inside the convolution saves a pass over memory.
+All tensors are channels-last. Given `onto` and `mask`, a map returns mask ⊙ (onto + map(x)) and may
+overwrite `onto`. Doing both inside the convolution saves passes over memory.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from orbitlib.lyapunov.winograd import Winograd
+from orbitlib.lyapunov import sparse
 
 
 class LinearMap(Protocol):
@@ -27,6 +27,10 @@ def channels_last(x: Tensor) -> Tensor:
 
 def _plus(result: Tensor, onto: Tensor | None) -> Tensor:
     return result if onto is None else result.add_(onto)
+
+
+def _masked(result: Tensor, mask: Tensor | None) -> Tensor:
+    return result if mask is None else result.mul_(mask)
 
 
 @dataclass(frozen=True)
@@ -44,31 +48,53 @@ class Convolution:
         weight = channels_last(self.weight.to(device, dtype))
         return replace(self, weight=weight, bias=self.bias.to(device, dtype))
 
-    def affine(self, x: Tensor) -> Tensor:
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the layouts that were made for this processor."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def affine(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """With the bias: one step of the real trajectory."""
-        return functional.conv2d(
-            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
-        )
+        if self._is_sparse:
+            return self._sparse(x, x.shape[2:], onto, bias=self.bias)
+        return _plus(functional.conv2d(x, self.weight, self.bias, *self._geometry), onto)
+
+    def linear(self, x: Tensor, onto: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        if self._is_sparse:
+            return self._sparse(x, x.shape[2:], onto, mask)
+        return _masked(self._dense(x, onto), mask)
+
+    def transposed(
+        self, u: Tensor, size: torch.Size, onto: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """The transpose of `linear`, back to maps of that height and width."""
+        if self._is_sparse:
+            return self._sparse_transposed(u, size, onto, mask)
+        return _masked(self._dense_transposed(u, size, onto), mask)
+
+    @property
+    def _geometry(self) -> tuple[int, int, int, int]:
+        return self.stride, self.padding, self.dilation, self.groups
 
     @cached_property
-    def linear(self) -> LinearMap:
-        if not _has_onednn(self.weight):
-            return self._plain
-        channels, per_group, size, _ = self.weight.shape
-        shape = (size, self.stride, self.padding, self.dilation, self.groups)
-        # At 512 channels the maps are 7×7, too small to repay weights four times the size.
-        if shape == (3, 1, 1, 1, 1) and min(channels, per_group) >= 64 and channels <= 256:
-            return Winograd(self.weight)
-        return _Prepacked(self)
+    def _is_sparse(self) -> bool:
+        return sparse.suits(self.weight, self.groups)
+
+    @cached_property
+    def _sparse(self) -> sparse.SparseConvolution:
+        return sparse.SparseConvolution(self.weight, *self._geometry[:3], transposed=False)
+
+    @cached_property
+    def _sparse_transposed(self) -> sparse.SparseConvolution:
+        return sparse.SparseConvolution(self.weight, *self._geometry[:3], transposed=True)
+
+    @cached_property
+    def _dense(self) -> LinearMap:
+        return _Prepacked(self) if _has_onednn(self.weight) else self._plain
 
     def _plain(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        result = functional.conv2d(
-            x, self.weight, None, self.stride, self.padding, self.dilation, self.groups
-        )
-        return _plus(result, onto)
+        return _plus(functional.conv2d(x, self.weight, None, *self._geometry), onto)
 
-    def transposed(self, u: Tensor, size: torch.Size, onto: Tensor | None = None) -> Tensor:
-        """The transpose of `linear`, back to maps of that height and width."""
+    def _dense_transposed(self, u: Tensor, size: torch.Size, onto: Tensor | None) -> Tensor:
         kernel = self.weight.shape[2]
         if self.stride == 1:
             return self._flipped(u, onto)
@@ -94,7 +120,7 @@ class Convolution:
         padding = self.dilation * (weight.shape[2] - 1) - self.padding
         return replace(
             self, weight=channels_last(weight.flip(2, 3)), stride=1, padding=padding
-        ).linear
+        )._dense
 
     @cached_property
     def _phases(self) -> LinearMap:
@@ -107,7 +133,7 @@ class Convolution:
             weight = functional.pad(weight, (0, 1, 0, 1))
         cells = weight.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).flip(2, 4)
         stacked = channels_last(cells.permute(3, 5, 1, 0, 2, 4).flatten(0, 2))
-        return replace(self, weight=stacked, stride=1, padding=stacked.shape[2] - 1).linear
+        return replace(self, weight=stacked, stride=1, padding=stacked.shape[2] - 1)._dense
 
     def _by_phases(self, u: Tensor, size: torch.Size) -> Tensor:
         cells = self._phases(u).permute(0, 2, 3, 1).unflatten(3, (2, 2, -1))
@@ -118,7 +144,7 @@ class Convolution:
 
 
 def _has_onednn(weight: Tensor) -> bool:
-    return (
+    return bool(
         weight.device.type == "cpu"
         and weight.dtype == torch.float32
         and torch.backends.mkldnn.is_available()

@@ -52,7 +52,8 @@ class LyapunovResult:
 def exact_float32() -> Iterator[None]:
     """No TF32 or autocast, which keep too few digits, and no inference mode, in which
     `torch.func` can return zeros."""
-    switches: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]
+    backends: Any = torch.backends
+    switches = [backends.cudnn.conv, backends.cuda.matmul]
     before = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:
@@ -97,10 +98,9 @@ def lyapunov_exponents(
             f"The batch is {batch.dtype} of shape {tuple(batch.shape)}. It must hold floats, one "
             "input to a row; prepare_images makes one from images."
         )
-    for name, value in dict(
-        top_k=top_k, trials=trials, epsilon=epsilon, tolerance=tolerance,
-        max_iterations=max_iterations, batch_size=batch_size,
-    ).items():  # fmt: skip
+    counts = {"top_k": top_k, "trials": trials, "max_iterations": max_iterations}
+    others = {"batch_size": batch_size, "epsilon": epsilon, "tolerance": tolerance}
+    for name, value in (counts | others).items():
         if value is not None and not value > 0:
             raise InputError(f"{name}={value}: it must be above zero.")
     if precision not in _REDUCED:
@@ -145,8 +145,10 @@ def lyapunov_exponents(
         return {name: column.cpu() for name, column in columns.items()}
 
     with exact_float32():
-        is_module = isinstance(model, nn.Module)
-        network: Network = as_network(model, at, depth, dtype=batch.dtype) if is_module else model  # type: ignore[arg-type,assignment]
+        if isinstance(model, nn.Module):
+            network = as_network(model, at, depth, dtype=batch.dtype)
+        else:
+            network = model
         size = batch_size or batches.batch_size(network, batch[0].numel(), top_k)
         parts = batches.in_batches(compute, batch, size)
     joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -93,12 +93,10 @@ class FrozenResNet:
             carried = block.shortcut.affine(state) if block.shortcut else state
             masks.append([])
             for step in block.path:
-                state = step.affine(state)
-                if step is block.path[-1]:
-                    state += carried
+                state = step.affine(state, carried if step is block.path[-1] else None)
                 masks[-1].append(_open(state.relu_()))
             if keep_blocks:
-                kept.append(state)
+                kept.append(state.clone())  # the next block adds onto it
         features = state.mean((2, 3))
         logits = functional.linear(features, *self.head) if self.head else None
         output = logits if self.to_logits and logits is not None else state
@@ -141,8 +139,7 @@ class FrozenJacobian:
         for block, masks in zip(network.blocks, self.masks[1:], strict=True):
             carried = block.shortcut.linear(tangent) if block.shortcut else tangent
             for step, mask in zip(block.path, masks, strict=True):
-                tangent = step.linear(tangent, carried if step is block.path[-1] else None)
-                tangent.mul_(mask)
+                tangent = step.linear(tangent, carried if step is block.path[-1] else None, mask)
             yield tangent
 
     def block_norms(self, v: Tensor) -> Tensor:
@@ -164,19 +161,19 @@ class FrozenJacobian:
             )
         else:
             pulled = _maps(u.to(network.dtype, copy=True), shape)
+        pulled.mul_(self.masks[-1][-1])
         for index in reversed(range(len(network.blocks))):
             block, masks = network.blocks[index], self.masks[index + 1]
-            size = self.masks[index][-1].shape[2:]
-            inner = pulled.mul_(masks[-1])
+            before = self.masks[index][-1]
+            inner, size = pulled, before.shape[2:]
             for step, mask in zip(block.path[:0:-1], masks[-2::-1], strict=True):
-                inner = step.transposed(inner, mask.shape[2:]).mul_(mask)
+                inner = step.transposed(inner, mask.shape[2:], mask=mask)
             if block.shortcut:
-                pulled = block.shortcut.transposed(
-                    pulled, size, block.path[0].transposed(inner, size)
-                )
+                inner = block.path[0].transposed(inner, size)
+                pulled = block.shortcut.transposed(pulled, size, inner, before)
             else:
-                pulled = block.path[0].transposed(inner, size, pulled)
+                pulled = block.path[0].transposed(inner, size, pulled, before)
         wide = pulled.new_zeros(len(u), self.stem_shape.numel())
-        wide.scatter_add_(1, self.chosen, _flat(pulled.mul_(self.masks[0][0])))
+        wide.scatter_add_(1, self.chosen, _flat(pulled))
         image = network.stem.transposed(_maps(wide, self.stem_shape), self.input_shape[1:])
         return _flat(image).to(u.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 from orbitlib.errors import InputError
 from orbitlib.lyapunov import METHOD_VERSION
 from orbitlib.lyapunov.exponents import Precision, check_rank, lyapunov_exponents
+from orbitlib.lyapunov.frozen import FrozenResNet
 from orbitlib.lyapunov.operators import Network
 from orbitlib.lyapunov.preprocessing import Preprocessing
 from orbitlib.store.fingerprints import fingerprint
@@ -57,6 +58,8 @@ class Method:
 
     def check(self, network: Network) -> None:
         """Send one blank image through, so that a size that cannot work fails now."""
+        if isinstance(network, FrozenResNet) and not network.to_logits:
+            return  # it takes any size, and has more hidden units than top_k may be
         size = self.preprocessing.size
         blank = torch.zeros(1, 3, size, size)
         try:

@@ -51,7 +51,8 @@ class Trajectory:
 class Network(Protocol):
     """A model, ready to be differentiated."""
 
-    depth: int
+    @property
+    def depth(self) -> int: ...
 
     @property
     def device(self) -> torch.device: ...

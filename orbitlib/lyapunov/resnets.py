@@ -109,8 +109,8 @@ def _head(model: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
         _require(_is_stock(model.global_pool, ("timm.layers.adaptive_avgmax_pool",)))
         pool = getattr(model.global_pool, "pool", None)
     _require(type(pool) is nn.AdaptiveAvgPool2d and _side(pool.output_size) == 1)
-    parts = list(model.fc) if type(model.fc) is nn.Sequential else [model.fc]
-    layers = [part for part in parts if not _is_absent(part)]
+    parts: list[Any] = list(model.fc) if type(model.fc) is nn.Sequential else [model.fc]
+    layers: list[Any] = [part for part in parts if not _is_absent(part)]
     if not layers:
         return None
     _require(len(layers) == 1 and type(layers[0]) is nn.Linear)

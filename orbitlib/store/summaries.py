@@ -54,7 +54,7 @@ def summarise_images(parts: Sequence[Location]) -> pa.Table:
 
 
 def summarise_points(parts: Sequence[Location], count: int) -> pa.Table:
-    """`point_classes`. Exact quantiles hold every error in memory, so huge clouds get a t-digest."""
+    """`point_classes`. Exact quantiles hold every error in memory, so huge clouds get a digest."""
     quantile = "quantile_cont" if count <= EXACT_QUANTILES_UP_TO else "approx_quantile"
     classes = _aggregate(
         "points",

@@ -54,7 +54,7 @@ def list_images(images: str | os.PathLike[str] | Location) -> Listing:
 
 
 def sample_across_classes(entries: list[Entry], limit: int, seed: int) -> list[Entry]:
-    """One image from each class in turn. A larger limit, or a larger set, keeps most of a sample."""
+    """One image from each class in turn. A larger limit or set keeps most of a sample."""
 
     def lot(entry: Entry) -> bytes:
         return hashlib.blake2b(f"{seed}\0{entry.path}".encode(), digest_size=8).digest()

@@ -1,4 +1,4 @@
-"""WebDataset shards: plain tar files in which the members of a sample share a name up to its dot."""
+"""WebDataset shards: plain tar files in which a sample's members share a name up to its dot."""
 
 from __future__ import annotations
 
