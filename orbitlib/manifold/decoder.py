@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from orbitlib.manifold.integrators import dopri5, flow
 
-MOST_STEPS = 64
+_MOST_STEPS = 64
 
 _NUDGE = 1e-3
 """The finite difference in time that balances float32's rounding against curvature."""
@@ -57,11 +57,11 @@ class Decoder(nn.Module):
         for index, (field, steps) in enumerate(zip(self.fields, self.steps, strict=True)):
             here = flow(field, here, times[:, index].repeat(index + 1), steps)
             here = torch.cat([here, here[:count] + _NUDGE * field(here[:count])])
-        twins = here.reshape(dim + 1, count, -1)
+        twins = here.reshape(dim + 1, count, len(self.origin))
         return twins[0], ((twins[1:] - twins[0]) / _NUDGE).transpose(0, 1)
 
     @torch.no_grad()
-    def calibrate(self, times: Tensor, tolerance: float) -> None:
+    def calibrate(self, times: Tensor, tolerance: float, fewest: int = 1) -> None:
         """Give each flow the fewest steps that carry nearly all `times` to within `tolerance`."""
         here = self.origin.expand(len(times), -1)
         for index, field in enumerate(self.fields):
@@ -69,10 +69,10 @@ class Decoder(nn.Module):
             for _ in range(3):
                 coarse = flow(field, here, times[:, index], steps)
                 fine = flow(field, here, times[:, index], 2 * steps)
-                gap = float((coarse - fine).norm(dim=1).nan_to_num(1e9, 1e9).quantile(0.98))
+                gap = float((coarse - fine).norm(dim=1).nan_to_num(1e9, 1e9).quantile(0.95))
                 # The error falls as the fourth power of the step, once the step is small.
                 wanted = steps * np.clip((gap / tolerance) ** 0.25, 0.5, 2)
-                before, steps = steps, min(int(np.ceil(wanted)), MOST_STEPS)
+                before, steps = steps, int(np.clip(np.ceil(wanted), fewest, _MOST_STEPS))
                 if abs(steps - before) <= before // 4:
                     break
             self.steps[index], here = steps, fine

@@ -19,7 +19,7 @@ from orbitlib.manifold.cloud import Cloud
 from orbitlib.manifold.decoder import Decoder
 from orbitlib.manifold.distillation import HIDDEN_UNITS
 from orbitlib.manifold.encoder import Encoder, nearest
-from orbitlib.manifold.fields import Field, random_units
+from orbitlib.manifold.fields import Field, first_speed, random_units
 from orbitlib.manifold.growth import ridge
 from orbitlib.manifold.model import Model
 from orbitlib.manifold.projection import project
@@ -68,8 +68,7 @@ def straight(cloud: Cloud, settings: Settings, dim: int, generator: np.random.Ge
         directions = _least_squares_subspace(points - origin, dim, generator)
     elif settings.modules:
         directions = torch.linalg.svd(points[:4096] - origin, full_matrices=False)[2][:dim]
-    # tanh never reaches one, so recurrent fields go slower and for longer.
-    speed = 0.5 if settings.family == "recurrent" else 1.0
+    speed = first_speed(settings.family)
     hidden = HIDDEN_UNITS["linear" if settings.encoder == "linear" else "smooth"]
     encoder = Encoder.projecting(directions / speed, random_units(points, hidden, 2.0, generator))
     if settings.stable:

@@ -14,6 +14,7 @@ from orbitlib.manifold.projection import project
 
 HIDDEN_UNITS = {"mlp": 16, "smooth": 128, "linear": 0}
 
+_TIME_WEIGHT = 0.5
 _PENALTIES = (1e-9, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
 
@@ -23,8 +24,13 @@ def distil(
 ) -> tuple[Encoder, Tensor]:
     """An encoder of this kind for the sketch's decoder, and its times for `points`."""
     decoder, size, hidden = sketch.decoder, points.shape[1], HIDDEN_UNITS[kind]
-    wanted = int(np.clip(len(points) // (3 * (size + 1 + hidden)), 1, 384)) if kind == "mlp" else 1
-    centres = centres_of(points, wanted, generator)
+    wanted = (
+        int(np.clip(len(points) // (2.5 * (size + 1 + hidden)), 1, 384)) if kind == "mlp" else 1
+    )
+    times, lengths = sketch.locate(points)
+    # Clustering the times too gives close sheets their own cells, and poles more of them.
+    centres = centres_of(torch.cat([points, _TIME_WEIGHT * times], dim=1), wanted, generator)
+    centres = centres[nearest(points, centres[:, :size]).unique(), :size]
     cells, count = nearest(points, centres), len(centres)
     offsets = points - centres[cells]
     widths = cell_means(offsets.square().sum(dim=1), cells, count).sqrt().clamp(min=1e-4)
@@ -37,7 +43,6 @@ def distil(
         gaps = points[rows] - decoder(encoder.unclamped(points[rows], cells[rows]))
         return cell_means(gaps.norm(dim=1).nan_to_num(1e3).clamp(max=1e3), cells[rows], count)
 
-    times, lengths = sketch.locate(points)
     encoder.heads.data = _regress(features, times, lengths, cells, count)
     errors = misses(slice(None))
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from orbitlib.manifold.fields import tanh_features
 
-_MARGIN = 0.3
+_MARGIN = 0.75
 """How far past its training points' times a cell may go, as a share of their range."""
 
 

@@ -106,6 +106,11 @@ class Field(nn.Module):
                 linear.mul_(share).diagonal().sub_((1 - share) * rate)
 
 
+def first_speed(family: str) -> float:
+    """How fast a new field runs. tanh never reaches one, so recurrent fields go slower."""
+    return 0.5 if family == "recurrent" else 1.0
+
+
 def tanh_features(points: Tensor, inner: Tensor) -> Tensor:
     """[y, 1, tanh(inner · [y, 1])] for each row y."""
     affine = nn.functional.pad(points, (0, 1), value=1.0)

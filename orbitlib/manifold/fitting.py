@@ -13,18 +13,20 @@ import numpy as np
 
 from orbitlib.manifold import descent
 from orbitlib.manifold.cloud import Cloud
-from orbitlib.manifold.growth import Effort
+from orbitlib.manifold.growth import Effort, flow_tolerance
 from orbitlib.manifold.model import Model
 from orbitlib.manifold.progress import Journal, Scored
 from orbitlib.manifold.settings import Settings
-from orbitlib.manifold.shaping import EXACT, Shaper
+from orbitlib.manifold.shaping import STARTS, Shaper
 
-_STARTS = ("charts", "symmetry", "growth")
-_SHAPING_ROUNDS = ((2000, 48), (2500, 96), (3000, 96), (4000, 96), (4000, 96), (6000, 96))
+_SHAPING_ROUNDS = ((2500, 64), (3000, 80), (4000, 96), (4000, 96))
 """The points and the hidden units of each round."""
 
+_CLOSE = 1e-3
+"""A relative validation error that ends the fit."""
+
 _DESCENT_ROUNDS = 24
-_GAIN = 0.99
+_GAIN = 0.97
 """A round that leaves more than this share of the validation error has stalled."""
 
 
@@ -45,8 +47,8 @@ class Fit:
         """The model with the least validation error."""
         stages: list[Callable[[np.random.Generator], None]] = []
         if self.shaper.applies:
-            stages += [partial(self._start, name) for name in _STARTS]
-            stages += [partial(self._audition, name) for name in _STARTS]
+            stages += [partial(self._start, name) for name in STARTS]
+            stages += [partial(self._audition, name) for name in STARTS]
             stages += [partial(self._shape, *round_) for round_ in _SHAPING_ROUNDS]
         stages += [self._hand_over, *[self._descend] * _DESCENT_ROUNDS]
         for index in range(self.progress.stage, len(stages)):
@@ -59,21 +61,23 @@ class Fit:
 
     def _start(self, name: str, generator: np.random.Generator) -> None:
         """Make one of the rival first shapes."""
-        unwanted = name == "growth" and self.settings.family != "mlp"
-        if self.models and (unwanted or self._finished()):
+        # Even a close fit is worth the cheap search for an exact one.
+        if self.models and (not self.effort.grant(1) or (self._finished() and name != "symmetric")):
             return
-        model = getattr(self.shaper, f"from_{name}")(self.effort, generator)
-        self.models[name] = self._score(model)
+        rival = self._relative_error() if self.models else np.inf
+        model = self.shaper.start(name, rival, self.effort, generator)
+        if model is not None:
+            self.models[name] = self._score(model)
 
     def _audition(self, name: str, generator: np.random.Generator) -> None:
         """Give each rival that is not far behind one round, since first errors rank poorly."""
         rival = self.models.pop(name, None)
-        if rival is None or rival.validation > 5 * self.models["best"].validation:
+        if rival is None or rival.validation > 2 * self.models["best"].validation:
             return
         if self.effort.grant(1):
-            width = 0 if self._finished() else 32
+            width = 0 if self._finished() else 48
             rival = self._score(
-                self.shaper.improve(rival.model, 1200, width, self.effort, generator)
+                self.shaper.improve(rival.model, 1500, width, self.effort, generator)
             )
         if "current" not in self.models or rival.validation < self.models["current"].validation:
             self.models["current"] = rival
@@ -121,7 +125,7 @@ class Fit:
             current, self.cloud, self.settings, steps, progress.rate, self._tolerance(), generator
         )
         self.models["current"] = self._score(model)
-        if self.models["best"].validation > 0.998 * before:
+        if self.models["best"].validation > 0.99 * before:
             progress.stalls, progress.rate = progress.stalls + 1, progress.rate / 3
             self.models["current"] = self.models["best"]
 
@@ -129,10 +133,10 @@ class Fit:
         return self.models["best"].validation / self.cloud.radius
 
     def _finished(self) -> bool:
-        return not self.effort.grant(1) or self._relative_error() < 5 * EXACT
+        return not self.effort.grant(1) or self._relative_error() < _CLOSE
 
     def _tolerance(self) -> float:
-        return float(np.clip(self._relative_error() / 8, 1e-5, 3e-3))
+        return flow_tolerance(self._relative_error())
 
     def _score(self, model: Model) -> Scored:
         return self._record(self._measure(model))

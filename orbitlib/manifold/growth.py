@@ -14,13 +14,18 @@ from torch import Tensor
 
 from orbitlib.manifold.decoder import Decoder
 from orbitlib.manifold.encoder import nearest
-from orbitlib.manifold.fields import Field, random_units
+from orbitlib.manifold.fields import Field, first_speed, random_units
 from orbitlib.manifold.marquardt import minimise
 from orbitlib.manifold.projection import project
 from orbitlib.manifold.unrolling import Chart
 
-SHARPNESS = 1.5
-"""The slope of a new hidden unit, in a cloud of radius one."""
+_SHARPNESS = 1.5
+"""The slope of a first hidden unit, in a cloud of radius one."""
+
+
+def flow_tolerance(error: float) -> float:
+    """An optimiser exploits a coarse integrator, so keep its error well below the fit's."""
+    return float(np.clip(error / 6, 1e-5, 2e-2))
 
 
 @dataclass
@@ -44,8 +49,8 @@ class Sketch:
     error: float = 0.1
 
     def improve(self, iterations: int, effort: Effort, free: bool = True) -> None:
-        # An optimiser exploits a coarse integrator, so keep its error well below the fit's.
-        self.decoder.calibrate(self.times[-256:], float(np.clip(self.error / 8, 1e-5, 3e-3)))
+        # A straight flow needs one step, but is about to bend.
+        self.decoder.calibrate(self.times[-256:], flow_tolerance(self.error), fewest=3)
         self.times, self.error, taken = minimise(
             self.decoder, self.points, self.times, effort.grant(iterations), free
         )
@@ -68,27 +73,45 @@ def follow(
         thinned = slice(0, count, 1 + count // 400)
         Sketch(decoder, chart.points[thinned], times[thinned]).improve(4, effort, free=False)
     sketch = Sketch(decoder, chart.points, times)
-    sketch.improve(10, effort)
+    sketch.improve(8, effort)
+    return sketch
+
+
+def bend(points: Tensor, fields: list[Field], effort: Effort) -> Sketch:
+    """Start from the leading principal axes, along which `fields` run, and bend them."""
+    times = points[:, : len(fields)]
+    centre = times.norm(dim=1).argmin()
+    speeds = torch.stack([field(points[centre]).norm() for field in fields]).detach()
+    sketch = Sketch(Decoder(points[centre], fields), points, (times - times[centre]) / speeds)
+    sketch.improve(14, effort)
     return sketch
 
 
 def grow(
-    chart: Chart, family: str, widths: list[int], effort: Effort, generator: np.random.Generator
-) -> Sketch:
+    chart: Chart,
+    family: str,
+    widths: list[int],
+    hopeless: float,
+    effort: Effort,
+    generator: np.random.Generator,
+) -> Sketch | None:
     """Fit a patch at the middle of a chart, and let each ring find its own times from the last.
 
-    The times then follow the fields, not the chart, and can wrap round a closed surface.
+    The times then follow the fields, not the chart, and can wrap round a closed surface. Gives up
+    once the error passes `hopeless`.
     """
     total = len(chart.points)
     counts = [max(int(share * total), min(total, 32)) for share in (0.12, 0.22, 0.36, 0.55, 0.8, 1)]
     decoder, times = _tangent_decoder(chart, counts[0], family, widths, generator)
     sketch = Sketch(decoder, chart.points[: counts[0]], times[: counts[0]])
-    sketch.improve(20, effort)
+    sketch.improve(16, effort)
     for count in counts[1:]:
+        if sketch.error > hopeless:
+            break
         points = chart.points[:count]
         sketch.points, sketch.times = points, sketch.locate(points, rounds=4)[0]
         sketch.improve(5, effort)
-    return sketch
+    return None if sketch.error > hopeless else sketch
 
 
 def _tangent_decoder(
@@ -96,11 +119,10 @@ def _tangent_decoder(
 ) -> tuple[Decoder, Tensor]:
     """Fields regressed on the velocities of the chart's first points, and the chart's times."""
     points, size = chart.points[:count], chart.points.shape[1]
-    # tanh never reaches one, so recurrent fields go slower and for longer.
-    speed = 0.5 if family == "recurrent" else 1.0
+    speed = first_speed(family)
     fields = []
     for velocities, width in zip(chart.velocities[:count].unbind(dim=1), widths, strict=True):
-        units = random_units(chart.points, width, SHARPNESS, generator)
+        units = random_units(chart.points, width, _SHARPNESS, generator)
         field = Field.along(family, points.new_zeros(size), units)
         features = field.features(points).detach()
         if family == "recurrent":

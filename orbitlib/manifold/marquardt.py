@@ -7,7 +7,6 @@ hundred coefficients alone. Reweighting turns the squares into the risk, the mea
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -23,49 +22,16 @@ _BLOCK = 512
 _EXACT = 2e-6
 """Distances below this are float32's rounding."""
 
-_PRIOR = 1.0
+_PRIOR = 0.1
 """The precision of a Gaussian prior on the coefficients, which tames fields between the points."""
 
+_DRAG = 0.03
+"""The price of sliding the manifold along itself, as a share of the price of moving it across.
 
-@dataclass(frozen=True)
-class _Fit:
-    """Residuals at `times`; `settled` and `lengths` are what one more time step would give."""
+Sliding is free in the risk. Unpriced, it bunches the flow lines until no linearisation holds.
+"""
 
-    times: Tensor
-    settled: Tensor
-    tangents: Tensor | None
-    gaps: Tensor
-    lengths: Tensor
-
-    @classmethod
-    def at(cls, decoder: Decoder, points: Tensor, times: Tensor, free: bool) -> _Fit:
-        if free:
-            decoded, tangents = decoder.linearise(times)
-            tangents = tangents.nan_to_num(0.0, 0.0, 0.0)
-            move = time_step(tangents, points - decoded)
-            gaps, settled = (
-                points - decoded - (move[:, :, None] * tangents).sum(dim=1),
-                times + move,
-            )
-        else:
-            gaps, settled, tangents = points - decoder(times), times, None
-        gaps = gaps.nan_to_num(1e3).clamp(-1e3, 1e3)
-        return cls(times, settled, tangents, gaps, gaps.norm(dim=1))
-
-    def directions(self) -> list[Tensor]:
-        """Orthonormal directions (n, k) in which each point's residual is to be closed."""
-        count, size = self.gaps.shape
-        if self.tangents is None:
-            return [axis.expand(count, -1) for axis in torch.eye(size).to(self.gaps)]
-        # Any vectors in general position complete the tangents to a basis.
-        seeded = torch.Generator().manual_seed(0)
-        spare = torch.randn(size - self.tangents.shape[1], count, size, generator=seeded)
-        basis: list[Tensor] = []
-        for vector in (*self.tangents.unbind(dim=1), *spare.to(self.gaps)):
-            for earlier in basis:
-                vector = vector - (vector * earlier).sum(dim=1, keepdim=True) * earlier
-            basis.append(torch.nn.functional.normalize(vector, dim=1))
-        return basis[-len(spare) :]
+_DRAGGED_POINTS = 192
 
 
 @torch.no_grad()
@@ -78,62 +44,108 @@ def minimise(
     """
     learnt = [parameter for parameter in decoder.parameters() if parameter.requires_grad]
     vector = parameters_to_vector(learnt)
-    fit = _Fit.at(decoder, points, times, free)
+    tangents = decoder.linearise(times)[1] if free else None
+    times, gaps = _settle(decoder, points, times, tangents)
     damping, taken, slow = 1e-4, 0, 0
-    while taken < iterations and slow < 3 and fit.lengths.mean() > _EXACT:
+    while taken < iterations and slow < 3 and gaps.norm(dim=1).mean() > _EXACT:
         taken += 1
+        tangents = decoder.linearise(times)[1] if free else None
         # The loss is Σ √(r² + softness²): the distance, with its corner at zero rounded off.
-        softness = float(fit.lengths.median()) + _EXACT
-        prior = _PRIOR * softness
-        normal, descent = _normal_equations(decoder, fit, softness)
-        ridge = float(normal.diagonal().mean())
-        before = _cost(fit, vector, softness, prior)
+        softness = float(gaps.norm(dim=1).median()) + _EXACT
+        normal, descent = _normal_equations(decoder, times, gaps, tangents, softness)
+        if tangents is not None and any(len(cast(Field, field).inner) for field in decoder.fields):
+            normal += _sliding(decoder, times, tangents, taken) * (_DRAG / softness)
+        # Halfway between Levenberg's damping and Marquardt's, which lets silent units jump.
+        scales = (normal.diagonal() * normal.diagonal().mean()).sqrt()
+        before, prior = _cost(gaps, vector, softness), _PRIOR * softness
         for _ in range(6):
             damped = normal.clone()
-            damped.diagonal().add_(prior + damping * ridge)
+            damped.diagonal().add_(prior + damping * scales)
             factor, failed = torch.linalg.cholesky_ex(damped)
             if not failed:
                 pull = descent - prior * vector
                 trial = vector + torch.cholesky_solve(pull[:, None], factor)[:, 0].to(vector)
                 vector_to_parameters(trial, learnt)
-                moved = fit.settled
-                if fit.tangents is not None:
-                    moved = moved + time_step(fit.tangents, points - decoder(moved))
-                attempt = _Fit.at(decoder, points, moved, free)
-                after = _cost(attempt, trial, softness, prior)
+                moved, left = _settle(decoder, points, times, tangents)
+                after = _cost(left, trial, softness)
                 if after < before:
                     break
             damping *= 6
         else:
             break
-        vector, fit, damping = trial, attempt, max(damping / 3, 1e-8)
+        vector, times, gaps, damping = trial, moved, left, max(damping / 3, 1e-8)
         slow = slow + 1 if after > 0.999 * before else 0
     vector_to_parameters(vector, learnt)
-    return fit.settled, float(fit.lengths.mean()), taken
+    return times, float(gaps.norm(dim=1).mean()), taken
 
 
-def _cost(fit: _Fit, vector: Tensor, softness: float, prior: float) -> float:
-    distance = (fit.lengths.double().square() + softness**2).sqrt().sum()
-    return float(distance + prior / 2 * vector.square().sum())
+def _settle(
+    decoder: Decoder, points: Tensor, times: Tensor, tangents: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Times and residuals after two steps along `tangents`, each kept only where it helps."""
+    gaps = (points - decoder(times)).nan_to_num(1e3).clamp(-1e3, 1e3)
+    trust = torch.ones_like(gaps[:, :1])
+    for _ in range(2):
+        if tangents is not None:
+            moved = times + trust * time_step(tangents, gaps)
+            left = points - decoder(moved)
+            better = left.norm(dim=1, keepdim=True) < gaps.norm(dim=1, keepdim=True)
+            times, gaps = torch.where(better, moved, times), torch.where(better, left, gaps)
+            trust = torch.where(better, 1.0, 0.3)
+    return times, gaps
 
 
-def _normal_equations(decoder: Decoder, fit: _Fit, softness: float) -> tuple[Tensor, Tensor]:
+def _cost(gaps: Tensor, vector: Tensor, softness: float) -> float:
+    distance = (gaps.double().square().sum(dim=1) + softness**2).sqrt().sum()
+    return float(distance + _PRIOR * softness / 2 * vector.square().sum())
+
+
+def _normal_equations(
+    decoder: Decoder, times: Tensor, gaps: Tensor, tangents: Tensor | None, softness: float
+) -> tuple[Tensor, Tensor]:
     """JᵀJ and Jᵀr of the reweighted residuals, in float64."""
-    weights = (fit.lengths.square() + softness**2).pow(-0.25)[:, None]
-    directions = torch.stack(fit.directions()) * weights
-    residuals = (directions * fit.gaps).sum(dim=2)
-    size = sum(parameter.numel() for parameter in decoder.parameters() if parameter.requires_grad)
-    normal = fit.gaps.new_zeros(size, size, dtype=torch.float64)
-    descent = normal.new_zeros(size)
-    block = len(fit.times) if fit.times.is_cuda else _BLOCK
-    for first in range(0, len(fit.times), block):
+    count, size = gaps.shape
+    if tangents is None:
+        directions = torch.eye(size).to(gaps)[:, None].expand(-1, count, -1)
+    else:
+        directions = _normals(tangents)
+    directions = directions * (gaps.square().sum(dim=1, keepdim=True) + softness**2).pow(-0.25)
+    residuals = (directions * gaps).sum(dim=2)
+    unknowns = sum(part.numel() for part in decoder.parameters() if part.requires_grad)
+    normal = gaps.new_zeros(unknowns, unknowns, dtype=torch.float64)
+    descent = normal.new_zeros(unknowns)
+    block = count if gaps.is_cuda else _BLOCK
+    for first in range(0, count, block):
         rows = slice(first, first + block)
-        path = passages(decoder, fit.times[rows])
+        path = passages(decoder, times[rows])
         for direction, residual in zip(directions[:, rows], residuals[:, rows], strict=True):
-            jacobian = jacobian_rows(decoder, path, direction).nan_to_num_(0.0, 0.0, 0.0)
+            jacobian = jacobian_rows(decoder, path, direction)
             normal += jacobian @ jacobian.T
             descent += jacobian @ residual
     return normal, descent
+
+
+def _normals(tangents: Tensor) -> Tensor:
+    """Orthonormal (k − m, n, k) directions across the manifold, by Gram–Schmidt."""
+    count, dim, size = tangents.shape
+    # Any vectors in general position complete the tangents to a basis.
+    spare = torch.randn(size - dim, count, size, generator=torch.Generator().manual_seed(0))
+    basis: list[Tensor] = []
+    for vector in (*tangents.unbind(dim=1), *spare.to(tangents)):
+        for earlier in basis:
+            vector = vector - (vector * earlier).sum(dim=1, keepdim=True) * earlier
+        basis.append(torch.nn.functional.normalize(vector, dim=1))
+    return torch.stack(basis[dim:]).nan_to_num_(0.0)
+
+
+def _sliding(decoder: Decoder, times: Tensor, tangents: Tensor, turn: int) -> Tensor:
+    """JᵀJ of motion along the manifold, estimated from a few points that change each turn."""
+    every = 1 + len(times) // _DRAGGED_POINTS
+    rows = slice(turn % every, None, every)
+    path = passages(decoder, times[rows])
+    directions = torch.nn.functional.normalize(tangents[rows], dim=2).unbind(dim=1)
+    jacobian = torch.cat([jacobian_rows(decoder, path, along) for along in directions], dim=1)
+    return jacobian @ jacobian.T * (every / 2)
 
 
 def passages(decoder: Decoder, times: Tensor) -> list[Passage]:
@@ -155,4 +167,4 @@ def jacobian_rows(decoder: Decoder, path: list[Passage], directions: Tensor) -> 
         for parameter, block in ((field.inner, of_inner), (field.outer, of_outer)):
             if parameter.requires_grad:
                 blocks.append(block.flatten(end_dim=1))
-    return torch.cat([cotangent, *reversed(blocks)])
+    return torch.cat([cotangent, *reversed(blocks)]).nan_to_num_(0.0, 0.0, 0.0)

@@ -1,4 +1,4 @@
-"""From a stream of points to a checked model: its flows against torchdiffeq, its error with PCA's."""
+"""From a stream of points to a model that is checked against torchdiffeq and against PCA."""
 
 from __future__ import annotations
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -14,17 +15,19 @@ from torch import Tensor
 from orbitlib.manifold.cloud import Cloud
 from orbitlib.manifold.decoder import Decoder
 from orbitlib.manifold.distillation import distil
-from orbitlib.manifold.fields import Field, random_units
-from orbitlib.manifold.growth import SHARPNESS, Effort, Sketch, follow, grow, ridge
+from orbitlib.manifold.fields import Field, first_speed, random_units
+from orbitlib.manifold.growth import Effort, Sketch, bend, follow, grow, ridge
 from orbitlib.manifold.marquardt import passages
 from orbitlib.manifold.model import Model
 from orbitlib.manifold.projection import project
 from orbitlib.manifold.settings import Settings
 from orbitlib.manifold.unrolling import Chart, unroll
 
+STARTS = ("unrolled", "principal", "symmetric", "grown")
+
 _CORE_AXES = 6
-_MOST_COEFFICIENTS = 1000
-EXACT = 1e-4
+_MOST_COEFFICIENTS = 840
+_EXACT = 1e-4
 """A sketch this close to its points, in working units, needs no rival."""
 
 
@@ -56,37 +59,61 @@ class Shaper:
         """Hidden units of each field. The first makes only a curve, and needs the fewest."""
         equations = len(self.cloud.points) * (self.core - self.dim)
         units = min(equations // 3, _MOST_COEFFICIENTS) // (2 * self.core + 1)
-        shares = np.array([1.0, 3.0, 3.0][: self.dim])
+        shares = np.array([1.0, 4.0, 4.0][: self.dim])
         return [int(np.clip(units * share, 2, most)) for share in shares / shares.sum()]
 
-    def from_charts(self, effort: Effort, generator: np.random.Generator) -> Model:
-        """The best of the fields that follow the unrolled cloud, and its principal axes."""
-        charts = [self._chart, Chart.flat(self._draw(800, generator), self.dim)]
-        if self.dim > 1:
-            charts.append(self._chart.turned(np.eye(self.dim)[::-1]))
-        sketches: list[Sketch] = []
-        for chart in charts:
-            if not sketches or effort.grant(1):
-                chart = chart.outwards(800)
-                sketches.append(follow(chart, self.family, self._widths(24), effort, generator))
-        return self._best(sketches, generator)
-
-    def from_symmetry(self, effort: Effort, generator: np.random.Generator) -> Model:
-        """The best of several grown affine orbits, which are exact for helices, spheres, tori."""
-        tries = 1 if self.dim == 1 else 5 if self.family == "mlp" else 12
-        family = "recurrent" if self.family == "recurrent" else "affine"
-        sketches: list[Sketch] = []
-        while len(sketches) < tries and (not sketches or effort.grant(1)):
-            chart = self._turned(generator).outwards(500)
-            sketches.append(grow(chart, family, [0] * self.dim, effort, generator))
-            if sketches[-1].error < EXACT:
+    def start(
+        self, name: str, rival: float, effort: Effort, generator: np.random.Generator
+    ) -> Model | None:
+        """A first model by one of `STARTS`, unless it falls far behind the `rival` error."""
+        hopeless = max(2 * rival, 0.02)
+        attempts = {
+            "unrolled": self._unrolled,
+            "principal": self._principal,
+            "symmetric": partial(self._symmetric, hopeless),
+            "grown": partial(self._grown, hopeless),
+        }[name]
+        fresh, found = self._draw(1000, generator), []
+        for sketch in attempts(effort, generator):
+            if sketch is not None:
+                found.append((float(sketch.locate(fresh)[1].mean()), sketch))
+            if not effort.grant(1) or (found and found[-1][0] < _EXACT):
                 break
-        return self._best(sketches, generator)
+        if not found:
+            return None
+        error, best = min(found, key=lambda pair: pair[0])
+        return None if error > 2 * hopeless else self._complete(best, 6000, generator)
 
-    def from_growth(self, effort: Effort, generator: np.random.Generator) -> Model:
-        chart = self._turned(generator).outwards(1000)
-        sketch = grow(chart, self.family, self._widths(24), effort, generator)
-        return self._best([sketch], generator)
+    def _unrolled(self, effort: Effort, generator: np.random.Generator) -> Iterator[Sketch]:
+        """Fields that follow the unrolled cloud, its length first and then its length last."""
+        orders = (np.eye(self.dim), np.eye(self.dim)[::-1])
+        for order in orders[: self.dim]:
+            chart = self._chart.turned(order).outwards(800)
+            yield follow(chart, self.family, self._widths(24), effort, generator)
+
+    def _principal(self, effort: Effort, generator: np.random.Generator) -> Iterator[Sketch]:
+        """A bent principal subspace, which suits range scans and terrain."""
+        points = self._draw(1500, generator)
+        axes = first_speed(self.family) * torch.eye(self.dim, self.core).to(points)
+        units = (_detail(points, width, generator) for width in self._widths(40))
+        fields = [Field.along(self.family, *pair) for pair in zip(axes, units, strict=True)]
+        yield bend(points, fields, effort)
+
+    def _symmetric(
+        self, hopeless: float, effort: Effort, generator: np.random.Generator
+    ) -> Iterator[Sketch | None]:
+        """Affine orbits grown in several directions; helices, spheres and tori have exact ones."""
+        family = "recurrent" if self.family == "recurrent" else "affine"
+        for _ in range(1 if self.dim == 1 else 4 if self.family == "mlp" else 12):
+            chart = self._turned(generator).outwards(500)
+            yield grow(chart, family, [0] * self.dim, hopeless, effort, generator)
+
+    def _grown(
+        self, hopeless: float, effort: Effort, generator: np.random.Generator
+    ) -> Iterator[Sketch | None]:
+        if self.family == "mlp" and hopeless > 0.02:
+            chart = self._turned(generator).outwards(1000)
+            yield grow(chart, self.family, self._widths(24), hopeless, effort, generator)
 
     def improve(
         self, model: Model, count: int, width: int, effort: Effort, generator: np.random.Generator
@@ -98,14 +125,13 @@ class Shaper:
         if self.family == "mlp" and width:
             for index, wanted in enumerate(self._widths(width)):
                 more = max(0, wanted - len(fields[index].inner))
-                units = random_units(points, more, 2 * SHARPNESS, generator)
-                fields[index] = fields[index].widened(units)
+                fields[index] = fields[index].widened(_detail(points, more, generator))
         decoder = Decoder(model.decoder.origin.data[: self.core], fields, model.decoder.steps)
         with torch.no_grad():
             times, lengths = project(decoder, points, model.encoder(full), 2)
         sketch = Sketch(decoder, points, times, float(lengths.mean()))
-        sketch.improve(15, effort)
-        return self._complete(sketch, 6000, generator)
+        sketch.improve(12, effort)
+        return self._complete(sketch, 8000, generator)
 
     def encoded(self, model: Model, kind: str, generator: np.random.Generator) -> Model:
         """The same manifold, with an encoder of this kind distilled from many points."""
@@ -120,11 +146,6 @@ class Shaper:
         if self.dim == 1:
             return self._chart
         return self._chart.turned(special_ortho_group.rvs(self.dim, random_state=generator))
-
-    def _best(self, sketches: list[Sketch], generator: np.random.Generator) -> Model:
-        fresh = self._draw(1000, generator)
-        best = min(sketches, key=lambda sketch: float(sketch.locate(fresh)[1].mean()))
-        return self._complete(best, 4000, generator)
 
     def _complete(self, sketch: Sketch, count: int, generator: np.random.Generator) -> Model:
         """The model, on all working axes and with an encoder, of a sketch on the leading ones."""
@@ -145,6 +166,11 @@ class Shaper:
         spacing = spacing.masked_fill_(spacing < 1e-3, 1.0).amin(dim=1).median()
         noise = torch.as_tensor(generator.normal(size=(copies, *points.shape))).to(points)
         return torch.cat([points, *(points + noise * spacing / self.size**0.5)])
+
+
+def _detail(points: Tensor, count: int, generator: np.random.Generator) -> Tensor:
+    """Hidden units as sharp as this many points can resolve."""
+    return random_units(points, count, float(np.clip(len(points) ** 0.5 / 6, 2, 9)), generator)
 
 
 @torch.no_grad()

@@ -30,12 +30,6 @@ class Chart:
     times: Tensor
     velocities: Tensor
 
-    @classmethod
-    def flat(cls, points: Tensor, dim: int) -> Chart:
-        """Times along the leading principal axes."""
-        axes = torch.eye(dim, points.shape[1]).to(points)
-        return cls(points, points[:, :dim], axes.expand(len(points), -1, -1))
-
     def turned(self, rotation: np.ndarray) -> Chart:
         matrix = torch.as_tensor(rotation.copy()).to(self.times)
         return Chart(self.points, self.times @ matrix.T, matrix @ self.velocities)
