@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -20,6 +21,17 @@ class _Terminated(KeyboardInterrupt):
 
 def _terminate(number: int, frame: object) -> None:
     raise _Terminated
+
+
+def run() -> int:
+    """The entry point of a process that does nothing else."""
+    # Torch, Ray and Prefect make a million objects that live for good. Searching them for cycles
+    # would add seconds to their import, and again to the exit.
+    gc.set_threshold(100_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -22,9 +22,11 @@ def launch_job(job: AnyJob) -> None:
         """A first run is sure to need Ray; a later one may find nothing to do."""
         if job.recompute or not Store(Location.of(job.out)).latest(job.name):
             connect(job.ray_address)
+            if job.kind != "ensemble":
+                warm_up()
 
     from flows import lifecycle
-    from tasks.connection import connect, ray_scope
+    from tasks.connection import connect, ray_scope, warm_up
 
     lifecycle.inspected[job] = inputs
     with ray_scope(), prefect_api(meanwhile=start_ray):

@@ -22,7 +22,7 @@ from ray._private import ray_constants
 import orbitlib
 import tasks
 from orbitlib.errors import OrbitError
-from tasks.workers.runtime import USER_HOME
+from tasks.workers.runtime import USER_HOME, import_torch
 
 _open = contextlib.ExitStack()
 _address: str | None = None
@@ -55,6 +55,12 @@ def connect(address: str | None) -> None:
 
 def is_private() -> bool:
     return _address == "local"
+
+
+def warm_up() -> None:
+    """Have a private Ray's first worker import torch, while the driver is still starting."""
+    if is_private():
+        ray.remote(import_torch).remote()
 
 
 def _disconnect() -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
+import importlib
 import os
 import socket
 import time
@@ -54,6 +56,11 @@ class Receipt:
     results: Sequence[Any]
     worker: tuple[str, int]
     seconds: float
+
+
+def import_torch() -> None:
+    gc.set_threshold(100_000)  # the import is a third quicker without collections
+    importlib.import_module("torch")
 
 
 def execute(
