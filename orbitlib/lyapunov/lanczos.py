@@ -55,8 +55,11 @@ class _Basis:
     def keep(self, rows: Tensor) -> None:
         self._vectors = self._vectors[rows]
 
-    def extend(self, vector: Tensor, floor: Tensor) -> Tensor:
-        """Append what is new in `vector`, and return its coefficients in the longer basis."""
+    def extend(self, vector: Tensor, scale: Tensor) -> Tensor:
+        """Append what is new in `vector`, and return its coefficients in the longer basis.
+
+        What is mere rounding beside `scale`, or beside the vector itself, is not new.
+        """
         known = self.vectors
         coefficients = vector.new_zeros(len(vector), 1, self.count)
         rest = vector[:, None]
@@ -65,7 +68,8 @@ class _Basis:
             rest = torch.baddbmm(rest, overlap, known, alpha=-1)
             coefficients += overlap
         length = _length(rest[:, 0])
-        length = torch.where(length <= floor, 0.0, length)
+        scale = torch.maximum(scale, _length(coefficients[:, 0]))
+        length = torch.where(length <= _NOISE * torch.finfo(scale.dtype).eps * scale, 0.0, length)
         if self.count == self._vectors.shape[1]:
             self._vectors = torch.cat([known, torch.empty_like(known[:, : self.count // 2])], 1)
         inverse = torch.where(length == 0, 0.0, 1 / length)
@@ -111,11 +115,11 @@ def _solve(
         iterations=torch.zeros(batch, dtype=torch.int64),
     )
     right = _Basis(starts[:, 0])
+    scale = starts.new_zeros(batch)
     for start in starts.unbind(1):
-        right.extend(start, noise * _length(start))
+        right.extend(start, scale)
     product = operator.apply(right.vectors[:, 0]) if first_product is None else first_product
     left = _Basis(product)
-    scale = starts.new_zeros(batch)
     projected = torch.zeros(batch, 0, band, dtype=torch.float64)
     rows = torch.arange(batch)
     waiting = torch.ones(batch, dtype=torch.bool)
@@ -123,8 +127,8 @@ def _solve(
     for rounds in range(1, max(max_iterations, k) + 1):
         if rounds > 1:
             product = operator.apply(right.vectors[:, rounds - 1])
-        left.extend(product, noise * scale)
-        coefficients = right.extend(operator.transpose(left.vectors[:, -1]), noise * scale)
+        left.extend(product, scale)
+        coefficients = right.extend(operator.transpose(left.vectors[:, -1]), scale)
         scale = torch.maximum(scale, coefficients.abs().amax(1))
 
         # The round is over, and this copy is its only wait for the device.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import struct
 import zipfile
 import zlib
@@ -22,6 +23,7 @@ from orbitlib.locations import Location
 Kind = Literal["number", "list", "text", "empty", "other"]
 
 SAMPLE_ROWS = 200
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTUNREACH)
 _BLOCK_BYTES = 16 * 2**20
 _BLOCK_ROWS = 2**18
 _INDEX_NAMES = {"", "#", "id", "idx", "index", "row", "unnamed: 0", "__index_level_0__"}
@@ -51,7 +53,18 @@ def naming(location: Location) -> Iterator[None]:
         zipfile.BadZipFile,
         zlib.error,
     ) as error:
+        if _may_pass(error):
+            raise
         raise InputError(f"{location}: {damaged(error)}") from error
+
+
+def _may_pass(error: BaseException) -> bool:
+    """A fault of the storage, and not of the file: pyarrow raises OSError for both."""
+    if not isinstance(error, OSError):
+        return False
+    return (
+        error.errno in _PASSING or isinstance(error, ConnectionError) or "AWS Error" in str(error)
+    )
 
 
 def damaged(error: BaseException) -> FormatError:
