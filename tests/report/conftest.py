@@ -1,0 +1,144 @@
+"""Stores as the pipeline writes them, from rows that the tests choose."""
+
+import hashlib
+import json
+import re
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from PIL import Image
+
+from orbitlib.locations import Location
+from orbitlib.report import write_report
+from orbitlib.store.layout import Store
+from orbitlib.store.parts import list_column, list_parts
+from orbitlib.store.publishing import open_run
+from orbitlib.store.schemas import table_of
+from orbitlib.store.summaries import summarise_fits, summarise_images, summarise_points
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder, self.store = folder, Store(Location.of(folder / "store"))
+        self.output = folder / "report.html"
+
+    @staticmethod
+    def images(labels, each=8, seed=0, first=0):
+        """Rows of a network of depth 10, in which sensitive images have small margins."""
+        rng = np.random.default_rng(seed)
+        rows = []
+        for index, label in enumerate(labels):
+            for number in range(first, first + each):
+                growth = rng.normal(4 + 0.1 * index, 0.2)
+                rows.append(
+                    {
+                        "path": f"{index}/{number}.png",
+                        "sha256": f"{index}-{number}",
+                        "label": label,
+                        "depth": 10,
+                        "converged": True,
+                        "exponent": growth / 10,
+                        "relative_log_growth": growth,
+                        "perturbation_exponent": rng.normal(0.01, 0.01),
+                        "layer_growth": [growth / 4, growth / 2, growth],
+                        "margin": round(np.exp(4 - growth + rng.normal(0, 0.3)), 1),
+                    }
+                )
+        return rows
+
+    def photograph(self, rows, colour=(200, 30, 30)):
+        for row in rows:
+            file = self.folder / "images" / row["path"]
+            file.parent.mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (400, 200), colour).save(file)
+            row["sha256"] = hashlib.sha256(file.read_bytes()).hexdigest()
+            colour = (colour[0], colour[1], (colour[2] + 1) % 256)
+        return str(self.folder / "images")
+
+    def lyapunov(self, rows, job="photos", rejects=(), **settings):
+        with open_run(self.store, job, "lyapunov") as draft:
+            draft.write("lyapunov", table_of("lyapunov", rows))
+            draft.write("lyapunov_classes", summarise_images(list_parts(draft.staged("lyapunov"))))
+            draft.write("rejects", table_of("rejects", rejects))
+            return draft.publish(
+                settings=json.dumps(settings), rows=len(rows), rejected=len(rejects)
+            )
+
+    def fit(self, clouds, job="scan", model=None, keep="all", parts=1, **columns):
+        """`clouds` maps each fit's label to the columns of its points."""
+        with open_run(self.store, job, "fit") as draft:
+            for index, (label, cloud) in enumerate(clouds.items()):
+                count = len(cloud["error"])
+                points = {
+                    "fit_id": [str(index)] * count,
+                    "source": ["cloud.csv"] * count,
+                    "row": np.arange(count),
+                    "label": pa.array([label] * count, pa.string()),
+                    "split": np.where(np.arange(count) % 4, "train", "test"),
+                    "pca_error": np.full(count, 0.5),
+                } | {
+                    name: list_column(values) if np.ndim(values) == 2 else values
+                    for name, values in cloud.items()
+                    if np.ndim(values) == 1 or keep == "all"
+                }
+                for rows in np.array_split(np.arange(count), parts):
+                    draft.write("points", pa.table(points).take(rows))
+            written = list_parts(draft.staged("points"))
+            measured = summarise_fits(written)
+            draft.write("point_classes", summarise_points(written, 1))
+            if keep == "none":
+                draft.staged("points").remove()
+            if model:
+                model.save(draft.staged("models") / "fit.safetensors")
+            shared = {
+                "status": "fitted",
+                "dim": 2,
+                "radius": 1.0,
+                "history": [{"step": s, "train": 1 / s, "validation": 2 / s} for s in (1, 2, 9)],
+                "model_path": model and f"models/{job}/{draft.run_id}/fit.safetensors",
+            } | columns
+            fits = [
+                measured.get(str(index), {}) | shared | {"label": label}
+                for index, label in enumerate(clouds)
+            ]
+            draft.write("fits", table_of("fits", fits))
+            return draft.publish(settings="{}", rows=sum(f["points"] for f in measured.values()))
+
+    def ensemble(self, cells, job="sweep"):
+        with open_run(self.store, job, "ensemble") as draft:
+            draft.write("ensemble", table_of("ensemble", cells))
+            return draft.publish(settings="{}", rows=len(cells))
+
+    def report(self, job=None):
+        """Write the page, and return the data in it by job."""
+        write_report(self.store, Location.of(self.output), job)
+        data = re.search(r'id="data">(.*?)</script>', self.output.read_text("utf-8"))[1]
+        return {entry["job"]: entry for entry in json.loads(data)}
+
+
+@pytest.fixture
+def lab(tmp_path):
+    return Lab(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_lab(tmp_path_factory):
+    return Lab(tmp_path_factory.mktemp("lab"))
+
+
+@pytest.fixture(scope="session")
+def disc():
+    """A fitted model of a flat disc at survey coordinates, and the columns of its points."""
+    from orbitlib.manifold import OrbitManifold, PcaFallbackWarning
+
+    rng = np.random.default_rng(0)
+    flat = rng.uniform(-1, 1, (1500, 2))
+    flat = flat[np.hypot(*flat.T) < 1]
+    points = np.column_stack([flat, rng.normal(0, 0.01, len(flat))]) + np.array([6e5, 4e6, 100])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PcaFallbackWarning)
+        model = OrbitManifold(2, fields="constant", encoder="linear", max_steps=5).fit(points)
+    times, error = model.transform(points), model.reconstruction_error(points)
+    return model, {"coordinates": points, "times": times, "error": error}

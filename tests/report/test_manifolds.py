@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from scipy.spatial.distance import pdist
+
+from orbitlib.report import sampling
+from orbitlib.report.scenes import RADIUS, place
+from orbitlib.report.surfaces import grid_near
+
+
+def triples(values):
+    return np.reshape(values, (-1, 3)) / RADIUS
+
+
+def test_the_surface_lies_on_the_cloud_and_the_worst_points_are_found(lab, disc):
+    model, cloud = disc
+    lab.fit({None: cloud}, model=model)
+    job = lab.report()["scan"]
+    data, worst = job["results"], np.argsort(-cloud["error"])[:15]
+    assert [point["row"] for point in data["worst"]] == list(worst)
+    assert data["overall"]["relative_error"] == pytest.approx(cloud["error"][::4].mean(), rel=1e-5)
+    assert job["findings"][0]["answer"] == "Yes, a close fit"
+
+    (scene,) = data["scenes"]
+    assert scene["outliers"] == sorted(worst)
+    points, vertices = triples(scene["points"]), triples(scene["vertices"])
+    np.testing.assert_allclose(pdist(points), pdist(cloud["coordinates"]), atol=0.03)
+    assert np.abs(vertices[:, 2]).max() < 0.01
+    assert 0.95 < np.hypot(*vertices[:, :2].T).max() < 1.12  # a full grid would reach √2
+
+
+@pytest.mark.parametrize("keep", ["errors", "none"])
+def test_without_coordinates_the_model_is_drawn_alone(lab, disc, keep):
+    lab.fit({None: disc[1]}, model=disc[0], keep=keep)
+    (scene,) = lab.report()["scan"]["results"]["scenes"]
+    assert (scene["points"], scene["times"]) == ([], None)
+    assert len(scene["edges"]) > 500
+
+
+def test_a_missing_model_leaves_the_points(lab, disc):
+    lab.fit({None: disc[1]}, model_path="models/gone.safetensors")
+    (scene,) = lab.report()["scan"]["results"]["scenes"]
+    assert (len(scene["points"]), scene["edges"]) == (disc[1]["coordinates"].size, [])
+    assert "gone.safetensors: no such file" in scene["notes"][0]
+
+
+@pytest.mark.parametrize("scanned", [10**9, 90_000])
+def test_a_large_sorted_cloud_is_sampled_from_end_to_end(lab, monkeypatch, scanned):
+    monkeypatch.setattr(sampling, "SCANNED_VALUES", scanned)
+    along = np.linspace(0, 1, 60_000)
+    cloud = {"coordinates": np.column_stack([along] * 3), "error": np.zeros(len(along))}
+    lab.fit({None: cloud}, parts=20)
+    (scene,) = lab.report()["scan"]["results"]["scenes"]
+    counts = np.histogram(triples(scene["points"])[:, 0], 2)[0]
+    assert counts == pytest.approx([10_000, 10_000], rel=0.04)
+    assert scene["notes"] == (
+        [] if scanned > 10**6 else ["Points come from 10 of the run's 20 files."]
+    )
+
+
+def test_many_fits_in_many_dimensions_stay_small(lab):
+    rng = np.random.default_rng(0)
+    clouds = {
+        f"c{index}": {"coordinates": rng.normal(size=(8, 2048)), "error": np.full(8, index + 1.0)}
+        for index in range(20)
+    }
+    lab.fit(clouds)
+    whole, *single = lab.report()["scan"]["results"]["scenes"]
+    assert (len(whole["points"]), whole["width"]) == (160 * 3, 2048)
+    assert [scene["label"] for scene in single] == [f"c{i}" for i in (19, 18, 17, 16, 15, 14, 1, 0)]
+    assert lab.output.stat().st_size < 200_000
+
+
+def test_projection_agrees_with_a_full_svd():
+    points = np.random.default_rng(0).normal(size=(300, 40)) * 0.7 ** np.arange(40) + 5
+    placed, shown = place(points, len(points))
+    left, values, _ = np.linalg.svd(points - points.mean(0), full_matrices=False)
+    assert shown == pytest.approx((values[:3] ** 2).sum() / (values**2).sum())
+    for axis in range(3):
+        assert abs(np.corrcoef(placed[:, axis], left[:, axis])[0, 1]) > 0.9999
+
+
+def test_a_curve_is_not_drawn_across_a_gap():
+    times = np.concatenate([np.linspace(0, 1, 200), np.linspace(3, 4, 200)])[:, None]
+    nodes, edges = grid_near(times, (100,))
+    assert np.abs(nodes - 2).min() > 0.95
+    assert len(edges) == len(nodes) - 2
+    np.testing.assert_allclose(np.diff(nodes[edges, 0]), 4 / 99)
