@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,8 +13,8 @@ from orbitlib.manifold.integrators import dopri5, flow
 
 _MOST_STEPS = 64
 
-_NUDGE = 1e-3
-"""The finite difference in time that balances float32's rounding against curvature."""
+_NUDGES = {torch.float32: 1e-3, torch.float64: 1e-8}
+"""The finite difference in time that balances rounding against curvature."""
 
 
 class Decoder(nn.Module):
@@ -43,22 +42,20 @@ class Decoder(nn.Module):
             here = dopri5(field, here, column, tolerance)
         return here
 
-    def in_float64(self) -> Decoder:
-        return copy.deepcopy(self).double().requires_grad_(False)
-
     @torch.no_grad()
     def linearise(self, times: Tensor) -> tuple[Tensor, Tensor]:
-        """Points (n, k) and, to about three digits, the tangents ∂g/∂t (n, m, k).
+        """Points (n, k) and, to half the digits of their type, the tangents ∂g/∂t (n, m, k).
 
         ∂g/∂t_j is f_j carried by the later flows, so a nudged twin of each point rides along.
         """
         count, dim = times.shape
+        nudge = _NUDGES[times.dtype]
         here = self.origin.expand(count, -1)
         for index, (field, steps) in enumerate(zip(self.fields, self.steps, strict=True)):
             here = flow(field, here, times[:, index].repeat(index + 1), steps)
-            here = torch.cat([here, here[:count] + _NUDGE * field(here[:count])])
+            here = torch.cat([here, here[:count] + nudge * field(here[:count])])
         twins = here.reshape(dim + 1, count, len(self.origin))
-        return twins[0], ((twins[1:] - twins[0]) / _NUDGE).transpose(0, 1)
+        return twins[0], ((twins[1:] - twins[0]) / nudge).transpose(0, 1)
 
     @torch.no_grad()
     def calibrate(self, times: Tensor, tolerance: float, fewest: int = 1) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from torch import nn
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
-from orbitlib.manifold import saving
+from orbitlib.manifold import brackets, geometry, saving
+from orbitlib.manifold.confidence import RiskBound, held_out_bound
 from orbitlib.manifold.outcome import check_size, fit_stream
 from orbitlib.manifold.settings import Settings, device_of, seed_of
 from orbitlib.manifold.splits import split_of
@@ -168,6 +170,49 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         rows = generator.integers(len(known), size=n_samples)
         moves = known[near[rows, generator.integers(near.shape[1], size=n_samples)]] - known[rows]
         return self.inverse_transform(known[rows] + generator.random((n_samples, 1)) * moves)
+
+    def tangents(self, times: ArrayLike) -> np.ndarray:
+        """∂g/∂t_j (n, m, d) at times (n, m): field j, pushed forward by the later flows."""
+        checked = self._checked_times(times)
+        return self._model.frame.stretch(self._model.tangents(checked))
+
+    def tangent_spaces(self, times: ArrayLike, tolerance: float = 1e-3) -> np.ndarray:
+        """Orthonormal rows (n, m, d) that span `tangents`; rows beyond their rank are zero."""
+        checked = self._checked_times(times)
+        return geometry.tangent_spaces(self._model, checked, tolerance)
+
+    def is_immersion(self, times: ArrayLike, tolerance: float = 1e-3) -> np.ndarray:
+        """Whether the tangents' least singular value exceeds `tolerance` times their largest."""
+        checked = self._checked_times(times)
+        return geometry.ranks(self._model, checked, tolerance) == self.dim_
+
+    def orbit_dimension(self, depth: int = 3, tolerance: float = 1e-3) -> int:
+        """The rank at ξ of the fields and their Lie brackets, which may exceed `dim_`."""
+        check_is_fitted(self, "dim_")
+        decoder = self._model.decoder
+        origin = decoder.origin.data.cpu().numpy()
+        return brackets.orbit_dimension(list(decoder.fields), origin, depth, tolerance)
+
+    def steering_path(self, point: ArrayLike, samples: int = 50) -> geometry.SteeringPath:
+        """The flows from ξ to the reconstruction of one point (d,), at `samples` places each."""
+        if np.ndim(point) != 1 or not isinstance(samples, Integral) or samples < 2:
+            raise InputError(
+                f"the point has shape {np.shape(point)} and samples={samples!r}. "
+                "Give one point of shape (d,), and at least 2 samples."
+            )
+        target = self._points(np.asarray(point)[None])
+        times = self._model.encode(target, self.refine)[0]
+        return geometry.steering_path(self._model, target[0], times, samples, self.integrator)
+
+    def risk_bound(
+        self, X: ArrayLike, confidence: float = 0.95, ceiling: float | None = None
+    ) -> RiskBound:
+        """Bound the mean of min(error, ceiling), from independent points that the fit never saw.
+
+        The ceiling is twice `radius_` unless given.
+        """
+        errors = self.reconstruction_error(X)
+        return held_out_bound(errors, 2 * self.radius_ if ceiling is None else ceiling, confidence)
 
     def save(self, path: str | os.PathLike[str] | Location) -> None:
         """Write one safetensors file, to a local path or a URI."""

@@ -58,7 +58,13 @@ class Model:
 
     @cached_property
     def precise(self) -> Decoder:
-        return self.decoder.in_float64()
+        """The decoder in float64, with steps enough for any times within the limits."""
+        decoder = copy.deepcopy(self.decoder).double().requires_grad_(False)
+        reaches = torch.maximum(-self.limits[0], self.limits[1]).tolist()
+        decoder.steps = [
+            1 + int(reach / stride) for reach, stride in zip(reaches, self.strides, strict=True)
+        ]
+        return decoder
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.decoder.origin.device)
@@ -71,7 +77,7 @@ class Model:
             if refine:
                 better, _ = project(self.decoder, working, times, 4, self.limits)
                 # The search steps differently from `decode`, which has the last word.
-                before, after = ((working - self._decode(t)).norm(dim=1) for t in (times, better))
+                before, after = ((working - self.flows(t)).norm(dim=1) for t in (times, better))
                 times = torch.where((after < before)[:, None], better, times)
             return times.double().cpu().numpy()
 
@@ -84,7 +90,7 @@ class Model:
             if integrator == "dopri5":
                 working = self.precise.adaptive(clamped.double(), _ADAPTIVE_TOLERANCE)
             else:
-                working = self._decode(clamped)
+                working = self.flows(clamped)
             return self.frame.lift(working.double().cpu().numpy())
 
         return self._in_batches(batch, times)
@@ -97,13 +103,23 @@ class Model:
             lambda rows: distances(rows, self.decode(self.encode(rows, refine), integrator)), points
         )
 
+    def tangents(self, times: np.ndarray) -> np.ndarray:
+        """∂g/∂t (n, m, k), in working coordinates."""
+
+        def batch(rows: np.ndarray) -> np.ndarray:
+            clamped = self.tensor(rows).clamp(*self.limits).double()
+            return self.precise.linearise(clamped)[1].nan_to_num(0.0, 0.0, 0.0).cpu().numpy()
+
+        return self._in_batches(batch, times)
+
     @torch.no_grad()
     def reference(self, times: np.ndarray) -> np.ndarray:
         """`decode` by a tight float64 torchdiffeq solve."""
         working = self.precise.adaptive(self.tensor(times).double(), _REFERENCE_TOLERANCE)
         return self.frame.lift(working.cpu().numpy())
 
-    def _decode(self, times: Tensor) -> Tensor:
+    def flows(self, times: Tensor) -> Tensor:
+        """Working points at times within the limits, each taking only the steps that it needs."""
         here = self._first_flow(times[:, 0])
         for index in range(1, times.shape[1]):
             field = self.decoder.fields[index]
