@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench bench-pipeline gpu
+
+demo: .venv/installed
+	$(BIN)/orbit demo
+
+test: .venv/installed-test
+	$(BIN)/python -m pytest
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks
+
+bench-pipeline: .venv/installed
+	$(BIN)/python -m benchmarks.pipeline
+
+# For a machine that has torch, but no Ray, Prefect or network: it installs nothing.
+gpu:
+	$(PYTHON) -m benchmarks.gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[$*]'
+	touch $@ .venv/installed
