@@ -1,0 +1,76 @@
+# The same cluster on plain EC2 machines, for Ray's launcher: ray up infra/ray-aws.yaml
+cluster_name: orbit
+# `ray up` sends ~/.ray/auth_token to every node, and makes one if there is none.
+auth_mode: token
+max_workers: 24
+idle_timeout_minutes: 2
+
+provider:
+  type: aws
+  region: eu-central-1
+  # Nodes need no public address. Run `ray up` inside the VPC, or over a VPN.
+  use_internal_ips: true
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: YOUR-REGISTRY/orbitlib:YOUR-TAG
+  container_name: orbit
+  run_options: ["--ulimit nofile=65536:65536"]
+
+head_node_type: head
+available_node_types:
+  head:
+    # Drivers run here, and no shard may compete with them.
+    resources: {CPU: 0}
+    node_config:
+      <<: &machine
+        # Ubuntu with Docker, NVIDIA's container toolkit and a driver for CUDA 13.
+        ImageId: YOUR-AMI
+        SubnetIds: [YOUR-SUBNET]
+        # Without a group of your own, Ray makes one that opens SSH to the world.
+        SecurityGroupIds: [YOUR-SECURITY-GROUP]
+        MetadataOptions: {HttpTokens: required}
+        BlockDeviceMappings:
+          - DeviceName: /dev/sda1
+            Ebs: {VolumeSize: 150, VolumeType: gp3, Encrypted: true}
+      InstanceType: m6i.xlarge
+      IamInstanceProfile: {Name: YOUR-HEAD-PROFILE}
+
+  spot-gpu:
+    min_workers: 0
+    max_workers: 16
+    resources: {CPU: 4, GPU: 1}
+    docker:
+      worker_run_options: ["--gpus all"]
+    node_config:
+      <<: *machine
+      InstanceType: g5.xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      IamInstanceProfile: {Name: YOUR-WORKER-PROFILE}
+
+  # Without this type, a job on the CPU would start GPU nodes for their cores.
+  spot-cpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 8}
+    node_config:
+      <<: *machine
+      InstanceType: m6i.2xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      IamInstanceProfile: {Name: YOUR-WORKER-PROFILE}
+
+# These run on each host before the image is pulled: `docker login` to a private registry goes here.
+initialization_commands: []
+# The image is complete. Ray's defaults would install packages into it.
+setup_commands: []
+head_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379
