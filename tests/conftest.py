@@ -1,7 +1,39 @@
 import os
+import secrets
+import tempfile
+import urllib.request
 from pathlib import Path
 
 import pytest
+
+from benchmarks import loopback
+
+
+def pytest_configure(config):
+    """Before Ray, Prefect or an S3 client is imported: the user's own servers are out of reach."""
+    home = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    config.add_cleanup(home.cleanup)
+    for name in [name for name in os.environ if name.startswith(("RAY_", "PREFECT_", "AWS_"))]:
+        del os.environ[name]
+    os.environ.update(
+        loopback.QUIET,
+        PREFECT_HOME=home.name,
+        RAY_TMPDIR=home.name,
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+        AWS_ENDPOINT_URL=f"http://127.0.0.1:{loopback.free_port()}",
+        AWS_ACCESS_KEY_ID="test-key",
+        AWS_SECRET_ACCESS_KEY=secrets.token_hex(12),
+        AWS_REGION="us-east-1",
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
 
 
 @pytest.fixture(scope="session")
@@ -12,9 +44,32 @@ def shared_data():
     return Path(os.environ["ORBIT_TEST_DATA"]).resolve()
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
+@pytest.fixture(scope="session")
+def s3():
+    from tests.servers import s3_server
 
-        if not torch.cuda.is_available():
-            pytest.skip("no CUDA device")
+    with s3_server(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2]):
+        yield os.environ["AWS_ENDPOINT_URL"]
+
+
+@pytest.fixture
+def bucket(s3):
+    name = f"lab-{secrets.token_hex(4)}"
+    urllib.request.urlopen(urllib.request.Request(f"{s3}/{name}", method="PUT")).close()
+    return f"s3://{name}"
+
+
+@pytest.fixture(scope="session")
+def prefect_api():
+    from tests.servers import prefect_server
+
+    with prefect_server() as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    from tests.servers import ray_cluster
+
+    with ray_cluster() as nodes:
+        yield nodes

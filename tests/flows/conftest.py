@@ -1,0 +1,97 @@
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torchvision
+from safetensors.torch import save_file
+
+from flows.cli import main
+from tests.networks import randomised
+from tests.servers import started
+
+
+@dataclass
+class Ending:
+    status: int
+    out: str
+    err: str
+
+
+class Orbit:
+    """The command, run in this process."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def __call__(self, *words, status=0):
+        self._capsys.readouterr()
+        ending = Ending(main([str(word) for word in words]), *self._capsys.readouterr())
+        assert ending.status == status, ending.err
+        assert "Traceback" not in ending.err
+        return ending
+
+    def refuses(self, *words):
+        """The one line that explains exit status 2."""
+        (line,) = [x for x in self(*words, status=2).err.splitlines() if x.startswith("orbit: ")]
+        return line
+
+    def query(self, store, sql):
+        rows = json.loads(self("query", store, sql, "--format", "json").out)
+        return [tuple(row.values()) for row in rows]
+
+    def last_run(self, store, columns="rows, computed, reused, rejected"):
+        return self.query(store, f"SELECT {columns} FROM runs ORDER BY finished")[-1]
+
+
+@pytest.fixture
+def bare_orbit(capsys):
+    """For commands that must end before Ray or Prefect start."""
+    return Orbit(capsys)
+
+
+@pytest.fixture
+def orbit(capsys, cluster, prefect_api):
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: prefect_api}):
+        yield Orbit(capsys)
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Start the command as a process. Its output is in the file `log`."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*words, **variables):
+            log = tmp_path / f"{len(list(tmp_path.glob('*.log')))}.log"
+            process = stack.enter_context(
+                started(
+                    *(sys.executable, "-m", "flows", *words),
+                    env=os.environ | variables,
+                    stdout=stack.enter_context(log.open("w")),
+                    stderr=subprocess.STDOUT,
+                )
+            )
+            process.log = log
+            return process
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    torch.manual_seed(0)
+    file = tmp_path_factory.mktemp("weights") / "resnet18.safetensors"
+    save_file(randomised(torchvision.models.resnet18(num_classes=5)).state_dict(), file)
+    return file
+
+
+@pytest.fixture
+def small(weights):
+    """Flags for a model that takes milliseconds an image."""
+    return ["--model", "resnet18", "--weights", weights, "--image-size", 16]

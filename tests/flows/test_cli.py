@@ -1,0 +1,129 @@
+"""What the command does without Ray or Prefect."""
+
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from flows.jobs_file import read_jobs
+from tests.pictures import samples, write_folders
+from tests.store.writers import publish
+
+_IMPORTS = """
+import sys
+from flows.cli import main
+try:
+    print(main(sys.argv[1:]), file=sys.stderr)
+finally:
+    print(sorted({"torch", "ray", "prefect"} & sys.modules.keys()), file=sys.stderr)
+"""
+
+
+def in_new_process(*words):
+    return subprocess.run([sys.executable, "-c", _IMPORTS, *map(str, words)], capture_output=True)
+
+
+def test_reading_a_store_imports_nothing_heavy(tmp_path):
+    publish(tmp_path, 0.25)
+    assert in_new_process("--help").stderr == b"[]\n"
+    assert in_new_process("runs", tmp_path).stderr == b"0\n[]\n"
+    ending = in_new_process("query", tmp_path, "FROM lyapunov", "--format", "parquet")
+    assert ending.stderr == b"0\n[]\n"
+    assert pq.read_table(io.BytesIO(ending.stdout))["exponent"].to_pylist() == [0.25, 0.25]
+    ending = in_new_process("lyapunov", tmp_path / "absent", "--out", tmp_path / "out")
+    assert ending.stderr.endswith(b"no such file or folder.\n2\n[]\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("fit cloud.csv --dim 3", "must be below the number of coordinates, which is 3"),
+        ("fit cloud.csv --dim 1 --columns x,w", '"w"'),
+        ("fit cloud.csv --dim 1 --label class", '"class"'),
+        ("fit empty.csv --dim 1", "empty"),
+        ("fit few.csv --dim 1", "too few points"),
+        ("fit absent.csv --dim 1", "absent.csv"),
+        ("fit cloud.csv", "give --dim"),
+        ("fit cloud.csv --dim 0", "--dim"),
+        ("fit cloud.csv --dim 1 --per-class", "--per-class needs classes"),
+        ("fit cloud.csv --manifold few.csv", "few.csv"),
+        ("fit cloud.csv --dim 1 --job night", '"night" is a lyapunov job'),
+        ("fit cloud.csv --dim 1 --job ../up", "cannot name a job"),
+        ("lyapunov splits", "splits/train"),
+        ("lyapunov empty.csv", "empty"),
+        ("lyapunov notes", "no usable image"),
+        ("lyapunov .", "is inside"),
+        ("lyapunov splits/train --top-k 0", "--top-k"),
+        ("lyapunov splits/train --std 1,2", "one each for red, green and blue"),
+        ("lyapunov splits/train --model resnet1001", "Did you mean resnet101?"),
+        ("lyapunov splits/train --model resnet18 --weights few.csv", "few.csv"),
+        ("lyapunov splits/train --topk 2", "--topk"),
+        ("lyapunov s3://key:secret@lab/images", "credentials in a URI"),
+        ("ensemble --variances nan", "--variances"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_the_store_alone(
+    bare_orbit, tmp_path, monkeypatch, words, cause
+):
+    monkeypatch.chdir(tmp_path)
+    points = np.random.default_rng(0).normal(size=(200, 3))
+    for name, rows in (("cloud.csv", points), ("few.csv", points[:3])):
+        np.savetxt(name, rows, delimiter=",", header="x,y,z", comments="")
+    (tmp_path / "empty.csv").touch()
+    write_folders(tmp_path / "notes", [("a", b"text")])
+    for split in ("train", "val"):
+        write_folders(tmp_path / "splits" / split, samples(1))
+    publish(tmp_path / "store", 1.0)
+    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "store").rglob("*")}
+
+    line = bare_orbit.refuses(*words.split(), "--out", "store")
+    assert cause in line
+    assert "secret" not in line
+    assert {path: path.stat().st_mtime_ns for path in (tmp_path / "store").rglob("*")} == before
+
+
+def test_queries_explain_their_faults_and_keep_text_as_text(bare_orbit, tmp_path):
+    assert "no store here" in bare_orbit.refuses("query", tmp_path, "SELECT 1")
+    publish(tmp_path, 1.0)
+    assert "Tables: runs, lyapunov" in bare_orbit.refuses("query", tmp_path, "FROM images")
+    assert "Its jobs: night" in bare_orbit.refuses("query", tmp_path, "FROM runs", "--job", "day")
+    sql = "SELECT '=A1' AS a, '-7' AS b, -7 AS c, chr(27) || '[2J' AS d, 'inf'::DOUBLE AS e"
+    assert bare_orbit.query(tmp_path, sql) == [("=A1", "-7", -7, "\x1b[2J", "inf")]
+    assert "\x1b" not in bare_orbit("query", tmp_path, sql).out
+    for flags, start in (([], "'=A1,-7,-7,"), (["--verbatim"], "=A1,-7,-7,")):
+        sheet = bare_orbit("query", tmp_path, sql, "--format", "csv", *flags).out
+        assert sheet.splitlines()[1].startswith(start)
+
+
+JOB = '[jobs.a]\nkind = "lyapunov"\nimages = "in"\n'
+FIT = '[jobs.b]\nkind = "fit"\ndim = 1\nfeatures_from = "a"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"{JOB}top_kk = 2", '[jobs.a]: unknown key "top_kk". Did you mean "top_k"?'),
+        (f"shedule = 1\n{JOB}", 'Did you mean "schedule"?'),
+        ('[jobs.a]\nknid = "fit"', 'Did you mean "kind"?'),
+        (f"{JOB}trials = 0", "[jobs.a]: trials: it should be greater"),
+        (f'schedule = {{ cron = "0 2 * * *", timezone = "Mars" }}\n{JOB}', "no time zone"),
+        (JOB + FIT, "features = true"),
+        (FIT, 'there is no job "a"'),
+        ("[jobs.a", "not valid TOML"),
+        ("", "it has no jobs"),
+    ],
+)
+def test_a_wrong_jobs_file_is_refused_before_anything_starts(bare_orbit, tmp_path, text, cause):
+    (tmp_path / "jobs.toml").write_text(f'out = "store"\n{text}')
+    assert cause in bare_orbit.refuses("run", tmp_path / "jobs.toml")
+
+
+def test_a_jobs_file_from_windows_has_paths_relative_to_itself(tmp_path):
+    text = f'out = "../store"\nseed = 3\n{FIT}{JOB}features = true\nseed = 4\n'
+    (tmp_path / "jobs.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    images, fit = read_jobs(str(tmp_path / "jobs.toml")).jobs
+    assert (images.images, images.out) == (str(tmp_path / "in"), str(tmp_path.parent / "store"))
+    assert (images.seed, fit.seed) == (4, 3)

@@ -1,0 +1,188 @@
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.states import Cancelling
+from sklearn.datasets import make_s_curve
+
+import orbitlib
+from flows import kinds, lifecycle
+from flows.settings import LyapunovJob
+from orbitlib.locations import Location
+from orbitlib.lyapunov.preprocessing import Preprocessing
+from orbitlib.store.parts import read_part
+from tests.pictures import samples, write_folders
+from tests.servers import is_running, wait_for
+
+COUNT = 160
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return write_folders(tmp_path_factory.mktemp("images"), samples(COUNT))
+
+
+@pytest.fixture(scope="module")
+def undisturbed(images, weights):
+    model = orbitlib.load_model("resnet18", weights)
+    model.preprocessing = Preprocessing.of(model).overridden(16, None, None)
+    files = sorted(images.glob("*/*"))
+    batch = orbitlib.prepare_images([orbitlib.read_image(file) for file in files], model)
+    growths = orbitlib.lyapunov_exponents(model, batch).log_growth.tolist()
+    paths = [str(file.relative_to(images)) for file in files]
+    return [pytest.approx(row, abs=5e-3) for row in zip(paths, growths, strict=True)]
+
+
+def rows(orbit, out):
+    return orbit.query(out, "SELECT path, log_growth FROM lyapunov ORDER BY path")
+
+
+def shards(out):
+    return list(out.glob("_work/*/*/shard-*.parquet"))
+
+
+@pytest.mark.parametrize("victim", ["worker", "node"])
+def test_a_kill_costs_only_the_shards_in_flight(
+    orbit, cluster, small, images, undisturbed, tmp_path, victim
+):
+    out, over = tmp_path / "out", threading.Event()
+    writes = {}
+
+    def note_writes():
+        for shard in shards(out):
+            with shard.open("rb") as file:
+                written = (shard.name, os.fstat(file.fileno()).st_mtime_ns)
+            if written not in writes:
+                writes[written] = read_part(Location.of(shard))["path"].to_pylist()
+
+    def disturb():
+        worker, *_ = wait_for(
+            lambda: len(shards(out)) >= 3 and cluster.busy("compute_images", cluster.second)
+        )
+        note_writes()
+        finished = sum(map(len, writes.values()))
+        if victim == "worker":
+            worker.kill()
+        else:
+            cluster.kill(cluster.second)
+            cluster.second = cluster.add()
+        while not over.wait(0.01) and not (out / "runs").exists():
+            note_writes()
+        return finished
+
+    with ThreadPoolExecutor(1) as pool:
+        disturbance = pool.submit(disturb)
+        try:
+            orbit("lyapunov", images, *small, "--out", out, "--batch-size", 1)
+        finally:
+            over.set()
+    assert 0 < disturbance.result() < COUNT
+    assert rows(orbit, out) == undisturbed
+    assert orbit.last_run(out) == (COUNT, COUNT, 0, 0)
+    assert orbit.last_run(out, "nodes")[0] >= 2
+    # Only a shard that was written, but not yet reported, can have been written twice.
+    written = list(writes.values())
+    assert len({path for paths in written for path in paths}) == COUNT
+    assert sum(map(len, written)) - COUNT <= max(map(len, written))
+
+
+def test_a_rerun_resumes_after_the_driver_was_killed(
+    orbit, spawn, cluster, prefect_api, small, images, undisturbed, tmp_path
+):
+    command = ["lyapunov", images, *small, "--out", (out := tmp_path / "out"), "--batch-size", 1]
+    driver = spawn(*command, "--ray-address", cluster.address, PREFECT_API_URL=prefect_api)
+    wait_for(lambda: len(shards(out)) >= 3)
+    driver.kill()
+    wait_for(lambda: not cluster.busy("compute_images"))
+    finished = sum(len(read_part(Location.of(shard))) for shard in shards(out))
+    assert "interrupted" in orbit("runs", out).out
+
+    orbit(*command)
+    assert 0 < finished < COUNT
+    assert orbit.last_run(out) == (COUNT, COUNT - finished, finished, 0)
+    assert rows(orbit, out) == undisturbed
+    assert "interrupted" not in orbit("runs", out).out
+
+
+def test_a_fit_resumes_from_its_checkpoint(orbit, spawn, cluster, prefect_api, tmp_path):
+    np.save(tmp_path / "cloud.npy", make_s_curve(1500, random_state=0)[0])
+    out = tmp_path / "out"
+    command = ["fit", tmp_path / "cloud.npy", "--out", out, "--dim", 2, "--starts", 1]
+    command += ["--max-steps", 300]
+    driver = spawn(*command, "--ray-address", cluster.address, PREFECT_API_URL=prefect_api)
+    (checkpoint,) = wait_for(lambda: list(out.rglob("*.checkpoint")))
+    driver.kill()
+    wait_for(lambda: not cluster.busy("fit_starts"))
+    os.utime(checkpoint, (1, checkpoint.stat().st_mtime))
+    with checkpoint.open("rb") as held:
+        ending = orbit(*command)
+        assert os.fstat(held.fileno()).st_atime > 1, "the checkpoint was never read"
+    assert "Reading" not in ending.err
+    assert orbit.query(out, "SELECT count(*), count(DISTINCT row) FROM points") == [(1500, 1500)]
+
+
+def test_an_image_that_hangs_its_worker_is_rejected(orbit, weights, tmp_path):
+    images, out = write_folders(tmp_path / "in", samples(3)), tmp_path / "out"
+    model = {"model": "resnet18", "weights": weights, "image_size": 16}
+    job = LyapunovJob(images=images, out=out, shard_timeout=3, **model)
+    lifecycle.inspected[job] = kinds.inspect(job)
+    # Opening a pipe that nobody writes to never returns.
+    (images / "bee" / "001.png").unlink()
+    os.mkfifo(images / "bee" / "001.png")
+    kinds.flow_of(job)(job)
+    ((source, reason),) = orbit.query(out, "SELECT source, reason FROM rejects")
+    assert (source, reason[:7]) == ("bee/001.png", "crashed")
+    assert orbit.last_run(out) == (2, 2, 0, 1)
+
+
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM"])
+def test_a_signal_ends_a_private_ray_and_leaves_no_process(spawn, small, images, tmp_path, stop):
+    out = tmp_path / "out"
+    flags = ["--out", out, "--image-size", 96, "--batch-size", 1]
+    driver = spawn("lyapunov", images, *small, *flags, PREFECT_HOME=str(tmp_path / "prefect"))
+    wait_for(lambda: shards(out) or driver.poll() is not None)
+    family = driver.children(recursive=True)
+    listening = {
+        connection.laddr.ip.removeprefix("::ffff:")
+        for process in [driver, *family]
+        for connection in _connections(process)
+        if connection.status == psutil.CONN_LISTEN
+    }
+    driver.send_signal(getattr(signal, stop))
+    assert driver.wait(120) == 128 + getattr(signal, stop), driver.log.read_text()
+    assert listening == {"127.0.0.1"}
+    assert len(family) > 3
+    wait_for(lambda: not any(map(is_running, family)), 5)
+    assert "Traceback" not in driver.log.read_text()
+    assert shards(out)
+    assert not (out / "runs").exists()
+
+
+def _connections(process):
+    try:
+        return process.net_connections()
+    except psutil.NoSuchProcess:
+        return []
+
+
+def test_a_prefect_cancel_stops_the_ray_work(
+    orbit, spawn, cluster, prefect_api, small, images, tmp_path
+):
+    flags = ["--out", tmp_path / "out", "--job", "cancelled", "--image-size", 224]
+    servers = {"PREFECT_API_URL": prefect_api, "RAY_ADDRESS": cluster.address}
+    driver = spawn("lyapunov", images, *small, *flags, **servers)
+    wait_for(lambda: cluster.busy("compute_images"))
+    with get_client(sync_client=True) as client:
+        named = FlowRunFilter(name={"any_": ["cancelled"]})
+        (run,) = client.read_flow_runs(flow_run_filter=named)
+        client.set_flow_run_state(run.id, Cancelling())
+        assert driver.wait(120) == 128 + signal.SIGTERM, driver.log.read_text()
+        assert client.read_flow_run(run.id).state.is_cancelled()
+    wait_for(lambda: not cluster.busy("compute_images"), 30)
+    assert not (tmp_path / "out" / "runs").exists()

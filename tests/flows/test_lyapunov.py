@@ -1,0 +1,145 @@
+import json
+import os
+
+import pandas as pd
+import pytest
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import ArtifactFilter
+
+import orbitlib
+from orbitlib.locations import Location
+from orbitlib.lyapunov.preprocessing import Preprocessing
+from tests.pictures import picture, samples, write_folders, write_parquet, write_tar
+
+LABELS = ["007", "7", "a b", 'say "hi"', "it's", "=1+1", "café", "NULL", "<b>x|y"]
+
+
+def test_rows_are_the_kernels_and_labels_come_back_unchanged(orbit, small, weights, tmp_path):
+    images, out = write_folders(tmp_path / "in", samples(18, LABELS)), tmp_path / "out"
+    (images / "7" / "cut.png").write_bytes(picture(99)[:200])
+    (images / "notes.txt").write_text("no image")
+    (images / ".DS_Store").write_text("hidden")
+    flags = ["--out", out, "--job", "labels", "--top-k", 2, "--features"]
+    ending = orbit("lyapunov", images, *small, *flags)
+    assert "18 rows (18 computed, 0 reused), 2 rejected" in ending.out
+
+    rows = pd.read_parquet(out / "lyapunov")
+    model = orbitlib.load_model("resnet18", weights)
+    model.preprocessing = Preprocessing.of(model).overridden(16, None, None)
+    batch = orbitlib.prepare_images([orbitlib.read_image(images / p) for p in rows.path], model)
+    truth = orbitlib.lyapunov_exponents(model, batch, top_k=2, features=True)
+    assert list(rows.log_growth) == pytest.approx(truth.log_growth.tolist(), abs=5e-3)
+    assert rows.features[3] == pytest.approx(truth.features[3].numpy(), abs=1e-4)
+    assert list(rows.label) == [path.partition("/")[0] for path in rows.path]
+    assert set(rows.weights_sha256) == {model.weights_sha256}
+    means = dict(orbit.query(out, "SELECT label, mean FROM lyapunov_classes"))
+    assert means == pytest.approx(rows.groupby("label").exponent.mean().to_dict())
+    assert sorted(means) == sorted(LABELS)
+    assert orbit.query(out, "SELECT source FROM rejects") == [("7/cut.png",), ("notes.txt",)]
+    assert json.loads(orbit.last_run(out, "settings")[0])["image_size"] == 16
+
+    sheet = orbit("query", out, "SELECT label FROM lyapunov_classes", "--format", "csv").out
+    assert "'=1+1" in sheet.splitlines()
+    with get_client(sync_client=True) as client:
+        wanted = ArtifactFilter(key={"any_": ["labels-classes"]})
+        (artifact,) = client.read_artifacts(artifact_filter=wanted)
+    assert "| café | 2 |" in artifact.data
+    assert "<b>" not in artifact.data
+
+
+def test_only_what_changed_is_computed(orbit, small, tmp_path):
+    images, out = write_folders(tmp_path / "in", samples(10)), tmp_path / "out"
+
+    def night(*flags):
+        orbit("lyapunov", images, *small, "--out", out, *flags)
+        return orbit.last_run(out, "rows, computed")
+
+    assert night() == (10, 10)
+    for number in range(3):
+        (images / "ant" / f"new{number}.png").write_bytes(picture(100 + number))
+    (images / "ant" / "000.png").write_bytes(picture(200))
+    (images / "bee" / "001.png").unlink()
+    plan = orbit("lyapunov", images, *small, "--out", out, "--dry-run").out
+    assert "compute up to 4, and reuse 8" in plan
+    assert night() == (12, 4)
+
+    before = orbit.query(out, "SELECT sha256, log_growth FROM lyapunov ORDER BY 1")
+    (images / "bee").rename(images / "wasp")
+    (images / "ant" / "002.png").touch()
+    # Were this file read again, it would be rejected.
+    listed = (file := images / "ant" / "004.png").stat()
+    content = file.read_bytes()
+    file.write_bytes(bytes(listed.st_size))
+    os.utime(file, ns=(listed.st_atime_ns, listed.st_mtime_ns))
+    assert night() == (12, 0)
+    assert orbit.query(out, "SELECT sha256, log_growth FROM lyapunov ORDER BY 1") == before
+    assert orbit.query(out, "SELECT label, count FROM lyapunov_classes") == [
+        ("ant", 8),
+        ("wasp", 4),
+    ]
+
+    file.write_bytes(content)
+    assert night("--recompute") == (12, 12)
+    assert night("--at", "logits", "--keep", 2) == (12, 12)
+    first, second = (run for (run,) in orbit.query(out, "SELECT run_id FROM runs ORDER BY 1"))
+    compared = orbit("compare", out, first, second).out
+    assert "12 images were paired" in compared
+    assert "Setting at: hidden → logits" in compared
+
+
+def test_a_damaged_or_half_mounted_set_is_not_published(orbit, small, tmp_path):
+    images, out = write_folders(tmp_path / "in", samples(6)), tmp_path / "out"
+    command = ["lyapunov", images, *small, "--out", out]
+    orbit(*command)
+    files = sorted(images.glob("*/*"))
+    for file in files[:4]:
+        file.write_bytes(b"rot")
+    assert "4 of 6 inputs were rejected" in orbit(*command, status=1).err
+    for file in files[:4]:
+        file.unlink()
+    assert "4 of the last run's 6 inputs have vanished" in orbit(*command, status=1).err
+    assert orbit.query(out, "SELECT count(*) FROM lyapunov") == [(6,)]
+    assert orbit("runs", out).out.count(" failed ") == 2
+    orbit(*command, "--max-vanished", 1)
+    assert orbit.last_run(out) == (2, 0, 2, 0)
+
+
+def test_folders_tar_and_parquet_give_equal_rows_locally_and_on_s3(orbit, small, tmp_path, bucket):
+    pairs = samples(8)
+    write_folders(tmp_path / "folders", pairs)
+    for number, half in enumerate((pairs[:5], pairs[5:])):
+        write_tar(tmp_path / "tar" / f"shard-{number}.tar", half)
+        write_parquet(tmp_path / "parquet" / f"train-{number}.parquet", half)
+    for file in filter(os.path.isfile, tmp_path.rglob("*")):
+        Location.of(f"{bucket}/{file.relative_to(tmp_path)}").write(file.read_bytes())
+    orbit("lyapunov", tmp_path / "folders", *small, "--out", tmp_path / "out")
+    sql = "SELECT sha256, label, log_growth FROM lyapunov WHERE {} ORDER BY 1"
+    truth = [pytest.approx(r, abs=5e-3) for r in orbit.query(tmp_path / "out", sql.format("true"))]
+    assert len(truth) == 8
+
+    out, logs = f"{bucket}/out", ""
+    for form in ("folders", "tar", "parquet"):
+        logs += orbit("lyapunov", f"{bucket}/{form}", *small, "--out", out, "--job", form).err
+        assert orbit.query(out, sql.format(f"job = '{form}'")) == truth
+    orbit("lyapunov", f"{bucket}/tar", *small, "--out", out, "--job", "tar")
+    assert orbit.last_run(out) == (8, 0, 8, 0)
+    assert "0 of 2 classes shifted" in orbit("compare", out, "folders", "parquet").out
+    orbit("report", out)
+    page = Location.of(f"{out}/report.html").read().decode()
+    assert "data:image/" in page
+    stored = str(orbit.query(out, "SELECT * FROM runs"))
+    assert os.environ["AWS_SECRET_ACCESS_KEY"] not in logs + stored + page
+
+
+def test_a_trial_does_not_replace_the_nightly_result(orbit, small, tmp_path):
+    images, out = write_folders(tmp_path / "in", samples(9, "abc")), tmp_path / "out"
+    orbit("lyapunov", images, *small, "--out", out)
+    orbit("lyapunov", images, *small, "--out", out, "--limit", 3)
+    counts = "SELECT list(count ORDER BY label) AS n FROM lyapunov_classes GROUP BY job ORDER BY n"
+    assert orbit.query(out, counts) == [([1, 1, 1],), ([3, 3, 3],)]
+
+
+def test_explain_draws_a_figure(bare_orbit, small, tmp_path):
+    (tmp_path / "one.png").write_bytes(picture(0))
+    bare_orbit("explain", tmp_path / "one.png", *small, "--output", tmp_path / "figure.png")
+    assert orbitlib.read_image(tmp_path / "figure.png").std() > 0.05

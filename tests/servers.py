@@ -1,0 +1,131 @@
+"""Real Ray, Prefect and S3 servers, on loopback and without telemetry."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.loopback import free_port, ray_home
+
+ROOT = Path(__file__).parents[1]
+
+
+def wait_for(condition, seconds=240):
+    """The deadline is only there to end a hang."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextlib.contextmanager
+def started(*command, **options):
+    """A process that is gone afterwards, with all that it started."""
+    with psutil.Popen([str(word) for word in command], **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for member in [process, *process.children(recursive=True)]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        member.kill()
+
+
+def _answers(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=5):
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def prefect_server():
+    port = free_port()
+    address = f"http://127.0.0.1:{port}/api"
+    command = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui"]
+    settings = {"PREFECT_API_URL": address, "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3"}
+    options = {"env": os.environ | settings, "stdout": subprocess.DEVNULL}
+    with started(sys.executable, "-m", *command, **options):
+        wait_for(lambda: _answers(f"{address}/health"))
+        yield address
+
+
+@contextlib.contextmanager
+def s3_server(port):
+    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", port]
+    with started(*command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+        wait_for(lambda: _answers(f"http://127.0.0.1:{port}"))
+        yield
+
+
+class Nodes:
+    """A Ray cluster whose processes have a home of their own."""
+
+    def __init__(self, home):
+        from ray.cluster_utils import Cluster
+
+        self._home, self._cluster = home, Cluster()
+        self.add(include_dashboard=False, temp_dir=home)
+        self.second = self.add()
+        self.address = self._cluster.address
+
+    def add(self, **options):
+        with pytest.MonkeyPatch.context() as environment:
+            environment.setenv("HOME", self._home)
+            environment.setenv("PYTHONPATH", str(ROOT))
+            sizes = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 300 * 2**20}
+            return self._cluster.add_node(**sizes | options)
+
+    def kill(self, node):
+        workers = self.workers(node)
+        self._cluster.remove_node(node, allow_graceful=False)
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+
+    def workers(self, *nodes):
+        found = []
+        for node in nodes or self._cluster.list_all_nodes():
+            raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+            found += raylet.children(recursive=True)
+        return found
+
+    def busy(self, work, *nodes):
+        """The workers that are running this function. Ray shows it in their titles."""
+        found = []
+        for worker in self.workers(*nodes):
+            with contextlib.suppress(psutil.Error):
+                found += [worker] * (f"ray::{work}" in " ".join(worker.cmdline()))
+        return found
+
+    def close(self):
+        for node in reversed(self._cluster.list_all_nodes()[1:]):
+            self.kill(node)
+        self._cluster.shutdown()
+
+
+@contextlib.contextmanager
+def ray_cluster():
+    """Two nodes of one CPU, to which this process is connected."""
+    import ray
+
+    with ray_home() as home:
+        nodes = Nodes(home)
+        try:
+            ray.init(nodes.address, log_to_driver=False)
+            yield nodes
+        finally:
+            ray.shutdown()
+            nodes.close()

@@ -1,0 +1,79 @@
+import errno
+import threading
+
+import pytest
+import torch
+
+from orbitlib.errors import InputError, OrbitError
+from orbitlib.locations import Location
+from tasks.placement import Compute, place
+from tasks.shards import Stage, run_shards
+from tests.servers import wait_for
+from tests.tasks import works
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def squares(folder, items, may_reject=True, **compute):
+    stage = Stage("Squaring", "items", works.square, (folder,), 2, 2, may_reject=may_reject)
+    return run_shards(stage, items, place(Compute(**compute)))
+
+
+def test_a_killer_is_isolated_and_a_storage_error_blames_nobody(tmp_path):
+    outcome = squares(tmp_path, [0, "fatal", 1, "flaky", *range(2, 12)])
+    assert sorted(outcome.results) == [(n, n * n) for n in range(12)]
+    assert outcome.killers == ["fatal"]
+    assert works.attempts(tmp_path, "flaky") == 2
+    assert [works.attempts(tmp_path, n) for n in range(2, 12)] == [1] * 10
+
+
+def test_a_stuck_shard_times_out(tmp_path):
+    with pytest.raises(OrbitError, match="timing out at stuck"):
+        squares(tmp_path, ["stuck"], may_reject=False, shard_timeout=1.0)
+
+
+def test_a_full_disk_ends_the_run_at_once(tmp_path):
+    with pytest.raises(OSError) as caught:
+        squares(tmp_path, ["full"])
+    assert (caught.value.errno, works.attempts(tmp_path, "full")) == (errno.ENOSPC, 1)
+
+
+def test_a_store_that_workers_cannot_see_is_named(tmp_path):
+    stage = Stage("Squaring", "items", works.square, (tmp_path,))
+    with pytest.raises(OrbitError, match=f"{tmp_path} cannot be read from node"):
+        run_shards(stage, [1], place(Compute()), Location.of(tmp_path / "_work/job/note"))
+
+
+def test_a_gpu_that_does_not_exist_is_refused_or_awaited_for_a_stated_time(tmp_path):
+    with pytest.raises(InputError, match="Ray has no GPU"):
+        place(Compute(device="cuda"))
+    with pytest.raises(OrbitError, match="No node with a GPU joined Ray in 1 s"):
+        squares(tmp_path, [1], device="cuda", node_wait=1.0)
+
+
+def test_gpu_nodes_that_join_get_one_worker_to_each_gpu(cluster, tmp_path):
+    nodes = []
+
+    def join():
+        nodes.append(cluster.add(num_gpus=2, num_cpus=0))
+        wait_for(lambda: works.attempts(tmp_path, "worker") == 2)
+        nodes.append(cluster.add(num_gpus=1, num_cpus=0))
+
+    placement = place(Compute(device="cuda", node_wait=200.0))
+    joining = threading.Thread(target=join)
+    joining.start()
+    try:
+        stage = Stage("Meeting", "items", works.meet, (tmp_path, 3))
+        workers = {result for _, result in run_shards(stage, range(12), placement).results}
+        joining.join()
+        gpus = [(nodes[0].node_id, "0"), (nodes[0].node_id, "1"), (nodes[1].node_id, "0")]
+        assert sorted((node, gpu) for node, _, gpu in workers) == sorted(gpus)
+        assert place(Compute()).device == "cuda"
+        if not torch.cuda.is_available():
+            with pytest.raises(InputError, match="declares a GPU to Ray, but torch finds none"):
+                run_shards(Stage("Using", "items", works.use_torch), [0], placement)
+    finally:
+        joining.join()
+        for node in nodes:
+            cluster.kill(node)
+        wait_for(lambda: not placement.capacity())

@@ -1,0 +1,41 @@
+"""Work for Ray's workers, which notes each attempt in a folder."""
+
+import errno
+import os
+import time
+import uuid
+from pathlib import Path
+
+import ray
+
+
+def attempts(folder, item):
+    return len(list(Path(folder).glob(f"{item}.*")))
+
+
+def square(items, context, folder):
+    """Some names stand for items that misbehave."""
+    for item in items:
+        Path(folder, f"{item}.{uuid.uuid4().hex}").touch()
+        if item == "fatal":
+            os._exit(1)
+        if item == "stuck":
+            time.sleep(3600)
+        if item == "flaky" and attempts(folder, item) == 1:
+            raise OSError(errno.EIO, "the storage hiccuped")
+        if item == "full":
+            Path("/dev/full").write_text("a part")
+    return [item**2 if isinstance(item, int) else None for item in items]
+
+
+def meet(items, context, folder, workers):
+    """Wait until that many workers are at work together, and say what this one was given."""
+    Path(folder, f"worker.{os.getpid()}").touch()
+    while attempts(folder, "worker") < workers:
+        time.sleep(0.02)
+    node = ray.get_runtime_context().get_node_id()
+    return [(node, os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"))] * len(items)
+
+
+def use_torch(items, context):
+    return [str(context.torch_device())] * len(items)
