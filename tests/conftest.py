@@ -13,6 +13,7 @@ def pytest_configure(config):
     """Before Ray, Prefect or an S3 client is imported: the user's own servers are out of reach."""
     home = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     config.add_cleanup(home.cleanup)
+    Path(home.name, "ray").mkdir()
     for name in [name for name in os.environ if name.startswith(("RAY_", "PREFECT_", "AWS_"))]:
         del os.environ[name]
     os.environ.update(

@@ -122,7 +122,7 @@ class JobLock:
         return None
 
     def _withdraw(self, run_id: str) -> None:
-        for kind in ("claim", "beat"):
+        for kind in ("beat", "claim"):  # nothing would find a beat without its claim
             (self._folder / f"{run_id}.{kind}").remove()
 
     def _beat(self) -> None:
