@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from orbitlib.errors import InputError
-from orbitlib.manifold.integrators import VectorField
+from orbitlib.manifold.integrators import VectorField, checked_velocity
 
 
 def lie_bracket(first: VectorField, second: VectorField) -> VectorField:
@@ -62,11 +62,6 @@ def _unit(field: VectorField, here: Tensor) -> VectorField:
     """The field at about unit speed, which leaves its orbits as they are."""
     if isinstance(field, nn.Module):
         field = copy.deepcopy(field).double().cpu().requires_grad_(False)
-    velocity = field(here)
-    if velocity.shape != here.shape or not velocity.isfinite().all():
-        raise InputError(
-            f"a field gave shape {tuple(velocity.shape)} for {tuple(here.shape)}, or a value that "
-            "is not finite. It must map points (n, d) to finite velocities (n, d)."
-        )
+    velocity = checked_velocity(field, here)
     size = float(velocity.norm() + torch.autograd.functional.jacobian(field, here).norm()) or 1.0
     return lambda points: field(points) / size

@@ -21,6 +21,7 @@ from orbitlib.manifold.distillation import HIDDEN_UNITS
 from orbitlib.manifold.encoder import Encoder, nearest
 from orbitlib.manifold.fields import Field, first_speed, random_units
 from orbitlib.manifold.growth import ridge
+from orbitlib.manifold.integrators import checked_velocity
 from orbitlib.manifold.model import Model
 from orbitlib.manifold.projection import project
 from orbitlib.manifold.settings import Settings
@@ -100,6 +101,8 @@ def _least_squares_subspace(points: Tensor, dim: int, generator: np.random.Gener
 @torch.no_grad()
 def _seat(encoder: Encoder, decoder: Decoder, points: Tensor) -> None:
     """Start a user's fields at a point of the cloud, with times that suit them as they are."""
+    for field in decoder.fields:
+        checked_velocity(field, points)
     decoder.origin.data = points[(points - decoder.origin).norm(dim=1).argmin()].clone()
     decoder.steps = [8] * len(decoder.steps)
     times = project(decoder, points, points.new_zeros(len(points), len(decoder.steps)), 12)[0]

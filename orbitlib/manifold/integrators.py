@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torchdiffeq import odeint
 
+from orbitlib.errors import InputError
 from orbitlib.manifold.fields import Field
 from orbitlib.manifold.runge_kutta import fused_rk4
 
@@ -14,6 +15,18 @@ VectorField = Callable[[Tensor], Tensor]
 
 _CACHED_POINTS = 2048
 """A stage's features for this many points stay in a CPU's second-level cache."""
+
+
+def checked_velocity(field: VectorField, points: Tensor) -> Tensor:
+    """A user's field at `points`, or an error that says what a field must do."""
+    remedy = f"It must map points (n, {points.shape[1]}) to finite velocities of the same shape."
+    try:
+        velocity = field(points)
+    except RuntimeError as error:
+        raise InputError(f"a field failed: {str(error).splitlines()[0]}. {remedy}") from error
+    if velocity.shape != points.shape or not velocity.isfinite().all():
+        raise InputError(f"a field gave shape {tuple(velocity.shape)}, or NaN. {remedy}")
+    return velocity
 
 
 def rk4(field: VectorField, start: Tensor, times: Tensor, steps: int) -> Tensor:
