@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+
+@pytest.fixture(scope="session")
+def root():
+    return Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def load(root):
+    return lambda name: yaml.safe_load((root / "infra" / name).read_text())
+
+
+@pytest.fixture(scope="session")
+def dockerfile(root):
+    """Its instructions in order, as (keyword, arguments)."""
+    lines = (root / "infra/Dockerfile").read_text().replace("\\\n", " ").splitlines()
+    return [tuple(line.split(maxsplit=1)) for line in lines if line and not line.startswith("#")]
+
+
+@pytest.fixture(scope="session")
+def installed(dockerfile):
+    """What the image asks an installer for."""
+
+    def packages(installer):
+        steps = [step for key, text in dockerfile if key == "RUN" for step in text.split("&&")]
+        asked = [step.partition(f"{installer} install")[2] for step in steps]
+        return [word.strip('"') for text in asked for word in text.split() if word[0] not in "-/"]
+
+    return packages
