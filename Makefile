@@ -23,7 +23,7 @@ bench-pipeline: .venv/installed
 
 # For a machine that has torch, but no Ray, Prefect or network: it installs nothing.
 gpu:
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu $(if $(WEIGHTS),--weights "$(WEIGHTS)")
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,15 +1,11 @@
 """A training step, and a million reconstructions, against torchdiffeq's dopri5.
 
-    python -m benchmarks.manifold_speed [--device cuda] [--quick]
-
 Both sides run the same fitted model in float32, with the same encoder and optimiser. dopri5 gets
 the loosest tolerance at which its flows are as accurate as ours, and its fastest batch size.
 """
 
-import argparse
 import copy
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -17,26 +13,24 @@ import torch
 from torch import Tensor
 
 from benchmarks.manifold_clouds import DIMS, available, cloud
+from benchmarks.table import Row, fastest
 from orbitlib.manifold import OrbitManifold
 from orbitlib.manifold.descent import BATCH, Adam, risk
 from orbitlib.manifold.model import Model
-
-Row = tuple[str, str, str, str]
 
 _CLOUDS = ("Swiss roll", "torus", "bunny")
 _TOLERANCES = 10 ** -np.arange(1, 7.1, 0.25)
 _PEER_BATCHES = (2048, 8192, 32_768, 131_072)
 
 
-def rows(device: str, quick: bool) -> list[Row]:
+def rows(device: str, quick: bool) -> Iterator[Row]:
     """Two rows for each cloud. `quick` takes one cloud, and a fifth of the points."""
-    table = []
     for name in [name for name in _CLOUDS if name in available()][: 1 if quick else None]:
         points = cloud(name, 0)
         orbit = OrbitManifold(DIMS[name], device=device).fit(points)
         many = np.resize(points, (200_000 if quick else 1_000_000, points.shape[1]))
-        table += [training_row(name, orbit, points), reconstruction_row(name, orbit, many)]
-    return table
+        yield training_row(name, orbit, points)
+        yield reconstruction_row(name, orbit, many)
 
 
 def training_row(name: str, orbit: OrbitManifold, points: np.ndarray) -> Row:
@@ -54,8 +48,8 @@ def training_row(name: str, orbit: OrbitManifold, points: np.ndarray) -> Row:
             adam.step(risk(encoder, decode, batch, heights), 0.0)
 
     adaptive = partial(decoder.adaptive, tolerance=tolerance)
-    fast, slow = _fastest([partial(steps, decoder), partial(steps, adaptive)], 5)
-    return (
+    fast, slow = fastest([partial(steps, decoder), partial(steps, adaptive)], 5)
+    return Row(
         f"One orbit training step, {name}: {1e3 * fast / len(batches):.2f} ms",
         f"torchdiffeq dopri5: {1e3 * slow / len(batches):.1f} ms",
         f"{slow / fast:.1f}×",
@@ -76,11 +70,11 @@ def reconstruction_row(name: str, orbit: OrbitManifold, points: np.ndarray) -> R
         return model.frame.lift(decoded.double().cpu().numpy())
 
     trials = [partial(peer, points[: max(_PEER_BATCHES)], batch) for batch in _PEER_BATCHES]
-    batch = _PEER_BATCHES[int(np.argmin(_fastest(trials, 1)))]
-    fast, slow = _fastest(
+    batch = _PEER_BATCHES[int(np.argmin(fastest(trials, 1)))]
+    fast, slow = fastest(
         [lambda: orbit.inverse_transform(orbit.transform(points)), partial(peer, points, batch)], 2
     )
-    return (
+    return Row(
         f"Encoding and decoding {len(points):,} points, {name}: {fast:.2f} s",
         f"torchdiffeq dopri5: {slow:.1f} s",
         f"{slow / fast:.1f}×",
@@ -110,28 +104,3 @@ def _matched(gap: Callable[[float], float], wanted: float) -> tuple[float, float
         if reached <= wanted:
             break
     return float(tolerance), reached
-
-
-def _fastest(works: list[Callable[[], object]], rounds: int) -> list[float]:
-    """The least seconds that each work took, run in turns so that all meet the same load."""
-    seconds = np.empty((rounds, len(works)))
-    for turn, index in np.ndindex(*seconds.shape):
-        started = time.perf_counter()
-        works[index]()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        seconds[turn, index] = time.perf_counter() - started
-    return seconds.min(axis=0).tolist()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--quick", action="store_true")
-    options = parser.parse_args()
-    for row in rows(options.device, options.quick):
-        print(" | ".join(row))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,8 +1,8 @@
 """Time and size of the report on a large synthetic store.
 
-    python benchmarks/report.py points     # one fit of 10 million points
-    python benchmarks/report.py features   # a fit per class: 1,000 classes in 2,048 dimensions
-    python benchmarks/report.py history    # 365 runs of 1,000 classes, each with new images
+    python -m benchmarks.report points     # one fit of 10 million points
+    python -m benchmarks.report features   # a fit per class: 1,000 classes in 2,048 dimensions
+    python -m benchmarks.report history    # 365 runs of 1,000 classes, each with new images
 
 The store is built in a temporary folder. The report is written by a new process, so its time
 includes Python's start and every import.
