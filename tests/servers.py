@@ -52,6 +52,8 @@ def _answers(url):
 
 @contextlib.contextmanager
 def prefect_server():
+    from prefect.logging.handlers import APILogWorker
+
     port = free_port()
     address = f"http://127.0.0.1:{port}/api"
     command = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui"]
@@ -60,6 +62,7 @@ def prefect_server():
     with started(sys.executable, "-m", *command, **options):
         wait_for(lambda: _answers(f"{address}/health"))
         yield address
+        APILogWorker.drain_all(timeout=10)
 
 
 @contextlib.contextmanager
@@ -85,6 +88,8 @@ class Nodes:
         with pytest.MonkeyPatch.context() as environment:
             environment.setenv("HOME", self._home)
             environment.setenv("PYTHONPATH", str(ROOT))
+            # Ray would take over SIGTERM, which only the main thread may do.
+            environment.setattr("ray._private.utils.set_sigterm_handler", lambda handler: None)
             sizes = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 300 * 2**20}
             return self._cluster.add_node(**sizes | options)
 

@@ -59,7 +59,7 @@ def test_gpu_nodes_that_join_get_one_worker_to_each_gpu(cluster, tmp_path):
         wait_for(lambda: works.attempts(tmp_path, "worker") == 2)
         nodes.append(cluster.add(num_gpus=1, num_cpus=0))
 
-    placement = place(Compute(device="cuda", node_wait=200.0))
+    placement = place(Compute(device="cuda", node_wait=90.0))
     joining = threading.Thread(target=join)
     joining.start()
     try:
