@@ -31,7 +31,7 @@ _ARTIFACT_ROWS = 1000
 def stage(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """A Prefect task. The store decides what is reused, so Prefect neither caches nor persists."""
     name = function.__name__.replace("_", " ")
-    task: Any = prefect.task(function, name=name, cache_policy=NO_CACHE, persist_result=False)
+    task: Any = prefect.task(name=name, cache_policy=NO_CACHE, persist_result=False)(function)
 
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         # Prefect would otherwise search every element of a million-image listing for futures.

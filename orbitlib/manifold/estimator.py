@@ -53,6 +53,9 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         device: "cpu", "cuda" or "auto".
     """
 
+    test_error_: float | None
+    pca_error_: float | None
+
     def __init__(
         self,
         dim: int | str = 2,
@@ -102,7 +105,7 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
     ) -> OrbitManifold:
         """Make the independent start numbered `start`, resuming from `checkpoint` if it can."""
         self._fit(cloud, Settings.of(self.get_params(deep=False)), start, checkpoint)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         return self
 
     def _fit(
@@ -115,8 +118,7 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         self.status_, self.radius_ = outcome.status, cloud.moments.radius
         self.train_error_, self.validation_error_ = outcome.train_error, outcome.validation_error
         self.flow_error_, self.history_ = outcome.flow_error, outcome.history
-        self.test_error_: float | None = None
-        self.pca_error_: float | None = None
+        self.test_error_ = self.pca_error_ = None
         if self.status_ == "pca_fallback":
             message = "no orbit beat PCA on the validation points, so the fit is PCA's subspace."
             warnings.warn(message, PcaFallbackWarning, stacklevel=3)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import cast
 
@@ -67,14 +67,14 @@ class Shaper:
     ) -> Model | None:
         """A first model by one of `STARTS`, unless it falls far behind the `rival` error."""
         hopeless = max(2 * rival, 0.02)
-        attempts = {
+        attempts: dict[str, Callable[..., Iterator[Sketch | None]]] = {
             "unrolled": self._unrolled,
             "principal": self._principal,
             "symmetric": partial(self._symmetric, hopeless),
             "grown": partial(self._grown, hopeless),
-        }[name]
+        }
         fresh, found = self._draw(1000, generator), []
-        for sketch in attempts(effort, generator):
+        for sketch in attempts[name](effort, generator):
             if sketch is not None:
                 found.append((float(sketch.locate(fresh)[1].mean()), sketch))
             if not effort.grant(1) or (found and found[-1][0] < _EXACT):

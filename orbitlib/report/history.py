@@ -27,7 +27,7 @@ def describe_history(tables: RunTables, all_runs: list[Run], allowance: Allowanc
     """`all_runs` are the job's, oldest first; only those of the latest one's kind count."""
     runs = [run for run in all_runs if run.kind == tables.run.kind]
     shown = runs[-min(MAX_RUNS, allowance.classes) :]
-    steps: list[dict[str, Any]] = [
+    steps: list[Row] = [
         {
             "run_id": run.run_id,
             "finished": run.finished,

@@ -1,0 +1,93 @@
+"""The examples in the README and in docs/ run, and their links lead somewhere."""
+
+import re
+import shlex
+import shutil
+from importlib.resources import files
+
+import laspy
+import numpy as np
+import pytest
+
+from flows.arguments import build_parser
+from flows.jobs_file import read_jobs
+from flows.settings import KINDS
+from orbitlib.store.schemas import SCHEMAS
+from tests.pictures import samples, write_folders
+from tests.servers import ROOT
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def text(name):
+    return PAGES[name].read_text("utf-8")
+
+
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text(name), re.DOTALL | re.MULTILINE)
+
+
+def run_python(name):
+    scope = {}
+    for block in blocks(name, "python"):
+        exec(compile(block, name, "exec"), scope)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def scan(folder):
+    (folder / "tiles").mkdir()
+    angle, tile = np.random.default_rng(0).uniform(0, 3, 600), laspy.create()
+    tile.x, tile.y, tile.z = 30 * np.cos(angle), 30 * np.sin(angle), angle
+    tile.classification = np.arange(600) % 2
+    tile.write(folder / "tiles/a.laz")
+
+
+@pytest.mark.parametrize("name", [n for n in PAGES if blocks(n, "python") and n != "recipes.md"])
+def test_python_examples(name, scan):
+    shutil.copy(files("sklearn") / "datasets/images/flower.jpg", "photo.jpg")
+    run_python(name)
+
+
+def test_recipes(orbit, small, scan, folder):
+    (write_folders(folder / "photos", samples(6)) / "notes.txt").write_text("no image")
+    for _ in range(2):
+        orbit("lyapunov", "photos", *small, "--out", "store", "--job", "photos")
+    flags = ["--dim", 1, "--max-steps", 40, "--label", "classification"]
+    orbit("fit", "tiles", *flags, "--out", "store", "--job", "scan")
+    counts = [len(orbit.query("store", sql)) for sql in blocks("recipes.md", "sql")]
+    assert counts == [2, 6, 4, 8, 1, 20]
+    run_python("recipes.md")
+
+
+def test_the_jobs_file_and_every_command_parse(folder):
+    (folder / "jobs.toml").write_text(*blocks("jobs.md", "toml"))
+    assert [job.kind for job in read_jobs("jobs.toml").jobs] == ["lyapunov", "fit"]
+    lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines()]
+    commands = [line.partition(" > ")[0] for line in lines if line.startswith("orbit ")]
+    assert len(commands) > 10
+    for command in commands:
+        build_parser().parse_args(shlex.split(command, comments=True)[1:])
+
+
+def test_every_column_and_setting_is_described():
+    columns = {column for schema in SCHEMAS.values() for column in schema.names}
+    assert [column for column in columns if f"`{column}`" not in text("store.md")] == []
+    manual = "".join(map(text, PAGES)).replace("-", "_")
+    settings = {key for model in KINDS.values() for key in model.model_fields}
+    assert [key for key in settings if not re.search(rf"(`|__|\n){key}\b", manual)] == []
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links(name):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text(name)):
+        target = PAGES[name].parent / path if path else PAGES[name]
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text(target.name), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
