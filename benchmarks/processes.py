@@ -1,0 +1,55 @@
+"""Run `orbit` as a user would, and watch the memory of all that it starts."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.loopback import QUIET
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Memory is the peak resident size in GB, of the driver and of the largest other process."""
+
+    seconds: float
+    driver: float
+    others: float
+    log: str
+
+
+def orbit(folder: Path, *words: object) -> Usage:
+    """The store and Prefect's database are in `folder`. Linux only, for its record of peaks."""
+    environment = os.environ | QUIET | {"PREFECT_HOME": str(folder), "PREFECT_API_URL": ""}
+    command = [sys.executable, "-m", "flows", *words, "--out", folder / "store"]
+    command += ["--ray-address", "local", "--device", "cpu"]
+    peaks: dict[int, float] = defaultdict(float)
+    log, started = folder / "log", time.perf_counter()
+    with log.open("w") as file:
+        driver = psutil.Popen(list(map(str, command)), env=environment, stdout=file, stderr=file)
+        while driver.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in [driver, *driver.children(recursive=True)]:
+                    peaks[process.pid] = max(peaks[process.pid], _peak(process.pid))
+            with contextlib.suppress(psutil.TimeoutExpired):
+                driver.wait(0.5)
+    if driver.returncode:
+        raise subprocess.SubprocessError(log.read_text())
+    own = peaks.pop(driver.pid)
+    return Usage(
+        time.perf_counter() - started, own, max(peaks.values(), default=0), log.read_text()
+    )
+
+
+def _peak(pid: int) -> float:
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
+            if line.startswith("VmHWM"):
+                return int(line.split()[1]) * 1024 / 1e9
+    return 0.0
