@@ -7,6 +7,7 @@ import contextvars
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -52,7 +53,12 @@ def recorded(job: Job) -> dict[str, Any]:
 @contextlib.contextmanager
 def running(job: Job, kind: str) -> Iterator[Effort]:
     store = Store(Location.of(job.out))
-    with _stopping_on_cancel(), ray_scope(), open_run(store, job.name, kind, job.keep) as draft:
+    with (
+        contextlib.redirect_stdout(sys.stderr),  # Ray prints its news of lost nodes
+        _stopping_on_cancel(),
+        ray_scope(),
+        open_run(store, job.name, kind, job.keep) as draft,
+    ):
         yield Effort(draft)
 
 

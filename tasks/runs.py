@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import json
 import platform
@@ -30,8 +31,19 @@ _ARTIFACT_ROWS = 1000
 
 def stage(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """A Prefect task. The store decides what is reused, so Prefect neither caches nor persists."""
+
+    @functools.wraps(function)
+    def interruptible(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return function(*args, **kwargs)
+        except SystemError as error:
+            # Ray's C code lets only Ctrl-C through as it is, and wraps Prefect's SIGTERM.
+            if isinstance(error.__cause__, prefect.exceptions.TerminationSignal):
+                raise error.__cause__ from None
+            raise
+
     name = function.__name__.replace("_", " ")
-    task: Any = prefect.task(name=name, cache_policy=NO_CACHE, persist_result=False)(function)
+    task: Any = prefect.task(name=name, cache_policy=NO_CACHE, persist_result=False)(interruptible)
 
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         # Prefect would otherwise search every element of a million-image listing for futures.

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -80,6 +81,8 @@ class Nodes:
         from ray.cluster_utils import Cluster
 
         self._home, self._cluster = home, Cluster()
+        # A node dies with the thread that started it, so one thread starts them all.
+        self._starter = ThreadPoolExecutor(1)
         self.add(include_dashboard=False, temp_dir=home)
         self.second = self.add()
         self.address = self._cluster.address
@@ -91,7 +94,7 @@ class Nodes:
             # Ray would take over SIGTERM, which only the main thread may do.
             environment.setattr("ray._private.utils.set_sigterm_handler", lambda handler: None)
             sizes = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 300 * 2**20}
-            return self._cluster.add_node(**sizes | options)
+            return self._starter.submit(self._cluster.add_node, **sizes | options).result()
 
     def kill(self, node):
         workers = self.workers(node)
@@ -119,6 +122,7 @@ class Nodes:
         for node in reversed(self._cluster.list_all_nodes()[1:]):
             self.kill(node)
         self._cluster.shutdown()
+        self._starter.shutdown()
 
 
 @contextlib.contextmanager
@@ -126,7 +130,9 @@ def ray_cluster():
     """Two nodes of one CPU, to which this process is connected."""
     import ray
 
-    with ray_home() as home:
+    with ray_home() as home, pytest.MonkeyPatch.context() as patch:
+        # Ray tells of a killed node seconds later, which would be in another command's output.
+        patch.setattr("ray._private.worker.print_to_stdstream", lambda *_, **__: None)
         nodes = Nodes(home)
         try:
             ray.init(nodes.address, log_to_driver=False)

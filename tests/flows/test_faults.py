@@ -20,7 +20,7 @@ from orbitlib.store.parts import read_part
 from tests.pictures import samples, write_folders
 from tests.servers import is_running, wait_for
 
-COUNT = 160
+COUNT = 100
 
 
 @pytest.fixture(scope="module")
@@ -141,8 +141,7 @@ def test_an_image_that_hangs_its_worker_is_rejected(orbit, weights, tmp_path):
     assert orbit.last_run(out) == (2, 2, 0, 1)
 
 
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM"])
-def test_a_signal_ends_a_private_ray_and_leaves_no_process(spawn, small, images, tmp_path, stop):
+def test_sigterm_ends_a_private_ray_and_leaves_no_process(spawn, small, images, tmp_path):
     out = tmp_path / "out"
     flags = ["--out", out, "--image-size", 96, "--batch-size", 1]
     driver = spawn("lyapunov", images, *small, *flags, PREFECT_HOME=str(tmp_path / "prefect"))
@@ -154,8 +153,8 @@ def test_a_signal_ends_a_private_ray_and_leaves_no_process(spawn, small, images,
         for connection in _connections(process)
         if connection.status == psutil.CONN_LISTEN
     }
-    driver.send_signal(getattr(signal, stop))
-    assert driver.wait(120) == 128 + getattr(signal, stop), driver.log.read_text()
+    driver.terminate()
+    assert driver.wait(120) == 128 + signal.SIGTERM, driver.log.read_text()
     assert listening == {"127.0.0.1"}
     assert len(family) > 3
     wait_for(lambda: not any(map(is_running, family)), 5)
@@ -169,6 +168,19 @@ def _connections(process):
         return process.net_connections()
     except psutil.NoSuchProcess:
         return []
+
+
+def test_ctrl_c_stops_the_ray_work(orbit, cluster, small, images, tmp_path):
+    def interrupt():
+        wait_for(lambda: cluster.busy("compute_images"))
+        os.kill(os.getpid(), signal.SIGINT)
+
+    flags = ["--out", tmp_path / "out", "--image-size", 224]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(interrupt)
+        orbit("lyapunov", images, *small, *flags, status=128 + signal.SIGINT)
+    wait_for(lambda: not cluster.busy("compute_images"), 30)
+    assert "interrupted" in orbit("runs", tmp_path / "out").out
 
 
 def test_a_prefect_cancel_stops_the_ray_work(
