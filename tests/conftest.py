@@ -16,6 +16,8 @@ def pytest_configure(config):
     Path(home.name, "ray").mkdir()
     for name in [name for name in os.environ if name.startswith(("RAY_", "PREFECT_", "AWS_"))]:
         del os.environ[name]
+    if "PYTEST_XDIST_WORKER" in os.environ:  # two processes share the cores
+        os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.update(
         loopback.QUIET,
         PREFECT_HOME=home.name,
@@ -27,6 +29,14 @@ def pytest_configure(config):
         AWS_SECRET_ACCESS_KEY=secrets.token_hex(12),
         AWS_REGION="us-east-1",
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process has all the tests that share Ray and Prefect, so that these start once."""
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("servers"))
 
 
 def pytest_runtest_setup(item):

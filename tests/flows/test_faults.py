@@ -127,10 +127,13 @@ def test_a_fit_resumes_from_its_checkpoint(orbit, spawn, cluster, prefect_api, t
     assert orbit.query(out, "SELECT count(*), count(DISTINCT row) FROM points") == [(1500, 1500)]
 
 
-def test_an_image_that_hangs_its_worker_is_rejected(orbit, weights, tmp_path):
+def test_an_image_that_hangs_its_worker_is_rejected(orbit, small, weights, tmp_path, monkeypatch):
+    monkeypatch.setattr("tasks.shards._STRIKES", 1)  # each costs a new worker's start
     images, out = write_folders(tmp_path / "in", samples(3)), tmp_path / "out"
+    orbit("lyapunov", images, *small, "--out", out)
+    (images / "bee" / "001.png").write_bytes(b"changed")
     model = {"model": "resnet18", "weights": weights, "image_size": 16}
-    job = LyapunovJob(images=images, out=out, shard_timeout=3, **model)
+    job = LyapunovJob(images=images, out=out, shard_timeout=1, **model)
     lifecycle.inspected[job] = kinds.inspect(job)
     # Opening a pipe that nobody writes to never returns.
     (images / "bee" / "001.png").unlink()
@@ -138,7 +141,7 @@ def test_an_image_that_hangs_its_worker_is_rejected(orbit, weights, tmp_path):
     kinds.flow_of(job)(job)
     ((source, reason),) = orbit.query(out, "SELECT source, reason FROM rejects")
     assert (source, reason[:7]) == ("bee/001.png", "crashed")
-    assert orbit.last_run(out) == (2, 2, 0, 1)
+    assert orbit.last_run(out) == (2, 0, 2, 1)
 
 
 def test_sigterm_ends_a_private_ray_and_leaves_no_process(spawn, small, images, tmp_path):

@@ -14,7 +14,8 @@ def test_the_build_sees_the_wheels_sources_and_nothing_else(root, project):
     lines = (root / ".dockerignore").read_text().splitlines()
     rules = [line for line in lines if not line.startswith("#")]
     context = exclude_paths(str(root), rules, "infra/Dockerfile")
-    wanted = {"pyproject.toml", project["project"]["readme"], "LICENSE", "infra/Dockerfile"}
+    wanted = {"pyproject.toml", project["project"]["readme"], "LICENSE"}
+    wanted |= {"infra/Dockerfile", ".dockerignore"}  # Docker always sends these
     for package in project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]:
         files = [file for file in (root / package).rglob("*") if "__pycache__" not in file.parts]
         wanted |= {str(file.relative_to(root)) for file in files if file.is_file()}

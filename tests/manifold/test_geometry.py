@@ -52,7 +52,8 @@ def test_tangent_spaces_of_a_sphere_are_across_its_radii(sphere):
     assert regular.mean() > 0.8
     bases = sphere.tangent_spaces(times[regular])
     assert np.abs(bases @ bases.mT - np.eye(2)).max() < 1e-9
-    assert np.abs(bases @ points[regular, :, None]).max() < 0.01
+    radii = sphere.inverse_transform(times[regular])
+    assert np.abs(bases @ radii[:, :, None]).max() < 0.01
 
 
 def test_tangents_are_the_derivative_of_the_decoder(surface):
