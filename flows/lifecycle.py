@@ -55,7 +55,7 @@ def running(job: Job, kind: str) -> Iterator[Effort]:
     store = Store(Location.of(job.out))
     with (
         contextlib.redirect_stdout(sys.stderr),  # Ray prints its news of lost nodes
-        _stopping_on_cancel(),
+        stopping_on_cancel(),
         ray_scope(),
         open_run(store, job.name, kind, job.keep) as draft,
     ):
@@ -83,11 +83,11 @@ def finish(job: Job, run: Run) -> Run:
 
 
 @contextlib.contextmanager
-def _stopping_on_cancel() -> Iterator[None]:
+def stopping_on_cancel() -> Iterator[None]:
     """Prefect's cancel only marks a run. A worker or `orbit schedule` then signals its process,
     but nobody does so for a run that was started by hand, or for one job of a file."""
     context = FlowRunContext.get()
-    if context is None or context.flow_run is None:
+    if context is None or context.flow_run is None or context.flow_run.deployment_id:
         yield
         return
     flow_run, over = context.flow_run, threading.Event()
@@ -108,4 +108,6 @@ def _stopping_on_cancel() -> Iterator[None]:
     finally:
         over.set()
         if cancelled:
-            context.client.set_flow_run_state(flow_run.id, Cancelled(), force=True)
+            # Prefect takes the signal for a crash, unless its own copy of the run has ended.
+            flow_run.state = Cancelled()
+            context.client.set_flow_run_state(flow_run.id, flow_run.state, force=True)

@@ -7,6 +7,7 @@ from prefect import flow
 from flows import console, kinds
 from flows.dry_run import describe
 from flows.jobs_file import JobsFile, read_jobs
+from flows.lifecycle import stopping_on_cancel
 from flows.settings import FitJob
 from orbitlib.errors import OrbitError
 from tasks.connection import ray_scope
@@ -19,7 +20,7 @@ def jobs_flow(jobs: JobsFile | str) -> None:
     """Run each job of a jobs file, or of its path. A failure stops only what depends on it."""
     file = read_jobs(jobs) if isinstance(jobs, str) else jobs
     failures: dict[str, str] = {}
-    with ray_scope():
+    with stopping_on_cancel(), ray_scope():
         for job in file.jobs:
             if isinstance(job, FitJob) and job.features_from in failures:
                 failures[job.name] = f"skipped, because {job.features_from} failed."

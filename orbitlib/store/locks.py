@@ -119,6 +119,9 @@ class JobLock:
             if claim.is_alive(now, self._lease):
                 return claim
             self._withdraw(claim.run_id)
+        for entry in self._folder.entries():
+            if entry.extension == "draft":  # half written by a killed run; a living one tries again
+                self._folder.at(entry.path).remove()
         return None
 
     def _withdraw(self, run_id: str) -> None:
