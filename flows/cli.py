@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import errno
 import gc
+import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import cast
 
 from flows import commands
 from flows.arguments import build_parser
@@ -28,6 +30,7 @@ def run() -> int:
     # Torch, Ray and Prefect make a million objects that live for good. Searching them for cycles
     # would add seconds to their import, and again to the exit.
     gc.set_threshold(100_000)
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")  # cron's locale may be ASCII
     try:
         return main()
     finally:

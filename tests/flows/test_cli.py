@@ -1,6 +1,7 @@
 """What the command does without Ray or Prefect."""
 
 import io
+import os
 import subprocess
 import sys
 
@@ -127,3 +128,10 @@ def test_a_jobs_file_from_windows_has_paths_relative_to_itself(tmp_path):
     images, fit = read_jobs(str(tmp_path / "jobs.toml")).jobs
     assert (images.images, images.out) == (str(tmp_path / "in"), str(tmp_path.parent / "store"))
     assert (images.seed, fit.seed) == (4, 3)
+
+
+def test_output_is_utf8_in_an_ascii_locale(tmp_path):
+    publish(tmp_path, 0.25)
+    command = [sys.executable, "-m", "flows", "query", tmp_path, "SELECT 'caf' || chr(233) AS a"]
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "café" in subprocess.check_output(command, env=environment).decode()
