@@ -37,6 +37,8 @@ def training_row(name: str, orbit: OrbitManifold, points: np.ndarray) -> Row:
     model = orbit._model
     encoder, decoder = copy.deepcopy(model.encoder), copy.deepcopy(model.decoder)
     batches = model.tensor(model.frame.lower(points[: 8 * BATCH])).split(BATCH)
+    reach = encoder(torch.cat(batches)).detach().abs().amax(dim=0)
+    decoder.steps = (reach.cpu() / torch.tensor(model.strides)).ceil().int().tolist()
     gap = _gap_meter(model, points[: 8 * BATCH], BATCH)
     ours = gap(decoder)
     tolerance, theirs = _matched(lambda t: gap(partial(decoder.adaptive, tolerance=t)), ours)

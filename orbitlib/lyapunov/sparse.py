@@ -1,17 +1,11 @@
 """Convolutions that skip zeros, by the C kernel in `sparse.c`.
 
-The kernel is compiled for this processor when a process first needs it, in about a second.
 Without a C compiler or AVX2 there is no kernel, and torch's dense convolutions do the work.
 """
 
 from __future__ import annotations
 
 import ctypes
-import logging
-import os
-import shlex
-import subprocess
-import tempfile
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -19,26 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from orbitlib.native import compiled
+
 _TILE = 64
-_log = logging.getLogger("orbitlib")
 
 
 @cache
 def kernel() -> ctypes.CDLL | None:
-    """The compiled kernel. The environment variable CC names the compiler."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
-    command = [*shlex.split(os.environ.get("CC") or "cc"), str(Path(__file__).with_suffix(".c"))]
-    command += ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            built = str(Path(folder, "sparse.so"))
-            subprocess.run([*command, "-o", built], check=True, capture_output=True, timeout=120)
-            library = ctypes.CDLL(built)
-    except (OSError, subprocess.SubprocessError):
-        _log.info("No C compiler with OpenMP was found, so ResNets run at about half their speed.")
-        return None
-    library.convolve.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_long] * 6
+    library = compiled(Path(__file__).with_suffix(".c"), "ResNets")
+    if library is not None:
+        library.convolve.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_long] * 6
     return library
 
 

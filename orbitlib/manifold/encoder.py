@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orbitlib.manifold import lanes
 from orbitlib.manifold.fields import tanh_features
 
 _MARGIN = 0.75
@@ -91,10 +92,8 @@ def nearest(points: Tensor, centres: Tensor) -> Tensor:
     """The index of the centre nearest to each point."""
     if len(centres) == 1:
         return points.new_zeros(len(points), dtype=torch.long)
+    if lanes.suits(points, centres):
+        return lanes.nearest(points, centres)
     lengths, across = centres.square().sum(dim=1), -2 * centres.T
-    if points.is_cuda:
-        return torch.addmm(lengths, points, across).argmin(dim=1)
-    # NumPy's argmin is vectorised and torch's is not. Blocks keep the distances in cache.
-    blocks = points.split(max(1, 2**17 // len(centres)))
-    found = [torch.addmm(lengths, block, across).numpy().argmin(axis=1) for block in blocks]
-    return torch.from_numpy(np.concatenate(found))
+    blocks = points.split(8192)
+    return torch.cat([torch.addmm(lengths, block, across).argmin(dim=1) for block in blocks])

@@ -7,6 +7,7 @@ from torch import Tensor
 from torchdiffeq import odeint
 
 from orbitlib.errors import InputError
+from orbitlib.manifold import lanes
 from orbitlib.manifold.fields import Field
 from orbitlib.manifold.runge_kutta import fused_rk4
 
@@ -57,6 +58,8 @@ def flow(field: VectorField, start: Tensor, times: Tensor, steps: int) -> Tensor
     """`rk4`, by the fastest route that the field allows."""
     if not isinstance(field, Field):
         return rk4(field, start, times, steps)
+    if lanes.suits(field.outer, field.inner, start, times):
+        return lanes.Flow.apply(field.outer, field.inner, start, times, steps)
     if torch.is_grad_enabled() or start.is_cuda or len(start) <= _CACHED_POINTS:
         return fused_rk4(field.outer, field.inner, start, times, steps)
     blocks = zip(start.split(_CACHED_POINTS), times.split(_CACHED_POINTS), strict=True)
