@@ -32,8 +32,24 @@ def wireframe(model: Location, times: np.ndarray) -> Wireframe:
         times = orbit.transform(orbit.sample(3000, random_state=0))
     shape = (400,) if orbit.dim_ == 1 else (int(np.clip(np.sqrt(len(times)) / 2, 16, 56)),) * 2
     nodes, edges = grid_near(times[:, : len(shape)], shape)
-    rest = np.tile(np.median(times[:, len(shape) :], axis=0), (len(nodes), 1))
-    return Wireframe(orbit.inverse_transform(np.hstack([nodes, rest])), edges)
+    rest = np.median(times[:, len(shape) :], axis=0)
+    vertices, points = (
+        orbit.inverse_transform(np.hstack([lead, np.tile(rest, (len(lead), 1))]))
+        for lead in (nodes, times[:, : len(shape)])
+    )
+    return among(Wireframe(vertices, edges), points)
+
+
+def among(wire: Wireframe, points: np.ndarray) -> Wireframe:
+    """The part of `wire` that lies among `points`: a fast flow goes far in a short time."""
+    if not len(wire.edges):
+        return wire
+    vertices, points = wire.vertices - points[0], points - points[0]
+    squares = (vertices**2).sum(1)[:, None] + (points**2).sum(1) - 2 * vertices @ points.T
+    gaps = np.sqrt(squares.min(1).clip(0))
+    lengths = np.linalg.norm(np.subtract(*vertices[wire.edges.T]), axis=1)
+    near = gaps <= 3 * max(np.median(gaps), np.median(lengths))
+    return Wireframe(wire.vertices[near], _edges_within(wire.edges, near))
 
 
 def grid_near(times: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -54,5 +70,9 @@ def grid_near(times: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np
             for axis in range(len(shape))
         ]
     )
-    edges = edges[near[edges].all(1)]
-    return low + nodes[near] * span, (np.cumsum(near) - 1)[edges]
+    return low + nodes[near] * span, _edges_within(edges, near)
+
+
+def _edges_within(edges: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """The edges between kept nodes, numbered as those nodes are once the rest are gone."""
+    return (np.cumsum(kept) - 1)[edges[kept[edges].all(1)]]

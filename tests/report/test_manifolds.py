@@ -4,7 +4,7 @@ from scipy.spatial.distance import pdist
 
 from orbitlib.report import sampling
 from orbitlib.report.scenes import RADIUS, place
-from orbitlib.report.surfaces import grid_near
+from orbitlib.report.surfaces import Wireframe, among, grid_near
 
 
 def triples(values):
@@ -85,3 +85,14 @@ def test_a_curve_is_not_drawn_across_a_gap():
     assert np.abs(nodes - 2).min() > 0.95
     assert len(edges) == len(nodes) - 2
     np.testing.assert_allclose(np.diff(nodes[edges, 0]), 4 / 99)
+
+
+@pytest.mark.parametrize("shift", [0, 1e9])
+def test_a_curve_is_cut_where_it_leaves_the_cloud(shift):
+    line = np.linspace(0, 1, 50)[:, None] * [1, 0, 0] + shift
+    vertices = line.copy()
+    vertices[20:23, 2] += 5
+    wire = among(Wireframe(vertices, np.arange(49)[:, None] + [0, 1]), line[::2])
+    np.testing.assert_array_equal(wire.vertices, np.delete(line, [20, 21, 22], axis=0))
+    lengths = np.linalg.norm(np.subtract(*wire.vertices[wire.edges.T]), axis=1)
+    np.testing.assert_allclose(lengths, np.full(45, 1 / 49), rtol=1e-4)
