@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from sklearn.utils.extmath import randomized_svd
 
 _FARTHEST = 1e9
@@ -51,7 +52,7 @@ class Frame:
         """Working coordinates (n, k) of points (n, d)."""
         with np.errstate(over="ignore"):
             scaled = np.clip((points - self.centre) / self.scale, -_FARTHEST, _FARTHEST)
-        return scaled @ self.basis.T
+        return _product(scaled, self.basis.T)
 
     def lift(self, working: np.ndarray) -> np.ndarray:
         """Points (n, d) at working coordinates (n, k)."""
@@ -59,16 +60,22 @@ class Frame:
 
     def stretch(self, vectors: np.ndarray) -> np.ndarray:
         """Working vectors (..., k) as vectors (..., d) in the input's units."""
-        return vectors @ (self.basis * self.scale)
+        return _product(vectors, self.basis * self.scale)
 
     def height(self, points: np.ndarray) -> np.ndarray:
         """Each point's distance from the subspace, in working units."""
         scaled = (points - self.centre) / self.scale
-        return np.linalg.norm(scaled - scaled @ self.basis.T @ self.basis, axis=1)
+        return np.linalg.norm(scaled - _product(_product(scaled, self.basis.T), self.basis), axis=1)
 
     def error(self, points: np.ndarray) -> np.ndarray:
         """Each point's distance from its projection, in the input's units."""
         return distances(points, self.lift(self.lower(points)))
+
+
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """On torch's threads. NumPy's would spin afterwards, on the cores that the flows need."""
+    first, second = (torch.from_numpy(np.require(a, float, ["C", "W"])) for a in (left, right))
+    return (first @ second).numpy()
 
 
 def distances(points: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -70,9 +70,11 @@ def flow_by_stride(field: VectorField, start: Tensor, times: Tensor, stride: flo
     """`flow`, with each point taking only as many steps of at most `stride` as it needs."""
     steps = (times.abs() / stride).ceil().clamp(min=1).int()
     end = torch.empty_like(start)
-    for count in steps.unique().tolist():
-        rows = (steps == count).nonzero()[:, 0]
-        end[rows] = flow(field, start[rows], times[rows], count)
+    ranked, order = steps.sort(stable=True)
+    counts, sizes = ranked.unique_consecutive(return_counts=True)
+    for count, rows in zip(counts.tolist(), order.split(sizes.tolist()), strict=True):
+        given = start.index_select(0, rows), times.index_select(0, rows)
+        end.index_copy_(0, rows, flow(field, *given, count))
     return end
 
 
