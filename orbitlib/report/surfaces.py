@@ -42,11 +42,12 @@ def wireframe(model: Location, times: np.ndarray) -> Wireframe:
 
 def among(wire: Wireframe, points: np.ndarray) -> Wireframe:
     """The part of `wire` that lies among `points`: a fast flow goes far in a short time."""
+    from sklearn.metrics import pairwise_distances_argmin_min
+
     if not len(wire.edges):
         return wire
     vertices, points = wire.vertices - points[0], points - points[0]
-    squares = (vertices**2).sum(1)[:, None] + (points**2).sum(1) - 2 * vertices @ points.T
-    gaps = np.sqrt(squares.min(1).clip(0))
+    gaps = pairwise_distances_argmin_min(vertices, points)[1]
     lengths = np.linalg.norm(np.subtract(*vertices[wire.edges.T]), axis=1)
     near = gaps <= 3 * max(np.median(gaps), np.median(lengths))
     return Wireframe(wire.vertices[near], _edges_within(wire.edges, near))
