@@ -11,6 +11,10 @@ from orbitlib.manifold import OrbitManifold
 _EXACT_ORBITS = ("helix", "sphere", "torus")
 
 
+def _times(ratio: float) -> str:
+    return f"{float(f'{ratio:.3g}'):,g}×"
+
+
 def rows(device: str, quick: bool) -> Iterator[Row]:
     cases = [(name, "mlp") for name in available()] + [(name, "affine") for name in _EXACT_ORBITS]
     for name, fields in cases[:: 3 if quick else 1]:
@@ -22,7 +26,7 @@ def rows(device: str, quick: bool) -> Iterator[Row]:
         yield Row(
             f"Error on the {name}, {fields} fields: {error:.2g} in {seconds:.0f} s",
             f"the autoencoder: {peer:.2g}",
-            f"{peer / error:.3g}× lower" if error < peer else f"{error / peer:.3g}× higher",
+            f"{_times(peer / error)} lower" if error < peer else f"{_times(error / peer)} higher",
             f"PCA {orbit.pca_error_ / orbit.radius_:.2f}; "
             f"flow error {orbit.flow_error_ / orbit.radius_:.0e}",
         )
