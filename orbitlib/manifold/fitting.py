@@ -142,8 +142,11 @@ class Fit:
         return self._record(self._measure(model))
 
     def _measure(self, model: Model) -> Scored:
+        """Score the true flows: a whole stride is longer than the steps that most points train
+        with, and its error would outweigh the gap between two good models."""
         train, validation = self.cloud.train[:2048], self.cloud.validation
-        return Scored(model, *(float(model.errors(rows).mean()) for rows in (train, validation)))
+        fine = model.shortened(0.4)
+        return Scored(model, *(float(fine.errors(rows).mean()) for rows in (train, validation)))
 
     def _record(self, scored: Scored) -> Scored:
         """Keep the model if it is the best so far, and extend the learning curve."""

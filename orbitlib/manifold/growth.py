@@ -24,8 +24,9 @@ _SHARPNESS = 1.5
 
 
 def flow_tolerance(error: float) -> float:
-    """An optimiser exploits a coarse integrator, so keep its error well below the fit's."""
-    return float(np.clip(error / 6, 1e-5, 2e-2))
+    """An optimiser exploits a coarse integrator, and can multiply its error by ten between two
+    calibrations, so start that far below the fit's."""
+    return float(np.clip(error / 40, 1e-5, 2e-2))
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -42,6 +42,10 @@ class Model:
         reach = times.abs().amax(dim=0).clamp(min=1e-3).tolist()
         strides = tuple(time / steps for time, steps in zip(reach, decoder.steps, strict=True))
         return cls(frame, encoder, decoder, strides)
+
+    def shortened(self, share: float) -> Model:
+        """The same model, integrated with this share of its strides."""
+        return replace(self, strides=tuple(share * stride for stride in self.strides))
 
     @cached_property
     def limits(self) -> tuple[Tensor, Tensor]:

@@ -131,7 +131,7 @@ def _with_true_flows(model: Model, cloud: Cloud, settings: Settings) -> tuple[Mo
     for _ in range(8):
         if gap(model) <= tolerance:
             break
-        model = replace(model, strides=tuple(0.7 * stride for stride in model.strides))
+        model = model.shortened(0.7)
     return model, gap(model, settings.integrator)
 
 
