@@ -49,9 +49,12 @@ class Sketch:
     times: Tensor
     error: float = 0.1
 
-    def improve(self, iterations: int, effort: Effort, free: bool = True) -> None:
+    def calibrate(self) -> None:
         # A straight flow needs one step, but is about to bend.
         self.decoder.calibrate(self.times[-256:], flow_tolerance(self.error), fewest=3)
+
+    def improve(self, iterations: int, effort: Effort, free: bool = True) -> None:
+        self.calibrate()
         self.times, self.error, taken = minimise(
             self.decoder, self.points, self.times, effort.grant(iterations), free
         )

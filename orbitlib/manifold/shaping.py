@@ -23,7 +23,7 @@ from orbitlib.manifold.projection import project
 from orbitlib.manifold.settings import Settings
 from orbitlib.manifold.unrolling import Chart, unroll
 
-STARTS = ("unrolled", "principal", "symmetric", "grown")
+STARTS = ("unrolled", "principal", "symmetric", "grown", "redrawn")
 
 _CORE_AXES = 6
 _MOST_COEFFICIENTS = 840
@@ -49,7 +49,9 @@ class Shaper:
 
     @cached_property
     def _chart(self) -> Chart:
-        generator = np.random.default_rng(self.seed)
+        return self._unroll(np.random.default_rng(self.seed))
+
+    def _unroll(self, generator: np.random.Generator) -> Chart:
         return unroll(self._draw(6000, generator), self.dim, generator)
 
     def _draw(self, count: int, generator: np.random.Generator) -> Tensor:
@@ -72,6 +74,7 @@ class Shaper:
             "principal": self._principal,
             "symmetric": partial(self._symmetric, hopeless),
             "grown": partial(self._grown, hopeless),
+            "redrawn": partial(self._redrawn, hopeless),
         }
         fresh, found = self._draw(1000, generator), []
         for sketch in attempts[name](effort, generator):
@@ -89,6 +92,14 @@ class Shaper:
         orders = (np.eye(self.dim), np.eye(self.dim)[::-1])
         for order in orders[: self.dim]:
             chart = self._chart.turned(order).outwards(800)
+            yield follow(chart, self.family, self._widths(24), effort, generator)
+
+    def _redrawn(
+        self, hopeless: float, effort: Effort, generator: np.random.Generator
+    ) -> Iterator[Sketch]:
+        """The same on other samples: chance decides where a chart is cut, and what it drops."""
+        for _ in range(4 if hopeless > 0.02 else 0):
+            chart = self._unroll(generator).outwards(800)
             yield follow(chart, self.family, self._widths(24), effort, generator)
 
     def _principal(self, effort: Effort, generator: np.random.Generator) -> Iterator[Sketch]:
@@ -150,6 +161,8 @@ class Shaper:
     def _complete(self, sketch: Sketch, count: int, generator: np.random.Generator) -> Model:
         """The model, on all working axes and with an encoder, of a sketch on the leading ones."""
         _rebase(sketch)
+        # The fields have bent, and the origin has moved, since their steps were chosen.
+        sketch.calibrate()
         if self.core < self.size:
             sketch = _lifted(sketch, self.cloud.draw(4000, generator))
         sketch.decoder.confine(torch.cat([sketch.points, self.cloud.points]))
