@@ -8,6 +8,10 @@ import pytest
 
 from benchmarks import loopback
 
+# Two processes share the cores. A folder's conftest can import torch before any hook runs.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 
 def pytest_configure(config):
     """Before Ray, Prefect or an S3 client is imported: the user's own servers are out of reach."""
@@ -16,8 +20,6 @@ def pytest_configure(config):
     Path(home.name, "ray").mkdir()
     for name in [name for name in os.environ if name.startswith(("RAY_", "PREFECT_", "AWS_"))]:
         del os.environ[name]
-    if "PYTEST_XDIST_WORKER" in os.environ:  # two processes share the cores
-        os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.update(
         loopback.QUIET,
         PREFECT_HOME=home.name,

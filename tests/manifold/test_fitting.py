@@ -31,6 +31,11 @@ def test_a_swiss_roll_is_unrolled_in_fifty_shifted_columns(device):
     assert orbit.flow_error_ < 1e-3 * orbit.radius_
 
 
+def test_a_range_scan_recovers_from_a_poor_first_chart(shared_data):
+    orbit = OrbitManifold(2, random_state=1).fit(embedded(cloud("bunny", 1), 1))
+    assert relative_error(orbit) < 0.03
+
+
 def test_the_decoder_agrees_with_torchdiffeq_on_new_points(surface):
     times = surface.transform(saddle(300, seed=1))
     adaptive = surface._model.decode(times, "dopri5")
