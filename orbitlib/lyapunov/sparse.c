@@ -1,8 +1,9 @@
 /* A convolution that skips the zeros of its input. Behind a ReLU, more than half are zeros.
  *
- * Channels come in tiles of 64. The weights from one tile to another, for one tap, are a block of
- * 16 KiB, which stays in the first-level cache while a run of pixels passes. Each nonzero input
- * adds one row of the block to 64 sums that are held in registers.
+ * Input channels come in tiles of 64, and output channels in tiles whose `width` is 64 or 128. The
+ * weights from one tile to another, for one tap, are a block of 16 or 32 KiB, which stays in the
+ * first-level cache while a run of pixels passes. Each nonzero input adds one row of the block to
+ * `width` sums that are held in registers.
  *
  * Maps are channels-last, and sparse.py lays out the weights.
  */
@@ -10,6 +11,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #ifndef LANES
 #ifdef __AVX512F__
@@ -19,11 +21,14 @@
 #endif
 #endif
 #define TILE 64
-#define VECTORS (TILE / LANES)
-#define SETS (8 / VECTORS) /* it takes eight independent sums to keep two multipliers busy */
-#define RUN 200            /* output pixels whose inputs and sums stay in the second-level cache */
-#define PAGE 16            /* input pixels whose nonzeros are packed end to end */
-#define LINE 16            /* floats in a cache line */
+#define HELD 8              /* independent vectors of sums, enough to keep two multipliers busy */
+#define WIDE (HELD * LANES) /* the widest tile that they cover; a narrower one has several sets */
+#define RUN 200             /* output pixels whose inputs and sums stay in the second-level cache */
+#define PAGE 16             /* input pixels whose nonzeros are packed end to end */
+#define LINE 16             /* floats in a cache line */
+
+/* Copied into its caller, where `width` is a constant. */
+#define SPECIALISED static inline __attribute__((always_inline))
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
@@ -43,44 +48,54 @@ __attribute__((constructor)) static void fill_positions(void) {
             if (flags >> bit & 1) positions[flags][found++] = bit;
 }
 
+/* Wide tiles halve the visits to each pixel, if the first-level cache has room for their blocks. */
+int widest(void) {
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+    if (sysconf(_SC_LEVEL1_DCACHE_SIZE) > (long)(TILE * WIDE * sizeof(float))) return WIDE;
+#endif
+    return TILE;
+}
+
 static inline long least(long a, long b) { return a < b ? a : b; }
 
 /* Append one tile of pixel p. NaN counts as nonzero. */
-static inline void pack(const float *x, long p, page *to) {
+SPECIALISED void pack(const float *x, long p, page *to, int width) {
     long count = p ? to->start[p] : (to->start[0] = 0);
     for (int c = 0; c < TILE; c += 8) {
         __m256 values = _mm256_loadu_ps(x + c);
         int flags = _mm256_movemask_ps(_mm256_cmp_ps(values, _mm256_setzero_ps(), _CMP_NEQ_UQ));
         __m128i kept = _mm_loadl_epi64((const __m128i *)positions[flags]);
         __m128i rows = _mm_add_epi16(_mm_cvtepu8_epi16(kept), _mm_set1_epi16(c));
-        rows = _mm_mullo_epi16(rows, _mm_set1_epi16(TILE * sizeof(float)));
+        rows = _mm_mullo_epi16(rows, _mm_set1_epi16(width * sizeof(float)));
         values = _mm256_permutevar8x32_ps(values, _mm256_cvtepu8_epi32(kept));
         _mm256_storeu_ps(to->value + count, values);
         _mm_storeu_si128((__m128i *)(to->row + count), rows);
         count += __builtin_popcount(flags);
     }
-    for (; count % SETS; count++) to->value[count] = 0, to->row[count] = 0;
+    for (; count % (WIDE / width); count++) to->value[count] = 0, to->row[count] = 0;
     to->start[p + 1] = count;
 }
 
-static inline void accumulate(const page *from, long p, const float *block, vector *sums) {
-    vector held[SETS][VECTORS] = {0};
-    for (int v = 0; v < VECTORS; v++) held[0][v] = sums[v];
-    for (long i = from->start[p], end = from->start[p + 1]; i < end; i += SETS)
-        for (int set = 0; set < SETS; set++) {
+SPECIALISED void accumulate(const page *from, long p, const float *block, vector *sums, int width) {
+    int vectors = width / LANES, sets = WIDE / width;
+    vector held[HELD] = {0};
+    for (int v = 0; v < vectors; v++) held[v] = sums[v];
+    for (long i = from->start[p], end = from->start[p + 1]; i < end; i += sets)
+        for (int set = 0; set < sets; set++) {
             const vector *row = (const vector *)((const char *)block + from->row[i + set]);
             __asm__("" : "+r"(row)); /* an address in one register decodes faster than in two */
-            for (int v = 0; v < VECTORS; v++) held[set][v] += from->value[i + set] * row[v];
+            for (int v = 0; v < vectors; v++)
+                held[set * vectors + v] += from->value[i + set] * row[v];
         }
-    for (int v = 0; v < VECTORS; v++) {
-        for (int set = 1; set < SETS; set++) held[0][v] += held[set][v];
-        sums[v] = held[0][v];
+    for (int v = 0; v < vectors; v++) {
+        for (int set = 1; set < sets; set++) held[v] += held[set * vectors + v];
+        sums[v] = held[v];
     }
 }
 
-static inline void finish(const float *sums, const float *bias, const uint8_t *mask, long adding,
-                          float *y) {
-    for (int j = 0; j < TILE; j += 8) {
+SPECIALISED void finish(const float *sums, const float *bias, const uint8_t *mask, long adding,
+                        float *y, int width) {
+    for (int j = 0; j < width; j += 8) {
         __m256 total = _mm256_load_ps(sums + j);
         if (bias) total += _mm256_loadu_ps(bias + j);
         if (adding) total += _mm256_loadu_ps(y + j);
@@ -93,7 +108,7 @@ static inline void finish(const float *sums, const float *bias, const uint8_t *m
 typedef struct {
     const float *x;
     const int32_t *sources; /* (taps, y_pixels): the pixel of x that a tap reads, or -1 */
-    const float *weights;   /* (y tiles, x tiles, taps, TILE, TILE) */
+    const float *weights;   /* (y tiles, x tiles, taps, TILE, width) */
     const float *bias;      /* may be null */
     const uint8_t *mask;    /* shaped like y, and may be null */
     float *y;
@@ -101,7 +116,7 @@ typedef struct {
 } problem;
 
 /* Every `step`-th tile from `tile` on, for `count` pixels of y from `first` on. */
-static int run(problem work, long first, long count, long tile, long step) {
+SPECIALISED int run(problem work, long first, long count, long tile, long step, int width) {
     const int32_t *sources = work.sources + first;
     int32_t low = INT32_MAX, high = -1;
     for (long tap = 0; tap < work.taps; tap++)
@@ -111,46 +126,48 @@ static int run(problem work, long first, long count, long tile, long step) {
             high = source > high ? source : high;
         }
     long read = high < 0 ? 0 : high - low + 1, page_count = read / PAGE + 1;
-    long x_tiles = work.x_channels / TILE, y_tiles = work.y_channels / TILE;
+    long x_tiles = work.x_channels / TILE, y_tiles = work.y_channels / width;
     page *pages = malloc(x_tiles * page_count * sizeof(page));
     if (!pages) return 1;
     for (long p = 0; p < read; p++)
         for (long t = 0; t < x_tiles; t++)
             pack(work.x + (low + p) * work.x_channels + t * TILE, p % PAGE,
-                 pages + t * page_count + p / PAGE);
+                 pages + t * page_count + p / PAGE, width);
 
     /* Memory is slow, so each step of the loop asks for a little of what is needed next: the
      * next block, the next run's inputs, and the places of the results. */
-    long blocks = x_tiles * work.taps, block_lines = (TILE * TILE / LINE + count - 1) / count;
+    long blocks = x_tiles * work.taps, block_lines = (TILE * width / LINE + count - 1) / count;
     const float *next = work.x + (high + 1L) * work.x_channels;
     const float *next_end = next + least(read, count) * work.x_channels;
     long next_lines = (TILE / LINE + y_tiles - 1) / y_tiles;
 
-    float sums[RUN][TILE] __attribute__((aligned(64)));
+    float sums[RUN * WIDE] __attribute__((aligned(64)));
     for (; tile < y_tiles; tile += step) {
-        long corner = first * work.y_channels + tile * TILE;
-        memset(sums, 0, count * sizeof *sums);
+        long corner = first * work.y_channels + tile * width;
+        memset(sums, 0, count * width * sizeof *sums);
         for (long b = 0; b < blocks; b++) {
-            const float *block = work.weights + (tile * blocks + b) * TILE * TILE;
+            const float *block = work.weights + (tile * blocks + b) * TILE * width;
             const page *inputs = pages + b / work.taps * page_count;
             const int32_t *reads = sources + b % work.taps * work.y_pixels;
             for (long p = 0, at = corner; p < count; p++, at += work.y_channels) {
                 for (long i = 0; i < block_lines; i++)
-                    __builtin_prefetch(block + TILE * TILE + LINE * (p * block_lines + i), 0, 2);
+                    __builtin_prefetch(block + TILE * width + LINE * (p * block_lines + i), 0, 2);
                 for (long i = 0; i < next_lines && next < next_end; i++, next += LINE)
                     __builtin_prefetch(next, 0, 2);
                 if (b == blocks - 1) {
-                    for (int j = 0; j < TILE; j += LINE) __builtin_prefetch(work.y + at + j, 1, 2);
-                    if (work.mask) __builtin_prefetch(work.mask + at, 0, 2);
+                    for (int j = 0; j < width; j += LINE) __builtin_prefetch(work.y + at + j, 1, 2);
+                    for (int j = 0; work.mask && j < width; j += LINE * sizeof(float))
+                        __builtin_prefetch(work.mask + at + j, 0, 2);
                 }
                 long source = (long)reads[p] - low;
                 if (source >= 0)
-                    accumulate(inputs + source / PAGE, source % PAGE, block, (vector *)sums[p]);
+                    accumulate(inputs + source / PAGE, source % PAGE, block,
+                               (vector *)(sums + p * width), width);
             }
         }
         for (long p = 0, at = corner; p < count; p++, at += work.y_channels)
-            finish(sums[p], work.bias ? work.bias + tile * TILE : NULL,
-                   work.mask ? work.mask + at : NULL, work.adding, work.y + at);
+            finish(sums + p * width, work.bias ? work.bias + tile * width : NULL,
+                   work.mask ? work.mask + at : NULL, work.adding, work.y + at, width);
     }
     free(pages);
     return 0;
@@ -159,17 +176,18 @@ static int run(problem work, long first, long count, long tile, long step) {
 /* y = mask ⊙ (the convolution of x + bias + y if `adding`). Returns nonzero if memory ran out. */
 int convolve(const float *x, const int32_t *sources, const float *weights, const float *bias,
              const uint8_t *mask, float *y, long adding, long x_channels, long y_channels,
-             long y_pixels, long taps, long threads) {
+             long y_pixels, long taps, long width, long threads) {
     problem work = {x, sources, weights, bias, mask, y,
                     adding, x_channels, y_channels, y_pixels, taps};
     long runs = (y_pixels + RUN - 1) / RUN;
     /* Where runs are too few to keep the threads busy, several share a run's tiles. */
-    long shares = runs % threads && runs < 4 * threads ? least(threads, y_channels / TILE) : 1;
+    long shares = runs % threads && runs < 4 * threads ? least(threads, y_channels / width) : 1;
     int failed = 0;
 #pragma omp parallel for num_threads(threads) reduction(| : failed)
     for (long task = 0; task < runs * shares; task++) {
         long first = task / shares * y_pixels / runs, last = (task / shares + 1) * y_pixels / runs;
-        failed |= run(work, first, last - first, task % shares, shares);
+        failed |= width == WIDE ? run(work, first, last - first, task % shares, shares, WIDE)
+                                : run(work, first, last - first, task % shares, shares, TILE);
     }
     return failed;
 }

@@ -6,6 +6,7 @@ Without a C compiler or AVX2 there is no kernel, and torch's dense convolutions 
 from __future__ import annotations
 
 import ctypes
+import math
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def kernel() -> ctypes.CDLL | None:
         return None
     library = compiled(Path(__file__).with_suffix(".c"), "ResNets")
     if library is not None:
-        library.convolve.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_long] * 6
+        library.convolve.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_long] * 7
     return library
 
 
@@ -74,7 +75,10 @@ class SparseConvolution:
         self._transposed = transposed
         taps = (weight.transpose(0, 1) if transposed else weight).flatten(2)
         self._outputs, self._inputs = taps.shape[:2]
-        blocks = taps.unflatten(1, (-1, _TILE)).unflatten(0, (-1, _TILE))
+        library = kernel()
+        assert library is not None
+        self._width = math.gcd(self._outputs, library.widest())
+        blocks = taps.unflatten(1, (-1, _TILE)).unflatten(0, (-1, self._width))
         self._weights = blocks.permute(0, 2, 4, 3, 1).contiguous()
 
     def __call__(
@@ -101,7 +105,7 @@ class SparseConvolution:
         if library.convolve(
             *(None if array is None else array.data_ptr() for array in arrays),
             *(onto is not None, self._inputs, self._outputs, y.numel() // self._outputs),
-            *(len(sources), torch.get_num_threads()),
+            *(len(sources), self._width, torch.get_num_threads()),
         ):
             raise MemoryError
         return y.permute(0, 3, 1, 2)

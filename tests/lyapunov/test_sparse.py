@@ -30,12 +30,13 @@ def compile_with(monkeypatch):
 @pytest.mark.parametrize("lanes", [8, 16])
 def test_any_geometry_matches_torch_in_float64(compile_with, lanes):
     compile_with(f"cc -DLANES={lanes}")
+    sparse.kernel().widest = lambda: 8 * lanes  # whatever this processor's cache
     for seed in range(40):
         draw = random.Random(seed)
         torch.set_num_threads(draw.choice([1, 1, 2, 3]))
         side, stride, dilation = draw.choice([1, 3]), draw.choice([1, 2]), draw.choice([1, 2])
         geometry = (stride, dilation * (side // 2), dilation)
-        weight = noise(64 * draw.randint(1, 3), 64 * draw.randint(1, 3), side, side, seed=seed)
+        weight = noise(64 * draw.randint(1, 4), 64 * draw.randint(1, 4), side, side, seed=seed)
         size = (draw.randint(1, 19), draw.randint(1, 19))
         x = noise(draw.randint(1, 3), weight.shape[1], *size, seed=seed + 1)
         x = x * (x > draw.choice([-9, 0, 1.5]))
