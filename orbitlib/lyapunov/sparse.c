@@ -149,14 +149,16 @@ SPECIALISED int run(problem work, long first, long count, long tile, long step, 
             const float *block = work.weights + (tile * blocks + b) * TILE * width;
             const page *inputs = pages + b / work.taps * page_count;
             const int32_t *reads = sources + b % work.taps * work.y_pixels;
-            for (long p = 0, at = corner; p < count; p++, at += work.y_channels) {
-                for (long i = 0; i < block_lines; i++)
-                    __builtin_prefetch(block + TILE * width + LINE * (p * block_lines + i), 0, 2);
+            const float *ahead = block + TILE * width;
+            for (long p = 0; p < count; p++) {
+                for (long i = 0; i < block_lines; i++, ahead += LINE)
+                    __builtin_prefetch(ahead, 0, 2);
                 for (long i = 0; i < next_lines && next < next_end; i++, next += LINE)
                     __builtin_prefetch(next, 0, 2);
                 if (b == blocks - 1) {
+                    long at = corner + p * work.y_channels;
                     for (int j = 0; j < width; j += LINE) __builtin_prefetch(work.y + at + j, 1, 2);
-                    for (int j = 0; work.mask && j < width; j += LINE * sizeof(float))
+                    for (int j = 0; j < width && work.mask; j += TILE)
                         __builtin_prefetch(work.mask + at + j, 0, 2);
                 }
                 long source = (long)reads[p] - low;
