@@ -73,7 +73,7 @@ def throughput(folder: Path) -> Iterator[str]:
 def memory(folder: Path) -> Iterator[str]:
     weights = folder / "resnet101.safetensors"
     save_file(seeded_resnet101(photographs(4)[0]).state_dict(), weights)
-    for count in (16, 64):
+    for count in (16, 400):
         images = _write_images(folder / f"{count}", range(count), 1500)
         usage = orbit(folder, "lyapunov", images, "--weights", weights)
         yield f"{count} images, seeded ResNet-101: the largest worker has {usage.others:.2f} GB"

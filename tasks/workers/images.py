@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -118,6 +119,13 @@ def _compute(images: list[_Image], work: ImageWork, device: torch.device) -> pa.
     return conform(_identities(images) | columns, SHARD_SCHEMA)
 
 
+@cache
+def _decoders(threads: int) -> ThreadPoolExecutor:
+    """One pool for all of a worker's shards. glibc gives each new thread another heap, and keeps
+    the freed pixels of large photographs in every one."""
+    return ThreadPoolExecutor(threads)
+
+
 def _decoded(
     entries: Sequence[Entry], method: Method, known: np.ndarray, context: Context
 ) -> Iterator[_Image]:
@@ -142,7 +150,7 @@ def _decoded(
 
     # Rows of Parquet are costly to seek to, so an archive is read in longer runs.
     run = _READ_TOGETHER if entries[0].offset is None else 16 * _READ_TOGETHER
-    pool = ThreadPoolExecutor(threads)
+    pool = _decoders(threads)
     pending: deque[Future[list[_Image]]] = deque()
     try:
         for start in range(0, len(entries), run):
@@ -152,4 +160,5 @@ def _decoded(
         while pending:
             yield from pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        for unwanted in pending:
+            unwanted.cancel()
