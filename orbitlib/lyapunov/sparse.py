@@ -77,6 +77,7 @@ class SparseConvolution:
         self._outputs, self._inputs = taps.shape[:2]
         library = kernel()
         assert library is not None
+        self._convolve = library.convolve
         self._width = math.gcd(self._outputs, library.widest())
         blocks = taps.unflatten(1, (-1, _TILE)).unflatten(0, (-1, self._width))
         self._weights = blocks.permute(0, 2, 4, 3, 1).contiguous()
@@ -90,8 +91,7 @@ class SparseConvolution:
         bias: Tensor | None = None,
     ) -> Tensor:
         """mask ⊙ (the convolution of x + bias + onto), written over `onto`."""
-        library, batch = kernel(), len(x)
-        assert library is not None
+        batch = len(x)
         sources, size = _sources(batch, wide, self._geometry, self._transposed)
         x = _pixels(x)
         onto, mask = (None if maps is None else _pixels(maps) for maps in (onto, mask))
@@ -102,7 +102,7 @@ class SparseConvolution:
         ):
             raise RuntimeError("The shapes of a block's branches do not agree.")
         arrays = (x, sources, self._weights, bias, mask, y)
-        if library.convolve(
+        if self._convolve(
             *(None if array is None else array.data_ptr() for array in arrays),
             *(onto is not None, self._inputs, self._outputs, y.numel() // self._outputs),
             *(len(sources), self._width, torch.get_num_threads()),

@@ -29,6 +29,8 @@ _CORE_AXES = 6
 _MOST_COEFFICIENTS = 840
 _EXACT = 1e-4
 """A sketch this close to its points, in working units, needs no rival."""
+_CLOSE = 0.02
+"""An error below this is never hopeless. A rival within half of it spares the costly starts."""
 
 
 class Shaper:
@@ -68,7 +70,7 @@ class Shaper:
         self, name: str, rival: float, effort: Effort, generator: np.random.Generator
     ) -> Model | None:
         """A first model by one of `STARTS`, unless it falls far behind the `rival` error."""
-        hopeless = max(2 * rival, 0.02)
+        hopeless = max(2 * rival, _CLOSE)
         attempts: dict[str, Callable[..., Iterator[Sketch | None]]] = {
             "unrolled": self._unrolled,
             "principal": self._principal,
@@ -98,7 +100,7 @@ class Shaper:
         self, hopeless: float, effort: Effort, generator: np.random.Generator
     ) -> Iterator[Sketch]:
         """The same on other samples: chance decides where a chart is cut, and what it drops."""
-        for _ in range(4 if hopeless > 0.02 else 0):
+        for _ in range(4 if hopeless > _CLOSE else 0):
             chart = self._unroll(generator).outwards(800)
             yield follow(chart, self.family, self._widths(24), effort, generator)
 
@@ -122,7 +124,7 @@ class Shaper:
     def _grown(
         self, hopeless: float, effort: Effort, generator: np.random.Generator
     ) -> Iterator[Sketch | None]:
-        if self.family == "mlp" and hopeless > 0.02:
+        if self.family == "mlp" and hopeless > _CLOSE:
             chart = self._turned(generator).outwards(1000)
             yield grow(chart, self.family, self._widths(24), hopeless, effort, generator)
 
