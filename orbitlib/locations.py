@@ -18,6 +18,7 @@ from pyarrow import fs
 from orbitlib.errors import InputError
 
 _LOCAL = fs.LocalFileSystem()
+_LOOKS = 5
 
 
 @cache
@@ -113,6 +114,25 @@ class Location:
     def read(self) -> bytes:
         with self.open() as file:
             return bytes(file.read())
+
+    def snapshot(self) -> bytes | None:
+        """A small file that another run may replace or delete at any moment; None if it is gone.
+
+        An object store is asked for the size first and for the bytes afterwards. A change in
+        between shows as a cut-off file, or as an error that does not name its cause.
+        """
+        failure = OSError(f"{self} keeps changing while it is read.")
+        for _ in range(_LOOKS):
+            try:
+                content = self.read()
+            except FileNotFoundError:
+                return None
+            except OSError as error:
+                failure = error
+            else:
+                if self.is_local or len(content) == self.info().size:
+                    return content
+        raise failure
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[pa.NativeFile]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
-from orbitlib.store.parts import list_parts, read_part
+from orbitlib.store.parts import list_parts, parse_part
 from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform
 
 JOB_NAME = r"[a-z][a-z0-9_-]*"
@@ -67,10 +67,9 @@ class Store:
         for entry in folder.entries(recursive=True):
             if not (names := _RUN_PART.search(entry.path)):
                 continue
-            try:
-                (row,) = conform(read_part(folder.at(entry.path)), SCHEMAS["runs"]).to_pylist()
-            except FileNotFoundError:  # pruned since the listing
+            if (content := folder.at(entry.path).snapshot()) is None:  # pruned since the listing
                 continue
+            (row,) = conform(parse_part(content), SCHEMAS["runs"]).to_pylist()
             if row["format_version"] > FORMAT_VERSION:
                 raise InputError(
                     f"{self.root}: run {names[2]} has store format {row['format_version']}, and "

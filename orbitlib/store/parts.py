@@ -23,6 +23,10 @@ def read_part(file: Location, columns: Sequence[str] | None = None) -> pa.Table:
         return pq.ParquetFile(source).read(columns and list(columns), use_threads=False)
 
 
+def parse_part(content: bytes) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+
+
 def list_parts(folder: Location) -> list[Location]:
     return [folder.at(entry.path) for entry in folder.entries() if entry.extension == "parquet"]
 

@@ -189,8 +189,8 @@ def unfinished_runs(store: Store) -> list[UnfinishedRun]:
             run_id = entry.base_name.removesuffix(".json")
             if entry.extension != "json" or run_id in finished:
                 continue
-            with contextlib.suppress(FileNotFoundError):
-                note = json.loads(work.at(entry.path).read())
+            if (content := work.at(entry.path).snapshot()) is not None:
+                note = json.loads(content)
                 state = (
                     "running" if run_id in alive else "failed" if note["error"] else "interrupted"
                 )
