@@ -13,6 +13,7 @@ import errno
 import logging
 import math
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,11 @@ _MISHAPS = 6
 _log = logging.getLogger("orbitlib")
 # Ray ends a GPU worker after each task unless told otherwise, and its model would go with it.
 _execute = ray.remote(max_calls=0)(execute)
+
+
+@ray.remote(max_calls=1)
+def _execute_once(*arguments: Any) -> Receipt:
+    return execute(*arguments)
 
 
 @dataclass(frozen=True)
@@ -147,12 +153,21 @@ class _Driver(Generic[Item]):
         window = self._placement.compute.workers or max(2 * self._capacity, 2)
         while len(self._flying) < window and (shard := self._next()):
             context = replace(self._context, delay=2.0**shard.mishaps - 1)
-            reference = _execute.options(
-                **self._placement.resources,
-                max_retries=0 if shard.suspect else 2,
-                name=self._stage.work.__name__,
-            ).remote(self._stage.work, shard.items, context, *self._shared)
-            self._flying[reference] = shard
+            task = self._task(shard)
+            self._flying[task.remote(self._stage.work, shard.items, context, *self._shared)] = shard
+
+    def _task(self, shard: _Shard[Item]) -> Any:
+        options: dict[str, Any] = {
+            **self._placement.resources,
+            "max_retries": 0 if shard.suspect else 2,
+            "name": self._stage.work.__name__,
+        }
+        if shard.strikes < _STRIKES - 1:
+            return _execute.options(**options)
+        # A used worker may die through no fault of the item, as when Ray offers it another GPU.
+        # So the last trial gets a new process, which is what an environment of its own forces.
+        own = {"env_vars": {"ORBIT_TRIAL": uuid.uuid4().hex}}
+        return _execute_once.options(**options, runtime_env=own)
 
     def _next(self) -> _Shard[Item] | None:
         if self._again:

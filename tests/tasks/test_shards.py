@@ -6,7 +6,7 @@ import torch
 
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.locations import Location
-from tasks.placement import Compute, place
+from tasks.placement import Compute, Placement, place
 from tasks.shards import Stage, run_shards
 from tests.servers import wait_for
 from tests.tasks import works
@@ -64,10 +64,13 @@ def test_gpu_nodes_that_join_get_one_worker_to_each_gpu(cluster, tmp_path):
     joining.start()
     try:
         stage = Stage("Meeting", "items", works.meet, (tmp_path, 3))
-        workers = {result for _, result in run_shards(stage, range(12), placement).results}
+        uses = [result for _, result in run_shards(stage, range(12), placement).results]
         joining.join()
         gpus = [(nodes[0].node_id, "0"), (nodes[0].node_id, "1"), (nodes[1].node_id, "0")]
-        assert sorted((node, gpu) for node, _, gpu in workers) == sorted(gpus)
+        assert sorted((use.node, use.gpu) for use in uses if use.waited) == sorted(gpus)
+        # Ray may offer a worker another GPU later on. It is then replaced, and never moves.
+        workers = {use.pid for use in uses}
+        assert len({(use.pid, use.gpu) for use in uses}) == len(workers) < len(uses)
         assert place(Compute()).device == "cuda"
         if not torch.cuda.is_available():
             with pytest.raises(InputError, match="declares a GPU to Ray, but torch finds none"):
@@ -77,3 +80,17 @@ def test_gpu_nodes_that_join_get_one_worker_to_each_gpu(cluster, tmp_path):
         for node in nodes:
             cluster.kill(node)
         wait_for(lambda: not placement.capacity())
+
+
+def test_workers_that_are_offered_the_wrong_gpu_blame_no_item(cluster, tmp_path):
+    node = cluster.add(num_gpus=8, num_cpus=8)
+    try:
+        placement = place(Compute(device="cuda"))
+        stage = Stage("Binding", "items", works.bind_to_another_gpu, (tmp_path, 8))
+        bound = run_shards(stage, range(8), placement).workers
+        outcome = squares(tmp_path, [3], device="cuda")
+        assert (outcome.results, outcome.killers) == ([(3, 9)], [])
+        assert (len(bound), bound & outcome.workers) == (8, set())
+    finally:
+        cluster.kill(node)
+        wait_for(lambda: not Placement(Compute(), "cuda", 1).capacity())

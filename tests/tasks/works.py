@@ -4,9 +4,14 @@ import errno
 import os
 import time
 import uuid
+from collections import namedtuple
 from pathlib import Path
 
 import ray
+
+from tasks.workers import runtime
+
+Use = namedtuple("Use", "node pid gpu waited")
 
 
 def attempts(folder, item):
@@ -30,11 +35,19 @@ def square(items, context, folder):
 
 def meet(items, context, folder, workers):
     """Wait until that many workers are at work together, and say what this one was given."""
+    waited = attempts(folder, "worker") < workers
     Path(folder, f"worker.{os.getpid()}").touch()
     while attempts(folder, "worker") < workers:
         time.sleep(0.02)
     node = ray.get_runtime_context().get_node_id()
-    return [(node, os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"))] * len(items)
+    return [Use(node, os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"), waited)] * len(items)
+
+
+def bind_to_another_gpu(items, context, folder, workers):
+    """Leave that many workers for which any GPU that Ray offers is the wrong one."""
+    uses = meet(items, context, folder, workers)
+    runtime._first_gpus[:] = ["another"]
+    return uses
 
 
 def use_torch(items, context):
