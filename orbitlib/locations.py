@@ -29,6 +29,16 @@ def _connect(bucket: str) -> fs.FileSystem:
         raise InputError(f"{bucket.partition('?')[0]}: {error}") from None
 
 
+def _make_folder(folder: Path) -> None:
+    """`exist_ok` alone takes a folder that another run removes meanwhile for a file in the way."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except FileExistsError as error:
+        found = Path(error.filename)
+        if found.is_file() or found.is_symlink():
+            raise
+
+
 @dataclass(frozen=True, order=True)
 class Location:
     """A path and the storage that it is on.
@@ -105,7 +115,12 @@ class Location:
     def entries(self, recursive: bool = False) -> list[fs.FileInfo]:
         """What the folder holds, in order of path; nothing if it does not exist."""
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        return sorted(self.filesystem.get_file_info(selector), key=lambda entry: entry.path)
+        try:
+            return sorted(self.filesystem.get_file_info(selector), key=lambda entry: entry.path)
+        except FileNotFoundError:  # pyarrow raises this for a missing folder that then appears
+            if recursive:
+                raise
+            return []
 
     def open(self) -> pa.NativeFile:
         """The file, seekable and in binary."""
@@ -145,7 +160,7 @@ class Location:
             with self.filesystem.open_output_stream(self.path, compression=None) as stream:
                 stream.write(buffer.getvalue())
             return
-        Path(self.parent.path).mkdir(parents=True, exist_ok=True)
+        _make_folder(Path(self.parent.path))
         draft = Path(self.parent.path, f".{uuid.uuid4().hex}.draft")
         try:
             with pa.OSFile(str(draft), "wb") as stream:

@@ -1,10 +1,13 @@
-"""S3 is asked for a file's size and then for its bytes, and another run can act in between."""
+"""Reading and listing take several steps, and another run can act between any two."""
+
+import contextlib
+import threading
 
 import pytest
 
 from orbitlib.locations import Location
 from orbitlib.store.layout import Store
-from orbitlib.store.locks import read_claims
+from orbitlib.store.locks import JobLock, read_claims
 from orbitlib.store.publishing import open_run, unfinished_runs
 from tests.store import writers
 
@@ -57,3 +60,31 @@ def test_a_note_that_grows_is_read_whole_and_one_that_goes_is_skipped(store, mea
 def test_a_file_that_stays_unreadable_is_an_error_and_not_an_absence(tmp_path):
     with pytest.raises(OSError, match="directory"):
         Location.of(tmp_path).snapshot()
+
+
+@pytest.fixture
+def flickering(tmp_path):
+    """A folder that is made and removed without pause, as runs do with their lock's."""
+    folder, done = tmp_path / "lock", threading.Event()
+
+    def flicker():
+        while not done.is_set():
+            with contextlib.suppress(OSError):
+                folder.mkdir(exist_ok=True)
+                folder.rmdir()
+
+    thread = threading.Thread(target=flicker)
+    thread.start()
+    yield Location.of(folder)
+    done.set()
+    thread.join()
+
+
+def test_a_folder_that_comes_and_goes_is_empty(flickering):
+    assert not any(flickering.entries() for _ in range(5000))
+
+
+def test_a_lock_whose_folder_comes_and_goes_is_taken(flickering):
+    for number in range(200):
+        with JobLock(flickering, f"r{number}"):
+            assert [claim.run_id for claim in read_claims(flickering)] == [f"r{number}"]
