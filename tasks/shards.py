@@ -162,7 +162,7 @@ class _Driver(Generic[Item]):
             "max_retries": 0 if shard.suspect else 2,
             "name": self._stage.work.__name__,
         }
-        if shard.strikes < _STRIKES - 1:
+        if not shard.suspect or shard.strikes < _STRIKES - 1:
             return _execute.options(**options)
         # A used worker may die through no fault of the item, as when Ray offers it another GPU.
         # So the last trial gets a new process, which is what an environment of its own forces.
