@@ -1,32 +1,15 @@
 """Neural networks and data as dynamical systems.
 
-The names below load on first use, so that reading a store does not wait for torch.
+The names in `__init__.pyi` load on first use, so that reading a store does not wait for torch.
 """
 
-from importlib import import_module
-from typing import Any
+import sys
 
-__version__ = "0.1.0"
+import lazy_loader
 
-_HOMES = {
-    "InputError": "orbitlib.errors",
-    "OrbitError": "orbitlib.errors",
-    "LyapunovResult": "orbitlib.lyapunov.exponents",
-    "lyapunov_exponents": "orbitlib.lyapunov.exponents",
-    "load_model": "orbitlib.lyapunov.models",
-    "prepare_images": "orbitlib.lyapunov.preprocessing",
-    "read_image": "orbitlib.readers.images",
-    "read_cloud": "orbitlib.readers.clouds",
-    "OrbitManifold": "orbitlib.manifold",
-}
-__all__ = list(_HOMES)
+from orbitlib.moved import MovedModules
 
+__version__ = "0.2.0"
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'orbitlib' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return sorted([*_HOMES, "__version__"])
+sys.meta_path.append(MovedModules())

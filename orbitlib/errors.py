@@ -7,3 +7,11 @@ class OrbitError(Exception):
 
 class InputError(OrbitError, ValueError):
     """A setting or an input cannot be used. The command exits with status 2."""
+
+
+class UnusableImage(InputError):
+    """The message is the reason, as `rejects` records it."""
+
+
+class DamagedFile(OrbitError):
+    """A file of a store is missing, or is not as it was written."""

@@ -3,30 +3,63 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import posixpath
+import re
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
 from orbitlib.errors import InputError
+from orbitlib.scratch import scratch_folder
 
+MOST_CONNECTIONS = 512
 _LOCAL = fs.LocalFileSystem()
 _LOOKS = 5
+_S3_TRIES = 7
 
 
 @cache
 def _connect(bucket: str) -> fs.FileSystem:
+    # pyarrow allows a new client as many connections as its I/O pool has threads, or else 25.
+    threads = pa.io_thread_count()
+    pa.set_io_thread_count(max(threads, MOST_CONNECTIONS))
     try:
-        return fs.FileSystem.from_uri(bucket)[0]
+        storage = fs.FileSystem.from_uri(bucket)[0]
+        if storage.type_name != "s3":
+            return storage
+        # A URI cannot ask for more than three tries. The pauses between them double, up to 20 s.
+        (options,) = storage.__reduce__()[1]
+        return fs.S3FileSystem(**options, retry_strategy=fs.AwsStandardS3RetryStrategy(_S3_TRIES))
     except pa.ArrowInvalid as error:
         raise InputError(f"{bucket.partition('?')[0]}: {error}") from None
+    finally:
+        pa.set_io_thread_count(threads)
+
+
+def is_storage_error(error: BaseException) -> bool:
+    """Whether the storage is at fault. pyarrow raises OSError for a file's content too."""
+    is_remote = re.search(r"AWS Error|google::cloud|Azure Error", str(error))
+    return bool(is_remote or getattr(error, "errno", None))
+
+
+@contextlib.contextmanager
+def denials() -> Iterator[None]:
+    """Raise a bucket's 403 as the `PermissionError` that a disk would raise."""
+    try:
+        yield
+    except OSError as error:
+        if re.search(r"AWS Error (ACCESS_DENIED|\w+ \(HTTP status 403\))", str(error)):
+            raise PermissionError(errno.EACCES, str(error)) from None
+        raise
 
 
 def _make_folder(folder: Path) -> None:
@@ -37,6 +70,16 @@ def _make_folder(folder: Path) -> None:
         found = Path(error.filename)
         if found.is_file() or found.is_symlink():
             raise
+
+
+def _flush(folder: Location) -> None:
+    """After a power cut, a commit must not be found without the renames that came before it."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @dataclass(frozen=True, order=True)
@@ -58,15 +101,17 @@ class Location:
         text = os.fspath(where)
         if "://" not in text:
             return cls(os.path.normpath(Path(text).expanduser().absolute()))
-        parts = urlsplit(text)
-        if parts.scheme == "file":
-            return cls.of(unquote(parts.path))
-        if "@" in parts.netloc:
+        scheme, _, rest = text.partition("://")
+        if scheme.lower() == "file":
+            return cls.of(unquote(rest.removeprefix("localhost")))
+        if "@" in rest.partition("/")[0]:
             raise InputError(
-                f"{parts.scheme}://…: credentials in a URI would be recorded with the run. "
+                f"{scheme}://…: credentials in a URI would be recorded with the run. "
                 "Put them in the environment or in the storage's own configuration file."
             )
-        return cls((parts.netloc + parts.path).rstrip("/"), parts.scheme, parts.query)
+        # A key may hold "#" and "?". Only `?name=value` at its end is the storage's options.
+        path, options = (*re.split(r"\?(?=\w+=[^?]*$)", rest, maxsplit=1), "")[:2]
+        return cls(path.rstrip("/"), scheme.lower(), options)
 
     def __str__(self) -> str:
         if self.is_local:
@@ -124,11 +169,17 @@ class Location:
 
     def open(self) -> pa.NativeFile:
         """The file, seekable and in binary."""
-        return self.filesystem.open_input_file(self.path)
+        with denials():
+            return self.filesystem.open_input_file(self.path)
 
     def read(self) -> bytes:
-        with self.open() as file:
+        with denials(), self.open() as file:
             return bytes(file.read())
+
+    def probe(self) -> None:
+        """Raise what reading the file would."""
+        with denials(), self.open() as file:
+            file.read(1)
 
     def snapshot(self) -> bytes | None:
         """A small file that another run may replace or delete at any moment; None if it is gone.
@@ -160,12 +211,32 @@ class Location:
             with self.filesystem.open_output_stream(self.path, compression=None) as stream:
                 stream.write(buffer.getvalue())
             return
+        with self.drafting() as draft, pa.OSFile(str(draft), "wb") as stream:
+            yield stream
+            os.fsync(stream.fileno())
+
+    @contextlib.contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """For a library that reads only local files: this one, or a copy of it."""
+        if self.is_local:
+            yield Path(self.path)
+            return
+        with scratch_folder() as folder:
+            fs.copy_files(self.path, f"{folder}/copy", source_filesystem=self.filesystem)
+            yield Path(folder, "copy")
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[Path]:
+        """`writing` for a file that is large, or written out of order: a local path to fill."""
+        if not self.is_local:
+            with scratch_folder() as folder:
+                yield Path(folder, "draft")
+                fs.copy_files(f"{folder}/draft", self.path, destination_filesystem=self.filesystem)
+            return
         _make_folder(Path(self.parent.path))
         draft = Path(self.parent.path, f".{uuid.uuid4().hex}.draft")
         try:
-            with pa.OSFile(str(draft), "wb") as stream:
-                yield stream
-                os.fsync(stream.fileno())
+            yield draft
             draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)
@@ -173,6 +244,28 @@ class Location:
     def write(self, content: bytes) -> None:
         with self.writing() as stream:
             stream.write(content)
+
+    def move_to(self, target: Location) -> None:
+        """One rename where the storage has it; object by object where it does not."""
+        if self.is_local:
+            _make_folder(Path(target.parent.path))
+            Path(self.path).rename(target.path)
+            _flush(target.parent)
+        elif self.is_folder():
+            moves = {self.at(entry.path): target / entry.base_name for entry in self.entries()}
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(Location.move_to, moves, moves.values()))
+        else:
+            self.filesystem.move(self.path, target.path)
+
+    def link_to(self, target: Location) -> None:
+        """Give the file a second name without moving its bytes: a hard link, or a copy that the
+        server makes. Deleting either name leaves the other."""
+        if self.is_local:
+            _make_folder(Path(target.parent.path))
+            with contextlib.suppress(OSError):  # not every file system has links
+                return os.link(self.path, target.path)
+        return self.filesystem.copy_file(self.path, target.path)
 
     def remove(self) -> None:
         """Delete the file, or the folder and all that it holds, if it exists."""

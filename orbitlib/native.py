@@ -28,6 +28,9 @@ def compiled(source: Path, user: str) -> ctypes.CDLL | None:
             built = str(Path(folder, source.with_suffix(".so").name))
             subprocess.run([*command, "-o", built], check=True, capture_output=True, timeout=120)
             return ctypes.CDLL(built)
-    except (OSError, subprocess.SubprocessError):
-        _log.info("No C compiler with OpenMP was found, so %s run more slowly.", user)
-        return None
+    except FileNotFoundError:
+        _log.info("There is no C compiler (%s), so %s run more slowly.", command[0], user)
+    except (OSError, subprocess.SubprocessError) as error:
+        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip() or error
+        _log.warning("%s did not compile, so %s run more slowly: %s", source.name, user, said)
+    return None

@@ -1,0 +1,21 @@
+from .errors import InputError, OrbitError
+from .lyapunov.exponents import LyapunovResult, lyapunov_exponents
+from .lyapunov.models import load_model
+from .lyapunov.models.preprocessing import prepare_images
+from .manifold import OrbitAtlas, OrbitManifold
+from .readers.clouds import read_cloud
+from .readers.images import read_image
+
+__all__ = [
+    "InputError",
+    "LyapunovResult",
+    "OrbitAtlas",
+    "OrbitError",
+    "OrbitManifold",
+    "load_model",
+    "lyapunov_exponents",
+    "prepare_images",
+    "read_cloud",
+    "read_image",
+]
+__version__: str

@@ -1,0 +1,58 @@
+"""Files by glob pattern, on any storage."""
+
+from __future__ import annotations
+
+import re
+from fnmatch import fnmatchcase
+
+from pyarrow import fs
+
+from orbitlib.locations import Location
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def is_pattern(path: Location) -> bool:
+    return bool(_WILDCARD.search(path.path)) and not path.exists()
+
+
+def fixed_folder(pattern: Location) -> Location:
+    """The last folder that the pattern names outright."""
+    while is_pattern(pattern):
+        pattern = pattern.parent
+    return pattern
+
+
+def matching(pattern: Location) -> list[fs.FileInfo]:
+    """The files and folders, in order of path. `**` stands for any number of folders."""
+    root = fixed_folder(pattern)
+    parts = pattern.path.removeprefix(root.path).lstrip("/").split("/")
+    return sorted(_matches(root, parts), key=lambda info: info.path)
+
+
+def visible_below(folder: Location) -> list[fs.FileInfo]:
+    """Everything but the hidden files, and the `_temporary` ones that Spark and others leave."""
+    return [
+        info
+        for info in folder.entries(recursive=True)
+        if not re.search(r"/[._]", "/" + info.path.removeprefix(folder.path))
+    ]
+
+
+def _matches(folder: Location, parts: list[str]) -> list[fs.FileInfo]:
+    part, *rest = parts
+    literal = (folder / part).info()
+    if literal.type != fs.FileType.NotFound:
+        hits = [literal]
+    elif part == "**":
+        hits = [folder.info(), *visible_below(folder)]
+    else:
+        hits = [
+            info
+            for info in folder.entries()
+            if fnmatchcase(info.base_name, part) and (info.base_name[0] != "." or part[0] == ".")
+        ]
+    if not rest:
+        return hits
+    folders = [folder.at(hit.path) for hit in hits if hit.type == fs.FileType.Directory]
+    return [info for inner in folders for info in _matches(inner, rest)]
