@@ -22,6 +22,16 @@ def small_resnet(seed=0, classes=10):
     return randomised(ResNet(BasicBlock, [1, 1, 1, 1], num_classes=classes), seed)
 
 
+def narrow_resnet(block="basic", layers=(1, 1, 1, 1), seed=0, **options):
+    """As narrow as the Triton kernels allow, since their interpreter is slow."""
+    from timm.models import resnet
+
+    torch.manual_seed(seed)
+    kind = {"basic": resnet.BasicBlock, "bottleneck": resnet.Bottleneck}[block]
+    options = {"channels": (64, 32, 32, 96), "num_classes": 10} | options
+    return randomised(resnet.ResNet(kind, layers, **options), seed)
+
+
 def noise(*shape, seed=0, dtype=torch.float32):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from orbitlib.errors import InputError
-from orbitlib.lyapunov.operators import Network, norms
+from orbitlib.lyapunov.jacobians.operators import Network, norms
+from orbitlib.prefetch import prefetched
+
+_DRAWING_THREADS = 8
 
 
 class Directions:
@@ -30,10 +36,32 @@ class Directions:
         ]
 
     def __getitem__(self, index: int) -> Tensor:
-        drawn = np.empty(self._like.shape, dtype=np.float32)
-        for key, direction in zip(self._keys, drawn, strict=True):
+        return self._unit(self._draw(index))
+
+    def several(self, indices: Iterable[int]) -> Iterator[Tensor]:
+        """Those directions in turn. For a GPU, the next is drawn while the last is in use."""
+        drawn = map(self._draw, indices)
+        return map(self._unit, prefetched(drawn, 1) if self._like.is_cuda else drawn)
+
+    def select(self, rows: Tensor, like: Tensor) -> Directions:
+        """The streams of those inputs alone, which are now `like`."""
+        chosen = copy.copy(self)
+        chosen._like, chosen._keys = like, [self._keys[row] for row in rows.tolist()]
+        return chosen
+
+    def _draw(self, index: int) -> Tensor:
+        drawn = torch.empty(self._like.shape, dtype=torch.float32, pin_memory=self._like.is_cuda)
+
+        def fill(key: int, direction: np.ndarray) -> None:
             np.random.default_rng([key, index]).standard_normal(dtype=np.float32, out=direction)
-        flat = torch.from_numpy(drawn).to(self._like).reshape(len(drawn), -1)
+
+        # One thread draws about 700 directions a second, which a GPU can outrun.
+        with ThreadPoolExecutor(_DRAWING_THREADS) as pool:
+            list((pool.map if self._like.is_cuda else map)(fill, self._keys, drawn.numpy()))
+        return drawn
+
+    def _unit(self, drawn: Tensor) -> Tensor:
+        flat = drawn.to(self._like, non_blocking=True).reshape(len(drawn), -1)
         return (flat / flat.norm(dim=1, keepdim=True)).view(self._like.shape)
 
 
@@ -54,7 +82,7 @@ def finite_growth(
     exact = network.to(network.device, torch.float64)
     start = exact.trajectory(inputs.double()).output.reshape(len(inputs), -1)
     gaps = []
-    for trial in range(trials):
-        end = exact.trajectory(inputs.double() + epsilon * directions[trial].double()).output
+    for direction in directions.several(range(trials)):
+        end = exact.trajectory(inputs.double() + epsilon * direction.double()).output
         gaps.append(norms(end.reshape(len(inputs), -1) - start))
     return torch.stack(gaps, 1) / epsilon

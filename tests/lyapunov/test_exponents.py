@@ -196,7 +196,7 @@ def test_a_gpu_short_of_memory_gives_the_cpus_numbers():
         ({"depth": 1, "top_k": 4}, "only 3 singular values"),
         ({"depth": 1, "trials": 0}, "trials=0"),
         ({"depth": 1, "epsilon": 1e-30}, "lost in rounding"),
-        ({"depth": 1, "at": "top"}, "hidden or logits"),
+        ({"depth": 1, "at": "top"}, "no layer"),
     ],
 )
 def test_wrong_arguments_are_named(options, words):

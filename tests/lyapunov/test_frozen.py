@@ -10,9 +10,9 @@ from torch import nn
 
 import orbitlib
 from orbitlib.lyapunov.exponents import exact_float32
-from orbitlib.lyapunov.frozen import FrozenResNet
-from orbitlib.lyapunov.general import GeneralNetwork
-from orbitlib.lyapunov.networks import as_network
+from orbitlib.lyapunov.jacobians.frozen import FrozenResNet
+from orbitlib.lyapunov.jacobians.general import GeneralNetwork
+from orbitlib.lyapunov.models.networks import as_network
 from tests.networks import noise, randomised, relative_gap, small_resnet
 
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from orbitlib.lyapunov.lanczos import top_singular_values
+from orbitlib.lyapunov.jacobians.lanczos import top_singular_values
 from tests.networks import noise
 
 

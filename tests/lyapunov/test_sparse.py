@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import orbitlib
-from orbitlib.lyapunov import sparse
+from orbitlib.lyapunov.jacobians import sparse
 from tests.networks import noise, relative_gap, small_resnet
 
 pytestmark = pytest.mark.skipif(

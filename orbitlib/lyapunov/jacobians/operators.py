@@ -31,6 +31,9 @@ class Jacobian(Operator, Protocol):
     def unflatten(self, v: Tensor) -> Tensor:
         """The inverse of `flatten`."""
 
+    def pull_logits(self, u: Tensor) -> Tensor:
+        """The gradient of ⟨u, logits⟩, wherever the Jacobian itself ends."""
+
     def block_norms(self, v: Tensor) -> Tensor:
         """The norm of the tangent v after each block: (batch, blocks)."""
 
@@ -48,8 +51,23 @@ class Trajectory:
     logits: Tensor | None
 
 
-class Network(Protocol):
-    """A model, ready to be differentiated."""
+class Lineariser(Protocol):
+    """What a back end makes of a network."""
+
+    @property
+    def bytes_per_value(self) -> int:
+        """About how much memory a Jacobian needs in float32, for each value of its input."""
+
+    def linearise(self, inputs: Tensor) -> tuple[Trajectory, Jacobian]:
+        """The Jacobian at the inputs. The trajectory's `blocks` may be left empty."""
+
+
+class Unsupported(Exception):
+    """A back end cannot serve a network. The message is the reason."""
+
+
+class Network(Lineariser, Protocol):
+    """A model, ready to be differentiated. It is its own lineariser on the torch back end."""
 
     @property
     def depth(self) -> int: ...
@@ -65,9 +83,6 @@ class Network(Protocol):
 
     def trajectory(self, inputs: Tensor) -> Trajectory:
         """The state after each block."""
-
-    def linearise(self, inputs: Tensor) -> tuple[Trajectory, Jacobian]:
-        """The Jacobian at the inputs. The trajectory's `blocks` may be left empty."""
 
 
 def norms(states: Tensor) -> Tensor:

@@ -6,13 +6,14 @@ Classes are told by where their methods were defined, so neither library is impo
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from orbitlib.lyapunov.convolutions import Convolution, channels_last
-from orbitlib.lyapunov.frozen import Block, FrozenResNet
+from orbitlib.lyapunov.jacobians.convolutions import Convolution, channels_last
+from orbitlib.lyapunov.jacobians.frozen import Block, FrozenResNet
 
 _HOMES = ("torchvision.models.resnet", "timm.models.resnet")
 _NORMS = ("torch.nn.modules.batchnorm", "torchvision.ops.misc")
@@ -102,7 +103,7 @@ def _block(block: Any, dtype: torch.dtype) -> Block:
     return Block(path, _fold(block.downsample[0], block.downsample[1], dtype))
 
 
-def _head(model: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+def _head(model: Any, dtype: torch.dtype) -> nn.Module | None:
     if hasattr(model, "avgpool"):
         pool = model.avgpool
     else:
@@ -113,9 +114,9 @@ def _head(model: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
     layers: list[Any] = [part for part in parts if not _is_absent(part)]
     if not layers:
         return None
-    _require(len(layers) == 1 and type(layers[0]) is nn.Linear)
-    weight, bias = layers[0].weight.detach().to(dtype), layers[0].bias
-    return weight, weight.new_zeros(len(weight)) if bias is None else bias.detach().to(dtype)
+    _require(all(type(layer).__module__.startswith("torch.nn.") for layer in layers))
+    head = copy.deepcopy(layers[0] if len(layers) == 1 else nn.Sequential(*layers))
+    return head.to(dtype).eval().requires_grad_(False)
 
 
 @torch.no_grad()
@@ -131,11 +132,14 @@ def freeze(model: Any, to_logits: bool, depth: int, dtype: torch.dtype) -> Froze
             )
         _require_relus(model)
         pool = model.maxpool
-        _require(type(pool) is nn.MaxPool2d and not pool.ceil_mode)
-        geometry = (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
-        _require(tuple(map(_side, geometry)) == (3, 2, 1, 1))
+        if is_pooled := type(pool) is not nn.Identity:
+            _require(type(pool) is nn.MaxPool2d and not pool.ceil_mode)
+            geometry = (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
+            _require(tuple(map(_side, geometry)) == (3, 2, 1, 1))
         stem, head = _fold(model.conv1, model.bn1, dtype), _head(model, dtype)
-        _require(head or not to_logits)
-        return FrozenResNet(stem, [_block(b, dtype) for b in blocks], head, to_logits, depth)
+        _require(type(head) is nn.Linear or not to_logits)
+        return FrozenResNet(
+            stem, [_block(b, dtype) for b in blocks], head, to_logits, depth, is_pooled
+        )
     except _UnknownPart:
         return None

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from orbitlib.lyapunov import sparse
+from orbitlib.lyapunov.jacobians import sparse
 
 
 class LinearMap(Protocol):
@@ -89,7 +89,7 @@ class Convolution:
 
     @cached_property
     def _dense(self) -> LinearMap:
-        return _Prepacked(self) if _has_onednn(self.weight) else self._plain
+        return _Prepacked(self) if has_onednn(self.weight) else self._plain
 
     def _plain(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         return _plus(functional.conv2d(x, self.weight, None, *self._geometry), onto)
@@ -143,7 +143,7 @@ class Convolution:
         return functional.pad(whole, margins)
 
 
-def _has_onednn(weight: Tensor) -> bool:
+def has_onednn(weight: Tensor) -> bool:
     return bool(
         weight.device.type == "cpu"
         and weight.dtype == torch.float32

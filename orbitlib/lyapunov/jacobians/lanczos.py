@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from orbitlib.lyapunov.operators import Operator
+from orbitlib.lyapunov.jacobians.operators import Operator
 
 _BAND = 2
 _NOISE = 32  # in units of eps·σ₁: anything shorter is rounding, and counts as zero
@@ -151,8 +151,8 @@ def _solve(
         waiting &= ~done
         if not waiting.any():
             break
-        # Dropping rows copies their masks and bases, which pays once a quarter of them are idle.
-        if waiting.double().mean() <= 0.75:
+        # Dropping rows copies the others' bases, which pays once a tenth of the rows are idle.
+        if waiting.double().mean() <= 0.9:
             keep = waiting.nonzero()[:, 0].to(starts.device)
             operator, scale = operator.select(keep), scale[keep]
             left.keep(keep)

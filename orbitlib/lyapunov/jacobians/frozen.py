@@ -6,15 +6,17 @@ max-pool choices; J·v is then the same convolutions without bias, times those m
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from orbitlib.lyapunov.convolutions import Convolution, channels_last
-from orbitlib.lyapunov.operators import Trajectory, norms
+from orbitlib.lyapunov.jacobians.convolutions import Convolution, channels_last
+from orbitlib.lyapunov.jacobians.operators import Trajectory, norms
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,34 @@ def _maps(flat: Tensor, shape: torch.Size) -> Tensor:
     return flat.reshape(len(flat), height, width, channels).permute(0, 3, 1, 2)
 
 
-@dataclass(frozen=True)
+def push_through(head: Any, tangents: Tensor) -> Tensor:
+    """Tangents of the features as tangents of the logits, for a head of one linear layer."""
+    return functional.linear(tangents, head.weight)
+
+
+def pull_through(head: Any, features: Tensor, u: Tensor, pixels: int) -> Tensor:
+    """Cotangents of the logits as those of a channels-last map with that many pixels."""
+    if isinstance(head, nn.Linear):
+        pulled = u.to(head.weight.dtype) @ head.weight
+    else:
+        pulled = torch.autograd.functional.vjp(lambda x: head(x.clone()), features, u)[1]
+    return (pulled / pixels).repeat(1, pixels).to(u.dtype)
+
+
+@dataclass(frozen=True, eq=False)
 class FrozenResNet:
-    """A stem, a 3×3 max pool at stride 2, residual blocks, an average pool and a linear head."""
+    """A stem, a 3×3 max pool at stride 2 if `is_pooled`, blocks, an average pool and a head.
+
+    The head is one linear layer if the Jacobian leads `to_logits`.
+    """
 
     stem: Convolution
     blocks: list[Block]
-    head: tuple[Tensor, Tensor] | None
+    head: nn.Module | None
     to_logits: bool
     depth: int
+    is_pooled: bool = True
+    deviations: tuple[float, ...] | None = None
     _copies: dict[tuple[torch.device, torch.dtype], FrozenResNet] = field(
         default_factory=dict, init=False, repr=False
     )
@@ -64,6 +85,11 @@ class FrozenResNet:
     def dtype(self) -> torch.dtype:
         return self.stem.weight.dtype
 
+    @property
+    def bytes_per_value(self) -> int:
+        """Masks, twice for when converged images are dropped, and the widest tangents."""
+        return (7 * len(self.blocks) + 100) * (1 if self.is_pooled else 16)
+
     def to(self, device: torch.device, dtype: torch.dtype) -> FrozenResNet:
         if (device, dtype) == (self.device, self.dtype):
             return self
@@ -72,7 +98,7 @@ class FrozenResNet:
                 self,
                 stem=self.stem.to(device, dtype),
                 blocks=[block.to(device, dtype) for block in self.blocks],
-                head=self.head and (self.head[0].to(device, dtype), self.head[1].to(device, dtype)),
+                head=self.head and copy.deepcopy(self.head).to(device, dtype),
             )
         return self._copies[device, dtype]
 
@@ -85,7 +111,8 @@ class FrozenResNet:
     def _run(self, inputs: Tensor, keep_blocks: bool) -> tuple[Trajectory, FrozenJacobian]:
         wide = self.stem.affine(channels_last(inputs))
         # ReLU and max pooling commute, and the pooled map is a quarter of the size.
-        state, chosen = functional.max_pool2d(wide, 3, 2, 1, return_indices=True)
+        geometry = (3, 2, 1) if self.is_pooled else (1, 1, 0)
+        state, chosen = functional.max_pool2d(wide, *geometry, return_indices=True)
         channels = state.shape[1]
         chosen = chosen * channels + torch.arange(channels, device=self.device)[:, None, None]
         masks, kept = [[_open(state.relu_())]], []
@@ -98,9 +125,11 @@ class FrozenResNet:
             if keep_blocks:
                 kept.append(state.clone())  # the next block adds onto it
         features = state.mean((2, 3))
-        logits = functional.linear(features, *self.head) if self.head else None
+        logits = self.head(features.clone()) if self.head else None
         output = logits if self.to_logits and logits is not None else state
-        jacobian = FrozenJacobian(self, masks, _flat(chosen), inputs.shape[1:], wide.shape[1:])
+        jacobian = FrozenJacobian(
+            self, masks, _flat(chosen), inputs.shape[1:], wide.shape[1:], features
+        )
         return Trajectory(kept, output, features, logits), jacobian
 
 
@@ -117,6 +146,7 @@ class FrozenJacobian:
     chosen: Tensor
     input_shape: torch.Size
     stem_shape: torch.Size
+    features: Tensor
 
     def flatten(self, direction: Tensor) -> Tensor:
         return _flat(direction)
@@ -126,7 +156,7 @@ class FrozenJacobian:
 
     def select(self, rows: Tensor) -> FrozenJacobian:
         masks = [[_maps(_flat(m)[rows], m.shape[1:]) for m in group] for group in self.masks]
-        return replace(self, masks=masks, chosen=self.chosen[rows])
+        return replace(self, masks=masks, chosen=self.chosen[rows], features=self.features[rows])
 
     def reduced(self, dtype: torch.dtype) -> FrozenJacobian:
         return replace(self, network=self.network.to(self.network.device, dtype))
@@ -148,19 +178,20 @@ class FrozenJacobian:
     def apply(self, v: Tensor) -> Tensor:
         for tangent in self._tangents(v):  # noqa: B007 (a list would keep every block's alive)
             pass
-        if self.network.to_logits and self.network.head:
-            return functional.linear(tangent.mean((2, 3)), self.network.head[0]).to(v.dtype)
+        if self.network.to_logits:
+            return push_through(self.network.head, tangent.mean((2, 3))).to(v.dtype)
         return _flat(tangent).to(v.dtype)
 
     def transpose(self, u: Tensor) -> Tensor:
-        network, shape = self.network, self.masks[-1][-1].shape[1:]
-        if network.to_logits and network.head:
-            pixels = shape[1] * shape[2]
-            pulled = _maps(
-                (u.to(network.dtype) @ network.head[0] / pixels).repeat(1, pixels), shape
-            )
-        else:
-            pulled = _maps(u.to(network.dtype, copy=True), shape)
+        return self.pull_logits(u) if self.network.to_logits else self._pull(u)
+
+    def pull_logits(self, u: Tensor) -> Tensor:
+        pixels = self.masks[-1][-1].shape[2:].numel()
+        return self._pull(pull_through(self.network.head, self.features, u, pixels))
+
+    def _pull(self, u: Tensor) -> Tensor:
+        network = self.network
+        pulled = _maps(u.to(network.dtype, copy=True), self.masks[-1][-1].shape[1:])
         pulled.mul_(self.masks[-1][-1])
         for index in reversed(range(len(network.blocks))):
             block, masks = network.blocks[index], self.masks[index + 1]

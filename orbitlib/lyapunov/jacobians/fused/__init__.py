@@ -1,0 +1,1 @@
+"""The Triton back end: frozen ResNets in fused GPU kernels."""

@@ -1,0 +1,225 @@
+"""The Jacobian of any `torch.nn.Module`, by autograd. It is also the frozen Jacobian's twin.
+
+Jᵀ·u is a backward pass over one recorded forward pass. That is linear in u, so a backward pass
+over it, recorded once too, gives J·v. No product repeats the network's own arithmetic.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from orbitlib.errors import InputError
+from orbitlib.lyapunov.jacobians import taps
+from orbitlib.lyapunov.jacobians.linear_layers import LinearLayers
+from orbitlib.lyapunov.jacobians.operators import Trajectory, norms
+
+
+@contextlib.contextmanager
+def _differentiable(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, without the fused attention kernels, which have no second derivative."""
+    modes = {part: part.training for part in model.modules()}
+    fused = torch.backends.mha.get_fastpath_enabled()
+    try:
+        model.eval()
+        torch.backends.mha.set_fastpath_enabled(False)
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
+        for part, training in modes.items():
+            part.training = training
+
+
+@dataclass(frozen=True, eq=False)
+class GeneralNetwork:
+    """`blocks` names the submodules whose outputs are the states along the way.
+
+    The Jacobian leads to the last of them if `to_last_block`. Otherwise `at` is "logits" for the
+    model's output, "hidden", or a layer's name. `deviations` are those of the input's channels.
+    """
+
+    model: nn.Module
+    blocks: tuple[str, ...]
+    to_last_block: bool
+    has_logits: bool
+    depth: int
+    device: torch.device
+    dtype: torch.dtype
+    at: str = "logits"
+    deviations: tuple[float, ...] | None = None
+
+    @property
+    def bytes_per_value(self) -> int:
+        return 160 * self.depth + 1000
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> GeneralNetwork:
+        if (device, dtype) == (self.device, self.dtype):
+            return self
+        model = copy.deepcopy(self.model).to(device, dtype)
+        return replace(self, model=model, device=device, dtype=dtype)
+
+    def trajectory(self, inputs: Tensor) -> Trajectory:
+        states: list[Tensor] = []
+        pooled: list[Tensor] = []
+        ends: list[list[Tensor]] = []
+
+        def note_block(output: object) -> None:
+            if (state := taps.first_tensor(output)) is not None and state.is_floating_point():
+                states.append(state.clone())  # a later in-place ReLU would change the original
+
+        def note_end(output: object) -> None:
+            if (state := taps.first_tensor(output)) is not None:
+                is_block = bool(states) and torch.equal(states[-1], state)
+                ends.append([*states[: len(states) - is_block], state.clone()])
+
+        with _differentiable(self.model), contextlib.ExitStack() as hooks:
+            for block in dict.fromkeys(map(self.model.get_submodule, self.blocks)):
+                hooks.enter_context(taps.on_output(block, note_block))
+            if head := self._head():
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, x: pooled.extend(x)))
+            if self.at == "hidden":
+                hooks.enter_context(taps.on_hidden_state(self.model, len(inputs), note_end))
+            elif self.at != "logits":
+                hooks.enter_context(taps.on_output(taps.layer_named(self.model, self.at), note_end))
+            returned = self.model(inputs.clone())
+        if (result := taps.first_tensor(returned)) is None:
+            raise InputError(
+                f"{type(self.model).__name__} returns a {type(returned).__name__}. "
+                "Wrap it in a module that returns the one tensor to differentiate."
+            )
+        if self.at == "logits":
+            blocks = states or [result]
+            output = blocks[-1] if self.to_last_block else result
+        else:
+            blocks = self._up_to_end(ends, states, result)
+            output = blocks[-1]
+        return Trajectory(
+            blocks=blocks,
+            output=output,
+            features=(pooled[-1] if pooled else result).reshape(len(inputs), -1),
+            logits=result if self.has_logits and result.ndim == 2 else None,
+        )
+
+    def _up_to_end(
+        self, ends: list[list[Tensor]], states: list[Tensor], result: Tensor
+    ) -> list[Tensor]:
+        if self.at == "hidden":
+            if result.ndim == 4 and result.shape[2:].numel() > 1:  # it has no head
+                return states if states and torch.equal(states[-1], result) else [*states, result]
+            if not ends:
+                raise taps.NoHiddenState(self.model)
+        elif len(ends) != 1:
+            raise InputError(
+                f'The layer "{self.at}" gives a tensor {len(ends)} times in one pass. Give --at '
+                "one that does so once, such as the block that holds it."
+            )
+        return ends[-1]
+
+    def _head(self) -> nn.Module | None:
+        """The layer whose input is the feature vector."""
+        if isinstance(fc := getattr(self.model, "fc", None), nn.Module):
+            return fc
+        linear = [part for part in self.model.modules() if isinstance(part, nn.Linear)]
+        return linear[-1] if linear and self.has_logits else None
+
+    def linearise(self, inputs: Tensor) -> tuple[Trajectory, GeneralJacobian]:
+        jacobian = GeneralJacobian(self, inputs)
+        recorded = jacobian.recorded
+        logits = None if recorded.logits is None else recorded.logits.detach()
+        return Trajectory(
+            [], recorded.output.detach(), recorded.features.detach(), logits
+        ), jacobian
+
+
+class GeneralJacobian:
+    def __init__(self, network: GeneralNetwork, inputs: Tensor) -> None:
+        self._network, self._inputs = network, inputs.detach().requires_grad_()
+        with torch.enable_grad():
+            try:
+                with torch.autograd.graph.disable_saved_tensors_hooks(""), LinearLayers():
+                    self.recorded = network.trajectory(self._inputs)
+            except RuntimeError:  # as from checkpointed blocks, which are rerun outside that mode
+                self.recorded = network.trajectory(self._inputs)
+        self._states = [*self.recorded.blocks, self.recorded.output]
+        self._pulled: Tensor | None = None
+        self._cotangents: list[Tensor] = []
+        self._has_second_derivative: bool | None = None
+
+    def flatten(self, direction: Tensor) -> Tensor:
+        return direction.reshape(len(direction), -1)
+
+    def unflatten(self, v: Tensor) -> Tensor:
+        return v.reshape(self._inputs.shape)
+
+    def apply(self, v: Tensor) -> Tensor:
+        return self.flatten(self._tangents(v, slice(-1, None))[0])
+
+    def block_norms(self, v: Tensor) -> Tensor:
+        tangents = self._tangents(v, slice(-1))
+        return torch.stack([norms(tangent.reshape(len(v), -1)) for tangent in tangents], 1)
+
+    def transpose(self, u: Tensor) -> Tensor:
+        return self._pull(self.recorded.output, u)
+
+    def pull_logits(self, u: Tensor) -> Tensor:
+        assert self.recorded.logits is not None
+        return self._pull(self.recorded.logits, u)
+
+    def _pull(self, state: Tensor, u: Tensor) -> Tensor:
+        if not state.requires_grad:
+            raise InputError(
+                f"{type(self._network.model).__name__} detaches its state from its input, or runs "
+                "under no_grad. Remove that from its forward."
+            )
+        return self.flatten(_gradients([state], [self._inputs], [u.reshape(state.shape)])[0])
+
+    def select(self, rows: Tensor) -> GeneralJacobian:
+        return GeneralJacobian(self._network, self._inputs[rows])
+
+    def reduced(self, dtype: torch.dtype) -> None:
+        return None
+
+    def _tangents(self, v: Tensor, which: slice) -> Sequence[Tensor]:
+        v = self.unflatten(v)
+        if self._has_second_derivative is None:
+            self._has_second_derivative = False
+            with contextlib.suppress(RuntimeError):  # not every operation has one
+                tangents = self._first_tangents(v)
+                self._has_second_derivative = tangents is not None
+                if tangents is not None:
+                    return tangents[which]
+        if self._has_second_derivative and self._pulled is not None:
+            return _gradients([self._pulled], self._cotangents[which], [v])
+
+        def states(inputs: Tensor) -> list[Tensor]:
+            trajectory = self._network.trajectory(inputs)
+            return [*trajectory.blocks, trajectory.output][which]
+
+        return torch.func.jvp(states, (self._inputs.detach(),), (v.clone(),))[1]
+
+    def _first_tangents(self, v: Tensor) -> Sequence[Tensor] | None:
+        """Record the backward pass. None unless ⟨J·v, u⟩ = ⟨v, Jᵀ·u⟩, which a hand-written backward
+        pass can break without an error."""
+        generator = torch.Generator(v.device).manual_seed(0)
+        u = torch.empty_like(self._states[-1]).normal_(generator=generator)
+        zeros = [torch.zeros_like(state) for state in self._states[:-1]]
+        self._cotangents = [cotangent.requires_grad_() for cotangent in (*zeros, u)]
+        with torch.enable_grad():
+            (self._pulled,) = _gradients(self._states, [self._inputs], self._cotangents, True)
+        tangents = _gradients([self._pulled], self._cotangents, [v])
+        pushed, pulled = (self.flatten(t).double() for t in (tangents[-1] * u, self._pulled * v))
+        gaps = (pushed.sum(1) - pulled.sum(1)).abs()
+        return None if (gaps > 1e-3 * (norms(pushed) + norms(pulled))).any() else tangents
+
+
+def _gradients(
+    outputs: list[Tensor], inputs: list[Tensor], seeds: list[Tensor], recorded: bool = False
+) -> Sequence[Tensor]:
+    return torch.autograd.grad(outputs, inputs, seeds, True, recorded, materialize_grads=True)

@@ -1,0 +1,114 @@
+"""Weights files as training scripts save them, read without running any of their code."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import pathlib
+import re
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from orbitlib.errors import InputError
+from orbitlib.lyapunov.models.loading import Tensors, load_weights, plain_key
+
+__all__ = ["Saved", "load_weights", "read_checkpoint", "read_saved"]
+
+_STEP_KEYS = ("step", "global_step", "steps", "iteration", "iter", "epoch")
+_WRAPPER = re.compile(r"(state_dict|model_state_dict|model|model_state|net|network|weights)\.")
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Every tensor of a file by its dotted path, and the file's own step or epoch."""
+
+    tensors: Tensors
+    step: int | None
+
+
+class _Inert:
+    """Stands in for any object saved beside the weights. It keeps nothing, and runs nothing."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def _stand_in(name: str) -> Any:
+    """torch's safe reader fills only true lists and dictionaries, so those get true ones."""
+    if name.endswith(("multiarray.scalar", "numpy.dtype")):
+        return np.dtype if name.endswith("dtype") else np.float64().__reduce__()[0]
+    kinds = {r"(dict|cfgnode|counter)$": OrderedDict, r"(list|deque)$": list}
+    kind = next((kind for words, kind in kinds.items() if re.search(words, name.lower())), None)
+    return type("Inert", (_Inert,), {"__new__": lambda *_: kind()} if kind else {})
+
+
+def _unpickled(content: bytes) -> Any:
+    names = [f"pathlib.{kind.__name__}" for kind in (pathlib.PosixPath, pathlib.WindowsPath)]
+    names += ["numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"]
+    if content.startswith(b"PK"):  # only torch's newer form can be searched without loading it
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
+    allowed: list[Any] = [(_stand_in(name), name) for name in names if name != "argparse.Namespace"]
+    allowed += [argparse.Namespace, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdgFDSUOMm"}]
+    with torch.serialization.safe_globals(allowed):
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
+def read_saved(content: bytes, name: str) -> Saved:
+    """Of a safetensors file or a torch checkpoint."""
+    try:
+        if content[8:9] == b"{":
+            tensors = safetensors.torch.load(content)
+            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+            beside = header.get("__metadata__") or {}
+        else:
+            beside = _unpickled(content)
+            tensors = _flattened(beside)
+    except Exception:  # a damaged pickle can raise anything
+        tensors = {}
+    if not tensors:
+        raise InputError(
+            f"{name} is damaged, or holds Python objects, which are not safe to load. "
+            "Save the model's state_dict() with torch.save or safetensors."
+        )
+    steps = (_whole(beside.get(key)) for key in _STEP_KEYS if isinstance(beside, Mapping))
+    return Saved(tensors, next((step for step in steps if step is not None), None))
+
+
+def read_checkpoint(content: bytes, name: str) -> Tensors:
+    """The tensors under a file's usual wrappers, such as `state_dict`, by their dotted names."""
+    tensors = read_saved(content, name).tensors
+    while found := [match[0] for key in tensors if (match := _WRAPPER.match(key))]:
+        tensors = {
+            k.removeprefix(found[0]): t for k, t in tensors.items() if k.startswith(found[0])
+        }
+    return {plain_key(key): tensor for key, tensor in tensors.items()}
+
+
+def _flattened(saved: Any, prefix: str = "") -> Tensors:
+    if isinstance(saved, Tensor):
+        return {prefix.removesuffix("."): saved}
+    items = saved.items() if isinstance(saved, Mapping) else ()
+    if isinstance(saved, list | tuple):
+        items = enumerate(saved)  # type: ignore[assignment]
+    return {k: t for key, inner in items for k, t in _flattened(inner, f"{prefix}{key}.").items()}
+
+
+def _whole(value: Any) -> int | None:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, str) and re.fullmatch(r"-?\d{1,18}", value):
+        return int(value)
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return int(value) if is_number and abs(value) < 2**63 else None

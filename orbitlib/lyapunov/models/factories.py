@@ -1,0 +1,114 @@
+"""A model from the user's own code: `FILE.py:FACTORY` or `MODULE:FACTORY`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import sys
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from orbitlib.errors import InputError
+from orbitlib.fingerprints import fingerprint
+
+_LIBRARIES = {"torch", "torchvision", "timm", "transformers", "orbitlib", "tasks", "flows"}
+
+
+def build_own(
+    name: str, arguments: Mapping[str, Any], folder: str | None, keeps_weights: bool
+) -> tuple[nn.Module, str]:
+    """The factory's model, and a hash of its arguments and of the user's modules that it imported.
+
+    Those modules are forgotten afterwards. So the next call sees an edit, and pickling the model
+    for a worker takes its classes along instead of their names.
+    """
+    source, _, attribute = name.rpartition(":")
+    file = Path(source).expanduser().absolute() if source.endswith(".py") else None
+    if file and not file.is_file():
+        raise InputError(f"{file}: no such file. Give --model FILE.py:FACTORY.")
+    root, module = _place(file) if file else (Path(folder or Path.cwd()), source)
+    with _own_modules(root, module.partition(".")[0], file) as imported:
+        try:
+            code = _run_file(file, module) if file else importlib.import_module(module)
+            factory = functools.reduce(getattr, attribute.split("."), code)
+            model = _seeded(factory, arguments, 0)
+            twin = _seeded(factory, arguments, 1) if keeps_weights else model
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if _is_own(frame.filename)][-1:]
+            where = "".join(f" at {frame.filename}, line {frame.lineno}" for frame in own)
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            raise InputError(f"{name} failed{where}: {cause}") from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
+    if not all(map(torch.equal, model.parameters(), twin.parameters())):
+        warnings.warn(
+            f"{name} draws random weights, and no --weights were given. These are those of seed 0.",
+            stacklevel=3,
+        )
+    return model, fingerprint(attribute, dict(arguments), sorted(imported.items()))
+
+
+def _seeded(factory: Any, arguments: Mapping[str, Any], seed: int) -> Any:
+    torch.default_generator.manual_seed(seed)
+    return factory(**arguments)
+
+
+def _place(file: Path) -> tuple[Path, str]:
+    """The folder that a file is imported from, which is above its packages, and its name there."""
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    return root, ".".join(file.relative_to(root).with_suffix("").parts)
+
+
+def _run_file(file: Path, name: str) -> ModuleType:
+    if "." in name and name.partition(".")[0] not in _LIBRARIES:
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(f"_own_{file.stem}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _is_own(file: str) -> bool:
+    installed = [sysconfig.get_path("stdlib"), str(Path(__file__).parents[2])]
+    is_installed = file.startswith(("<", *installed)) or "-packages/" in file
+    return Path(file).is_absolute() and not is_installed
+
+
+@contextlib.contextmanager
+def _own_modules(root: Path, package: str, file: Path | None) -> Iterator[dict[str, str]]:
+    """Import from `root`, and give the text of the user's own modules once the block has ended."""
+
+    def is_of_package(name: str) -> bool:
+        return name.partition(".")[0] == package and package not in _LIBRARIES and not file
+
+    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if is_of_package(name)}
+    before, texts, writes_bytecode = set(sys.modules), dict[str, str](), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # cached bytecode misses an edit within the same second
+    sys.path.insert(0, str(root))
+    importlib.invalidate_caches()
+    try:
+        yield texts
+    finally:
+        sys.path.remove(str(root))
+        sys.dont_write_bytecode = writes_bytecode
+        for name in sorted(set(sys.modules) - before, reverse=True):
+            known = vars(sys.modules[name]) if isinstance(sys.modules[name], ModuleType) else {}
+            source = known.get("__file__") or next(iter(known.get("__path__") or ()), "")
+            is_library = name.partition(".")[0] in _LIBRARIES
+            if is_of_package(name) or (_is_own(source) and not is_library):
+                del sys.modules[name]
+                if source.endswith(".py"):
+                    texts[name] = Path(source).read_bytes().hex()
+        sys.modules.update(hidden)

@@ -1,0 +1,110 @@
+"""Choose how a model is differentiated: frozen if it is fully recognised, else by autograd."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from orbitlib.errors import InputError
+from orbitlib.lyapunov.jacobians.general import GeneralNetwork
+from orbitlib.lyapunov.jacobians.operators import Network
+from orbitlib.lyapunov.jacobians.taps import NoHiddenState, depth_between
+from orbitlib.lyapunov.models.preprocessing import Preprocessing
+from orbitlib.lyapunov.models.resnets import count_depth, freeze, residual_blocks
+
+
+def as_network(
+    model: nn.Module,
+    at: str | None = None,
+    depth: int | None = None,
+    *,
+    fast: bool = True,
+    dtype: torch.dtype = torch.float32,
+    example: Tensor | None = None,
+    preprocessing: Preprocessing | None = None,
+) -> Network:
+    """Prepare a model once, for many calls of `lyapunov_exponents`, which describes `at`.
+
+    `fast=False` forces the general operator. `dtype` is for models that have no weights. Depth is
+    counted in a pass of the batch `example`, which by default is one image of the model's size.
+    """
+    if depth is not None and depth < 1:
+        raise InputError(f"depth={depth}: it counts layers, so it is at least 1.")
+    has_logits = not (
+        isinstance(getattr(model, "fc", None), nn.Identity) or getattr(model, "headless", False)
+    )
+    if at == "logits" and not has_logits:
+        raise InputError("The model has no classifier, and so no logits. Use --at hidden.")
+    tensors = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
+    like = next(tensors, torch.empty(0, dtype=dtype))
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    preprocessing = preprocessing or Preprocessing.of(model)
+
+    resnet, to_logits = residual_blocks(model), at == "logits"
+    blocks = resnet or _likely_blocks(model)
+    names = tuple(name for name, part in model.named_modules() if part in blocks)
+    general = GeneralNetwork(
+        model,
+        names,
+        False,
+        has_logits,
+        1,
+        like.device,
+        like.dtype,
+        at or "hidden",
+        preprocessing.std,
+    )
+    if resnet and at in (None, "hidden", "logits"):
+        depth = depth or count_depth(model, resnet, to_logits)
+        if fast and (frozen := freeze(model, to_logits, depth, dtype)):
+            return replace(frozen, deviations=preprocessing.std)
+        general = replace(general, depth=depth, at="logits", to_last_block=not to_logits)
+        return general.to(like.device, dtype)
+
+    general = general.to(like.device, dtype)
+    try:
+        counted = _counted_depth(general, preprocessing.blank() if example is None else example)
+    except RuntimeError as error:
+        if depth and example is None and at in (None, "logits"):  # it takes no images
+            return replace(general, depth=depth, at="logits")
+        raise InputError(
+            f"{type(model).__name__} failed on an input of shape "
+            f"{tuple((preprocessing.blank() if example is None else example).shape[1:])} "
+            f"({str(error).strip().splitlines()[0]}). Change --image-size."
+        ) from error
+    except NoHiddenState:
+        if at or not depth:
+            raise
+        return replace(general, depth=depth, at="logits")
+    if not (depth or counted):
+        raise InputError(
+            f"{type(model).__name__} has no convolution or linear layer before {general.at}. Give "
+            "a later --at, or the number of layers as depth= (--depth)."
+        )
+    return replace(general, depth=depth or counted)
+
+
+def _counted_depth(network: GeneralNetwork, example: Tensor) -> int:
+    with torch.inference_mode(False), torch.enable_grad():
+        inputs = example[:1].detach().to(network.device, network.dtype, copy=True).requires_grad_()
+        try:
+            trajectory = network.trajectory(inputs)
+        except InputError:
+            raise
+        except (AssertionError, ValueError, IndexError) as error:  # how models refuse a size
+            raise RuntimeError(str(error) or type(error).__name__) from error
+        depth = depth_between(inputs, trajectory.output)
+    if network.at == "hidden" and not depth:  # only the input was flattened
+        raise NoHiddenState(network.model)
+    return depth
+
+
+def _likely_blocks(model: nn.Module) -> list[nn.Module]:
+    """The members of the outermost sequences, which is where libraries keep their blocks."""
+    if resnet := residual_blocks(model):
+        return resnet
+    if isinstance(model, nn.Sequential | nn.ModuleList):
+        return [block for part in model for block in residual_blocks(part) or [part]]
+    return [block for child in model.children() for block in _likely_blocks(child)]
