@@ -6,31 +6,33 @@ import os
 import warnings
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.spatial import KDTree
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from scipy.spatial import Delaunay, KDTree
+from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
-from orbitlib.manifold import brackets, geometry, saving
-from orbitlib.manifold.confidence import RiskBound, held_out_bound
-from orbitlib.manifold.outcome import check_size, fit_stream
-from orbitlib.manifold.settings import Settings, device_of, seed_of
+from orbitlib.manifold.base import ManifoldEstimator
+from orbitlib.manifold.fit.phases import check_size, fit_stream
+from orbitlib.manifold.model.saved import FittedOrbit
+from orbitlib.manifold.options import FitOptions, device_of, seed_of
 from orbitlib.manifold.splits import split_of
 from orbitlib.manifold.stream import ArrayStream, Checkpoint, PointStream
+from orbitlib.manifold.theory import brackets, geometry
+from orbitlib.manifold.theory.confidence import RiskBound, held_out_bound
+
+_MESH_POINTS = 20_000
 
 
 class PcaFallbackWarning(UserWarning):
     """No curved manifold beat PCA on the validation points, so the fit is PCA's subspace."""
 
 
-class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class OrbitManifold(ManifoldEstimator):
     """Fits G(x) = e^{a_m(x) f_m} ∘ … ∘ e^{a_1(x) f_1} ξ to points, minimising mean |x − G(x)|.
 
     `transform` is the encoder a, and `inverse_transform` the flows. Every coordinate and error is
@@ -45,7 +47,8 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         stable: Fields contract, and times are not negative.
         bounded: Fields keep to the paper's norm bounds.
         max_time: A limit on the size of every time; by default the data sets it.
-        refine: Improve each point's times by Gauss–Newton after encoding.
+        refine: Improve each point's times by Gauss–Newton after encoding. By default a fit
+            with the "mlp" encoder does, if that lowers its validation error by a twentieth.
         integrator: "rk4", with steps checked against torchdiffeq, or torchdiffeq's "dopri5".
         max_steps: A limit on optimiser steps; by default the validation error ends the fit.
         threshold: The relative validation error that satisfies `dim="auto"`.
@@ -53,8 +56,7 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         device: "cpu", "cuda" or "auto".
     """
 
-    test_error_: float | None
-    pca_error_: float | None
+    _KIND = "orbit manifold"
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         stable: bool = False,
         bounded: bool = False,
         max_time: float | None = None,
-        refine: bool = False,
+        refine: bool | None = None,
         integrator: str = "rk4",
         max_steps: int | None = None,
         threshold: float = 0.02,
@@ -89,12 +91,12 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
     def fit(self, X: ArrayLike, y: object = None) -> OrbitManifold:
         """Split the points (n, d) by `split_of`, fit, and measure the test split."""
-        settings = Settings.of(self.get_params(deep=False))
+        options = FitOptions.of(self.get_params(deep=False))
         points = self._points(X, reset=True)
-        check_size(settings.dim, *points.shape)
-        splits = split_of(points, settings.seed)
+        check_size(options.dim, *points.shape)
+        splits = split_of(points, options.seed)
         train, validation, test = (points[splits == index] for index in range(3))
-        self._fit(ArrayStream(train, validation, settings.seed), settings, 0, None)
+        self._fit(ArrayStream(train, validation, options.seed), options, 0, None)
         if len(test):
             self.test_error_ = float(self._errors(test).mean())
             self.pca_error_ = float(self._pca_errors(test).mean())
@@ -104,24 +106,27 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         self, cloud: PointStream, start: int = 0, checkpoint: Checkpoint | None = None
     ) -> OrbitManifold:
         """Make the independent start numbered `start`, resuming from `checkpoint` if it can."""
-        self._fit(cloud, Settings.of(self.get_params(deep=False)), start, checkpoint)
+        self._fit(cloud, FitOptions.of(self.get_params(deep=False)), start, checkpoint)
         self.__dict__.pop("feature_names_in_", None)
         return self
 
     def _fit(
-        self, cloud: PointStream, settings: Settings, start: int, checkpoint: Checkpoint | None
+        self, cloud: PointStream, options: FitOptions, start: int, checkpoint: Checkpoint | None
     ) -> None:
         with torch.inference_mode(False):
-            outcome, self.dim_errors_ = fit_stream(cloud, settings, start, checkpoint)
-        self._model, self._pca, self._times = outcome.model, outcome.pca, outcome.times
-        self.dim_, self.n_features_in_ = outcome.pca.basis.shape
-        self.status_, self.radius_ = outcome.status, cloud.moments.radius
-        self.train_error_, self.validation_error_ = outcome.train_error, outcome.validation_error
-        self.flow_error_, self.history_ = outcome.flow_error, outcome.history
-        self.test_error_ = self.pca_error_ = None
+            fitted, self.dim_errors_ = fit_stream(cloud, options, start, checkpoint)
+        self._adopt(fitted)
+        self.radius_, self.test_error_, self.pca_error_ = cloud.moments.radius, None, None
         if self.status_ == "pca_fallback":
             message = "no orbit beat PCA on the validation points, so the fit is PCA's subspace."
             warnings.warn(message, PcaFallbackWarning, stacklevel=3)
+
+    def _adopt(self, fitted: FittedOrbit) -> None:
+        self._model, self._pca, self._times = fitted.model, fitted.pca, fitted.times
+        self.dim_, self.n_features_in_ = fitted.pca.basis.shape
+        self.train_error_, self.validation_error_ = fitted.train_error, fitted.validation_error
+        self.status_, self.flow_error_ = fitted.status, fitted.flow_error
+        self.history_, self._sides = fitted.history, None
 
     @property
     def origin_(self) -> np.ndarray:
@@ -133,35 +138,10 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         """T₀ and T₁ of each flow, of shape (2, m)."""
         return torch.stack(self._model.limits).double().cpu().numpy()
 
-    @property
-    def _n_features_out(self) -> int:
-        return self.dim_
-
-    def transform(self, X: ArrayLike) -> np.ndarray:
-        """The times (n, m) of points (n, d)."""
-        points = self._points(X)
-        return self._model.encode(points, self.refine)
-
     def inverse_transform(self, X: ArrayLike) -> np.ndarray:
         """The points (n, d) at times (n, m), which are first clamped to `time_range_`."""
         times = self._checked_times(X)
         return self._model.decode(times, self.integrator)
-
-    def reconstruction_error(self, X: ArrayLike) -> np.ndarray:
-        """Each point's distance |x − G(x)|."""
-        return self._errors(self._points(X))
-
-    def pca_reconstruction_error(self, X: ArrayLike) -> np.ndarray:
-        """The same for PCA with as many components, fitted to the same points."""
-        return self._pca_errors(self._points(X))
-
-    def score_samples(self, X: ArrayLike) -> np.ndarray:
-        """Minus each point's error, so that anomalies score lowest."""
-        return -self.reconstruction_error(X)
-
-    def score(self, X: ArrayLike, y: object = None) -> float:
-        """Minus the mean error."""
-        return float(self.score_samples(X).mean())
 
     def sample(self, n_samples: int = 1, random_state: int | None = None) -> np.ndarray:
         """New points (n_samples, d) on the manifold, spread as the training points are."""
@@ -219,7 +199,10 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
     def save(self, path: str | os.PathLike[str] | Location) -> None:
         """Write one safetensors file, to a local path or a URI."""
         check_is_fitted(self, "dim_")
-        Location.of(path).write(saving.dump(self))
+        parameters = self.get_params(deep=False)
+        parameters["fields"] = self.fields if isinstance(self.fields, str) else "custom"
+        header = {"history": self.history_, "dim_errors": list(self.dim_errors_.items())}
+        self._write(path, parameters, header, self._model.arrays() | {"times": self._times})
 
     @classmethod
     def load(
@@ -229,42 +212,33 @@ class OrbitManifold(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         fields: Sequence[nn.Module] = (),
     ) -> OrbitManifold:
         """Read what `save` wrote. A fit of your own modules needs them again, as `fields`."""
-        location, orbit = Location.of(path), cls(device=device)
-        where = device_of(device)
+        orbit, where = cls(device=device), device_of(device)
+        header, arrays = orbit._read(path)
         try:
-            saving.restore(orbit, location.read(), fields, where)
-        except (FileNotFoundError, IsADirectoryError):
-            raise InputError(f"{location}: no such file. Give a file that a fit wrote.") from None
+            orbit._adopt(FittedOrbit.restored(header, arrays, fields, where))
         except ValueError as error:
-            raise InputError(f"{location}: {error}") from None
-        return orbit
+            raise InputError(f"{Location.of(path)}: {error}") from None
+        orbit.dim_errors_ = dict(header["dim_errors"])
+        return orbit.set_params(fields=fields) if fields else orbit
 
-    def _errors(self, points: np.ndarray) -> np.ndarray:
-        return self._model.errors(points, self.refine, self.integrator)
+    def _encode(self, points: np.ndarray) -> tuple[np.ndarray, None]:
+        return self._model.encode(points, self.refine), None
 
-    def _pca_errors(self, points: np.ndarray) -> np.ndarray:
-        blocks = np.array_split(points, 1 + points.size // 2**21)
-        return np.concatenate([self._pca.error(block) for block in blocks])
+    def _decode(self, times: np.ndarray, charts: object = None) -> np.ndarray:
+        return self._model.decode(times, self.integrator)
 
-    def _points(self, X: Any, reset: bool = False) -> np.ndarray:
-        if not reset:
-            check_is_fitted(self, "dim_")
-        try:
-            with warnings.catch_warnings():
-                # A manifold fitted from a file has column names, and is then given plain arrays.
-                warnings.filterwarnings("ignore", "X does not have valid feature names")
-                return validate_data(self, X, reset=reset, dtype=np.float64, ensure_min_samples=0)
-        except ValueError as error:
-            cause = str(error).partition("\n")[0].rstrip(".:")
-            raise InputError(f"{cause}. Give finite numbers, one row a point.") from None
+    def _linearise(self, times: np.ndarray, charts: object) -> tuple[np.ndarray, np.ndarray]:
+        return self._decode(times), self._model.frame.stretch(self._model.rough_tangents(times))
 
-    def _checked_times(self, X: Any) -> np.ndarray:
-        check_is_fitted(self, "dim_")
-        remedy = f"Give finite times of shape (n, {self.dim_})."
-        try:
-            times = check_array(X, dtype=np.float64, ensure_min_samples=0)
-        except ValueError as error:
-            raise InputError(f"{str(error).splitlines()[0].rstrip('.:')}. {remedy}") from None
-        if times.shape[1] != self.dim_:
-            raise InputError(f"the times have {times.shape[1]} columns. {remedy}")
-        return times
+    def _mesh_pieces(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Triangles between training points, without the long ones that would bridge a gap."""
+        times = self._times if self._model.landmarks is None else self._model.landmarks
+        times = np.unique(times[:_MESH_POINTS].astype(np.float64), axis=0)
+        triangles = Delaunay(times / (times.std(axis=0) + 1e-30), qhull_options="QJ").simplices
+        corners = self._decode(times)[triangles]
+        longest = np.linalg.norm(corners - corners[:, [1, 2, 0]], axis=2).max(axis=1)
+        used, kept = np.unique(triangles[longest < 4 * np.median(longest)], return_inverse=True)
+        return [(times[used], np.zeros(len(used), int), kept.reshape(-1, 3))]
+
+    def _spread(self) -> tuple[np.ndarray, None]:
+        return self._times, None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-METHOD_VERSION = 1
+METHOD_VERSION = 2
 """Rises whenever the same points, settings and seed would give another manifold."""
 
 SPLITS = ("train", "validation", "test")
@@ -21,17 +21,22 @@ def split_of(points: np.ndarray, seed: int) -> np.ndarray:
 
     It depends only on the seed and the coordinates, so repeats of a point share a split.
     """
+    tenths = point_hashes(points, seed) % np.uint64(10)
+    return np.maximum(tenths.astype(np.int8) - 7, 0)
+
+
+def point_hashes(points: np.ndarray, seed: int) -> np.ndarray:
+    """64 bits for each point, from the seed and its coordinates."""
     count, columns = points.shape
     salt = _mix(np.array([seed % 2**64], dtype=np.uint64) + _GOLDEN)
     keys = _mix(salt + _GOLDEN * np.arange(1, columns + 1, dtype=np.uint64))
-    splits = np.empty(count, dtype=np.int8)
+    hashes = np.empty(count, dtype=np.uint64)
     rows = max(1, _BLOCK // max(columns, 1))
     for first in range(0, count, rows):
         # Adding zero turns -0.0 into 0.0.
         bits = (np.asarray(points[first : first + rows], dtype=np.float64) + 0.0).view(np.uint64)
-        tenth = _mix(_mix(bits ^ keys).sum(axis=1, dtype=np.uint64)) % np.uint64(10)
-        splits[first : first + rows] = np.maximum(tenth.astype(np.int8) - 7, 0)
-    return splits
+        hashes[first : first + rows] = _mix(_mix(bits ^ keys).sum(axis=1, dtype=np.uint64))
+    return hashes
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:

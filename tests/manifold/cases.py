@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from orbitlib.manifold.decoder import Decoder
-from orbitlib.manifold.fields import Field
+from orbitlib.manifold.model.decoder import Decoder
+from orbitlib.manifold.model.fields import Field
 
 
 def noise(*shape, seed=0):
@@ -41,6 +41,20 @@ def arc(count=400, seed=0):
 def saddle(count=600, seed=0):
     x, y = np.random.default_rng(seed).uniform(-1, 1, (2, count))
     return np.column_stack([x, y, 0.4 * (x * x - y * y)])
+
+
+def terrain(count=6000, seed=0, noise=0.0):
+    """Hills at survey coordinates, 100 m square."""
+    generator = np.random.default_rng(seed)
+    x, y = generator.uniform(0, 100, (2, count))
+    return np.column_stack([x, y, hills(x, y) + generator.normal(0, noise, count)]) + CORNER
+
+
+CORNER = np.array([500_000, 4_000_000, 0])
+
+
+def hills(x, y):
+    return 3 * np.sin(x / 7) * np.cos(y / 9)
 
 
 def gaussian(count=2000, seed=0):

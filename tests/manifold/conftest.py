@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.manifold_clouds import cloud
+from benchmarks.manifold.clouds import cloud
 from orbitlib.manifold import OrbitManifold
 from tests.manifold.cases import saddle
 

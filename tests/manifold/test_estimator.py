@@ -14,9 +14,10 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.manifold_clouds import cloud
+from benchmarks.manifold.clouds import cloud
 from orbitlib.errors import InputError
-from orbitlib.manifold import OrbitManifold, archive
+from orbitlib.manifold import OrbitManifold
+from orbitlib.manifold.model import archive
 from tests.manifold.cases import arc, gaussian, noise, saddle
 
 
@@ -51,7 +52,7 @@ def test_errors_are_distances_from_the_manifold_so_anomalies_score_lowest(sphere
 
 def test_refinement_never_moves_a_point_farther(surface):
     points = saddle(300, seed=1) + 0.1 * noise(300, 3).numpy()
-    plain = surface.reconstruction_error(points)
+    plain = copy.copy(surface).set_params(refine=False).reconstruction_error(points)
     refined = copy.copy(surface).set_params(refine=True).reconstruction_error(points)
     assert (refined <= plain + 1e-6).all()
     assert refined.mean() < plain.mean()

@@ -9,9 +9,10 @@ from scipy.linalg import subspace_angles
 from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
-from benchmarks.manifold_clouds import cloud, embedded
+from benchmarks.manifold.clouds import cloud, embedded
 from orbitlib.manifold import OrbitManifold, PcaFallbackWarning, split_of
-from orbitlib.manifold.fields import CONTRACTION
+from orbitlib.manifold.model.decoder import Decoder
+from orbitlib.manifold.model.fields import CONTRACTION
 from orbitlib.manifold.stream import ArrayStream
 from tests.manifold.cases import arc, gaussian, noise, relative_error, saddle
 
@@ -59,9 +60,13 @@ def test_errors_are_those_of_the_test_split_beside_pcas(surface):
         assert error == pytest.approx(np.linalg.norm(test - rebuilt, axis=1).mean())
 
 
-def test_digits_beat_pca_by_fifteen_per_cent():
-    orbit = OrbitManifold(4).fit(load_digits().data)
+def test_digits_beat_pca_by_fifteen_per_cent_and_stay_refined_once_saved(tmp_path):
+    orbit = OrbitManifold(4).fit(digits := load_digits().data)
     assert orbit.test_error_ < 0.85 * orbit.pca_error_
+    assert orbit.test_error_ < 0.495 * orbit.radius_  # a small autoencoder's
+    orbit.save(tmp_path / "orbit.safetensors")
+    saved = OrbitManifold.load(tmp_path / "orbit.safetensors")
+    assert saved.score(digits) > saved.set_params(refine=False).score(digits)
 
 
 @pytest.mark.parametrize("fields", ["mlp", "affine", "constant"])
@@ -126,7 +131,6 @@ def test_odd_small_clouds_give_finite_results():
         ({"fields": "recurrent"}, 0.3),
         ({"encoder": "smooth"}, 0.1),
         ({"encoder": "linear"}, 0.7),
-        ({"integrator": "dopri5"}, 0.1),
         ({"bounded": True}, 0.1),
     ],
     ids=str,
@@ -134,6 +138,17 @@ def test_odd_small_clouds_give_finite_results():
 def test_each_option_beats_pca_on_an_arc(options, share):
     orbit = OrbitManifold(1, max_steps=150, **options).fit(arc())
     assert orbit.test_error_ < share * orbit.pca_error_
+
+
+def test_adam_trains_through_torchdiffeq(monkeypatch):
+    """Stable fields are fitted by Adam alone, so the curve can only fall by its steps."""
+    solves, adaptive = [], Decoder.adaptive
+    monkeypatch.setattr(
+        Decoder, "adaptive", lambda *given, **named: solves.append(1) or adaptive(*given, **named)
+    )
+    orbit = OrbitManifold(1, stable=True, integrator="dopri5", max_steps=60).fit(arc())
+    assert len(solves) >= orbit.history_[-1][0] == 60
+    assert orbit.history_[-1][2] < 0.99 * orbit.history_[0][2]
 
 
 def test_stable_bounded_fits_keep_their_promises():

@@ -5,13 +5,13 @@ import pytest
 import torch
 from scipy.linalg import expm
 
-from orbitlib.manifold.decoder import Decoder
-from orbitlib.manifold.fields import CONTRACTION
-from orbitlib.manifold.integrators import Curve, dopri5, flow, flow_by_stride, rk4
-from orbitlib.manifold.marquardt import jacobian_rows, passages
-from orbitlib.manifold.projection import project
-from orbitlib.manifold.runge_kutta import fused_rk4
-from orbitlib.manifold.settings import FIELDS
+from orbitlib.manifold.fit.levenberg_marquardt import jacobian_rows, recorded_flows
+from orbitlib.manifold.integrate.flows import Curve, dopri5, flow, flow_by_stride, rk4
+from orbitlib.manifold.integrate.runge_kutta import fused_rk4
+from orbitlib.manifold.model.decoder import Decoder
+from orbitlib.manifold.model.fields import CONTRACTION
+from orbitlib.manifold.model.projection import project
+from orbitlib.manifold.options import FIELDS
 from tests.manifold.cases import noise, random_field, sphere_decoder
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -78,7 +78,7 @@ def test_the_second_order_jacobian_equals_autograd(family, dtype, within):
         dtype
     )
     times, directions = noise(21, 2).to(dtype), noise(21, 3, seed=1).to(dtype)
-    found = jacobian_rows(decoder, passages(decoder, times), directions)
+    found = jacobian_rows(decoder, recorded_flows(decoder, times), directions)
     learnt = [parameter for parameter in decoder.parameters() if parameter.requires_grad]
     for row in (0, 7, 20):
         here = decoder.origin[None]

@@ -3,10 +3,10 @@ import pytest
 import torch
 from scipy.stats import ortho_group
 
-from benchmarks.manifold_clouds import cloud
+from benchmarks.manifold.clouds import cloud
 from orbitlib.errors import InputError
 from orbitlib.manifold import OrbitManifold, lie_bracket, orbit_dimension
-from orbitlib.manifold.dimension import choose_dimension
+from orbitlib.manifold.fit.dimension import choose_dimension
 from tests.manifold.cases import noise, random_field, rotation, saddle
 
 
@@ -100,9 +100,16 @@ def test_auto_finds_the_dimension_in_ten_columns(name, dim, deviation):
         ([0.5, 0.3, 0.01, 0.001], 10, 3),
         ([0.5, 0.1, 0.092, 0.085], 10, 2),
         ([0.5, 0.4, 0.3, 0.2], 10, 4),
-        ([0.05], 2, 1),
+        ([0.5, 0.05, 0.001], 3, 2),
+        ([0.5, 0.2, 0.001], 3, 3),
     ],
-    ids=["threshold", "elbow", "no elbow", "noisy hypersurface"],
+    ids=["threshold", "elbow", "no elbow", "noisy hypersurface", "solid"],
 )
 def test_the_rule_for_the_dimension(errors, span, chosen):
     assert choose_dimension(lambda dim: errors[dim - 1], len(errors), span, 0.02) == chosen
+
+
+def test_auto_keeps_a_flat_cloud_that_fills_its_plane():
+    orbit = OrbitManifold("auto", max_steps=20).fit(np.c_[noise(400, 2), np.zeros(400)])
+    assert (orbit.dim_, list(orbit.dim_errors_)) == (2, [1, 2])
+    assert orbit.test_error_ < 1e-5

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.integrate import quad
 
-from benchmarks.manifold_clouds import cloud
+from benchmarks.manifold.clouds import cloud
 from orbitlib.errors import InputError
 from orbitlib.manifold import (
     Covering,

@@ -1,0 +1,1 @@
+"""Fitting one orbit. `phases.py` runs initialise, refine, polish and verify in turn."""

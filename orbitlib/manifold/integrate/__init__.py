@@ -1,0 +1,1 @@
+"""Flows of vector fields: Runge–Kutta in torch and in C, and torchdiffeq."""

@@ -1,0 +1,85 @@
+"""The decoder g(t) = e^{t_m f_m} ∘ … ∘ e^{t_1 f_1} ξ, in working coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from scipy.optimize import nnls
+from torch import Tensor, nn
+
+from orbitlib.manifold.integrate.flows import dopri5, flow
+
+_MOST_STEPS = 64
+
+_NUDGES = {torch.float32: 1e-3, torch.float64: 1e-8}
+"""The finite difference in time that balances rounding against curvature."""
+
+
+class Decoder(nn.Module):
+    """An origin ξ, the fields, and the Runge–Kutta steps that each flow takes."""
+
+    def __init__(
+        self, origin: Tensor, fields: Iterable[nn.Module], steps: Iterable[int] | None = None
+    ) -> None:
+        super().__init__()
+        self.origin = nn.Parameter(origin.clone())
+        self.fields = nn.ModuleList(fields)
+        self.steps = [2] * len(self.fields) if steps is None else list(steps)
+
+    def forward(self, times: Tensor) -> Tensor:
+        """Points (n, k) at times (n, m)."""
+        here = self.origin.expand(len(times), -1)
+        for field, column, steps in zip(self.fields, times.T, self.steps, strict=True):
+            here = flow(field, here, column, steps)
+        return here
+
+    def adaptive(self, times: Tensor, tolerance: float) -> Tensor:
+        """The same points by torchdiffeq."""
+        here = self.origin.expand(len(times), -1)
+        for field, column in zip(self.fields, times.T, strict=True):
+            here = dopri5(field, here, column, tolerance)
+        return here
+
+    @torch.no_grad()
+    def linearise(self, times: Tensor) -> tuple[Tensor, Tensor]:
+        """Points (n, k) and, to half the digits of their type, the tangents ∂g/∂t (n, m, k).
+
+        ∂g/∂t_j is f_j carried by the later flows, so a nudged twin of each point rides along.
+        """
+        count, dim = times.shape
+        nudge = _NUDGES[times.dtype]
+        here = self.origin.expand(count, -1)
+        for index, (field, steps) in enumerate(zip(self.fields, self.steps, strict=True)):
+            here = flow(field, here, times[:, index].repeat(index + 1), steps)
+            here = torch.cat([here, here[:count] + nudge * field(here[:count])])
+        twins = here.reshape(dim + 1, count, len(self.origin))
+        return twins[0], ((twins[1:] - twins[0]) / nudge).transpose(0, 1)
+
+    @torch.no_grad()
+    def calibrate(self, times: Tensor, tolerance: float, fewest: int = 1) -> None:
+        """Give each flow the fewest steps that carry nearly all `times` to within `tolerance`."""
+        here = self.origin.expand(len(times), -1)
+        for index, field in enumerate(self.fields):
+            steps = self.steps[index]
+            for _ in range(3):
+                coarse = flow(field, here, times[:, index], steps)
+                fine = flow(field, here, times[:, index], 2 * steps)
+                gap = float((coarse - fine).norm(dim=1).nan_to_num(1e9, 1e9).quantile(0.95))
+                # The error falls as the fourth power of the step, once the step is small.
+                wanted = steps * np.clip((gap / tolerance) ** 0.25, 0.5, 2)
+                before, steps = steps, int(np.clip(np.ceil(wanted), fewest, _MOST_STEPS))
+                if abs(steps - before) <= before // 4:
+                    break
+            self.steps[index], here = steps, fine
+
+    def confine(self, points: Tensor) -> None:
+        """Move the origin to the nearest convex combination of `points`."""
+        offsets = (points - self.origin.data).double().cpu().numpy()
+        # The neighbours hold the nearest face; the others surround an origin that is in a hollow.
+        nearest = np.argsort(np.einsum("nk,nk->n", offsets, offsets))[:256]
+        corners = offsets[np.union1d(nearest, np.arange(min(len(offsets), 768)))]
+        system = np.vstack([corners.T, np.ones(len(corners))])
+        weights = nnls(system, np.eye(len(system))[-1], maxiter=100 * len(corners))[0]
+        self.origin.data += torch.as_tensor(weights @ corners / weights.sum()).to(points)

@@ -1,0 +1,59 @@
+"""Which side of a surface in three dimensions is positive."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.sparse import coo_array, csgraph
+from scipy.spatial import KDTree
+
+MOST_PLACES = 50_000
+
+
+def normals_of(tangents: np.ndarray) -> np.ndarray:
+    normals = np.cross(tangents[:, 0], tangents[:, 1])
+    return normals / np.maximum(np.linalg.norm(normals, axis=1, keepdims=True), 1e-300)
+
+
+class Sides:
+    """Made from places spread over the surface, and the tangents (n, 2, 3) there.
+
+    On terrain, up is positive. On any other surface one side is followed from neighbour to
+    neighbour: the upper if it has one, and otherwise the outer.
+    """
+
+    def __init__(self, places: np.ndarray, tangents: np.ndarray) -> None:
+        normals, spread = normals_of(tangents), places.std(axis=0)
+        is_level = np.mean(np.abs(normals[:, 2]) > 0.5) > 0.8
+        self._is_terrain = is_level or spread[2] < 0.15 * np.linalg.norm(spread) or len(places) < 2
+        if not self._is_terrain:
+            self._tree = KDTree(places)
+            self._normals = _oriented(places, normals, self._tree)
+
+    def outward(self, places: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+        """Unit normals at these places of the surface, on its positive side."""
+        normals = normals_of(tangents)
+        guide = [0, 0, 1] if self._is_terrain else self._normals[self._tree.query(places)[1]]
+        return np.where((normals * guide).sum(axis=1, keepdims=True) < 0, -normals, normals)
+
+
+def _oriented(places: np.ndarray, normals: np.ndarray, tree: KDTree) -> np.ndarray:
+    """Along a spanning tree that prefers neighbours which are parallel and lie side by side."""
+    count = len(places)
+    second = tree.query(places, np.arange(2, min(count, 12) + 1))[1]
+    first, second = np.repeat(np.arange(count), second.shape[1]), second.ravel()
+    chords = places[second] - places[first]
+    across = np.abs((chords * normals[first]).sum(axis=1)) / (
+        np.linalg.norm(chords, axis=1) + 1e-300
+    )
+    costs = 1.001 - np.abs((normals[first] * normals[second]).sum(axis=1)) + across
+    forest = csgraph.minimum_spanning_tree(coo_array((costs, (first, second)), (count, count)))
+    pieces = csgraph.connected_components(forest, directed=False)[1]
+    normals, centre = normals.copy(), places.mean(axis=0)
+    for root in np.unique(pieces, return_index=True)[1]:
+        order, parents = csgraph.breadth_first_order(forest, root, directed=False)
+        for place in order[1:]:
+            normals[place] *= 1 if normals[place] @ normals[parents[place]] >= 0 else -1
+        upward = normals[order, 2].mean()
+        outward = (normals[order] * (places[order] - centre)).sum()
+        normals[order] *= 1 if (upward if abs(upward) > 0.3 else outward) >= 0 else -1
+    return normals
