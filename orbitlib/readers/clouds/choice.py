@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orbitlib.readers.clouds.table import Column, FormatError, Request, Table
+from orbitlib.readers.clouds.table import Column, FormatError, Request, Table, listing
 
 SOURCE = "source"
 _AXES = "named as axes"
@@ -28,6 +28,11 @@ class Choice:
         return tuple(column.name for column in self.coordinates)
 
     @property
+    def is_spatial(self) -> bool:
+        """Whether these are coordinates that a reference system would apply to."""
+        return any(_key(name).rpartition(".")[2] in ("x", "y", "z") for name in self.names)
+
+    @property
     def request(self) -> Request:
         texts = tuple(name for name in (self.label, self.id) if name is not None)
         return Request(self.names, texts, sum(column.width for column in self.coordinates))
@@ -44,6 +49,13 @@ def choose(table: Table, names: Sequence[str] | None, label: str | None, id: str
         reason = "as asked"
         if len(set(taken)) < len(taken):
             raise FormatError("--columns names a column twice. Name each one once.")
+    elif table.axes is not None:
+        if not table.axes:
+            raise FormatError("its geometries are not points. Export points, or pass --columns.")
+        # Points in a plane often have their heights in a column of their own.
+        heights = [c for c in table.columns if _key(c.name) == "z" and c.kind == "number"]
+        taken = [_find(table, name, "--columns") for name in table.axes]
+        taken, reason = (taken + heights)[:3], "the file's geometry"
     else:
         taken, reason = _by_default([c for c in table.columns if c.name not in (label, id)])
         if not taken:
@@ -72,13 +84,6 @@ def agree(table: Table, first: Choice, label: str | None, id: str | None) -> Cho
             f"{listing(first.names)}. Name the columns that they share with --columns."
         )
     return choose(table, first.names, label, id)
-
-
-def listing(names: Sequence[str], limit: int = 8) -> str:
-    shown = [" ".join(name.split()) or "(unnamed)" for name in names]
-    if len(shown) > limit:
-        return f"{', '.join(shown[: limit - 2])}, ..., {shown[-1]} ({len(shown)} columns)"
-    return ", ".join(shown)
 
 
 def _inventory(table: Table) -> str:

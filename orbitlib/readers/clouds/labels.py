@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import csv
 import io
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,10 +16,17 @@ import pyarrow.parquet as pq
 
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.formats import npy
+from orbitlib.readers.clouds.formats.text.cells import is_number
 from orbitlib.readers.clouds.sources import CloudFile
 from orbitlib.readers.clouds.table import FormatError, as_text, naming
+from orbitlib.readers.lines import csv_fault, lines_of
 
 _BATCH = 2**16
+_HEADING = re.compile(
+    r"(\w+[ _])?(label|class(e|ification)?|categor(y|ie)|target|species|cluster|group|name)s?"
+    r"([ _]?(id|name))?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Labels:
         """Check that the file has one label for each row, below a header or not."""
         file.require_content()
         count = filled = repeats = 0
-        first = None
+        first, classes = None, Counter[str]()
         with naming(file.location):
             for batch in _batches(file.location):
                 first = batch[0] if first is None else first
@@ -40,9 +49,18 @@ class Labels:
                 present = pc.indices_nonzero(batch.is_valid())
                 filled = count + present[-1].as_py() + 1 if len(present) else filled
                 count += len(batch)
+                if len(classes) < _BATCH:
+                    found = pc.value_counts(batch.drop_null()).flatten()
+                    classes.update(dict(zip(*(f.to_pylist() for f in found), strict=True)))
             if file.location.suffix in (".npy", ".parquet", ".pq"):
                 filled, repeats = count, 0
             if filled <= rows <= count:
+                if repeats == 1 and first is not None and _is_heading(first.as_py(), classes):
+                    raise FormatError(
+                        f'its first line, "{first.as_py()[:40]}", looks like a header, and then it '
+                        f"holds {filled - 1} labels for {rows} rows. Give one label per row, or if "
+                        "that line is a label, put a header above it."
+                    )
                 return cls(file, 0)
             # A first line that recurs is a class, and skipping it would shift every label.
             if filled == rows + 1 and repeats == 1:
@@ -53,6 +71,16 @@ class Labels:
 
     def after(self, rows: int) -> Labels:
         return Labels(self.file, self.start + rows)
+
+
+def _is_heading(first: str, classes: Counter[str]) -> bool:
+    """Of a first line that never recurs: it is called like one, or is unlike all the others."""
+    others = {label: count for label, count in classes.items() if label != first}
+    if _HEADING.fullmatch(first):
+        return not all(map(_HEADING.fullmatch, others))
+    if others and not is_number(first) and all(map(is_number, others)):
+        return True
+    return sum(others.values()) >= max(8, 3 * len(others)) and min(others.values()) > 1
 
 
 class LabelStream:
@@ -84,7 +112,7 @@ def _batches(location: Location) -> Iterator[pa.Array]:
                 yield as_text(batch.column(0))
     else:
         with io.TextIOWrapper(location.open(), encoding="utf-8-sig", newline="") as text:
-            values = _cells(text, location.suffix)
+            values = _cells(lines_of(text), location.suffix)
             while batch := [value.strip() or None for value in islice(values, _BATCH)]:
                 yield pa.array(batch, pa.string())
 
@@ -93,12 +121,20 @@ def _cells(lines: Iterator[str], suffix: str) -> Iterator[str]:
     if suffix not in (".csv", ".tsv"):
         yield from lines
         return
+    quoted = ""
+
+    def watched() -> Iterator[str]:
+        nonlocal quoted
+        for line in lines:
+            quoted = line if '"' in line else quoted
+            yield line
+
     try:
-        for row in csv.reader(lines, delimiter="," if suffix == ".csv" else "\t", strict=True):
+        for row in csv.reader(watched(), delimiter="," if suffix == ".csv" else "\t", strict=True):
             _require_one_column(1 + sum(bool(cell.strip()) for cell in row[1:]))
             yield row[0] if row else ""
     except csv.Error as error:
-        raise FormatError(f"has an unbalanced quote ({error}). Correct its quoting.") from None
+        raise FormatError(f"has {csv_fault(error, quoted)}.") from None
 
 
 def _require_one_column(count: int) -> None:

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import os
+import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import pyarrow as pa
+
+from orbitlib import crs
 from orbitlib.errors import InputError
+from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
-from orbitlib.readers.clouds.choice import Choice, agree, choose, listing
+from orbitlib.readers.clouds.choice import Choice, agree, choose
 from orbitlib.readers.clouds.formats import FORMATS
 from orbitlib.readers.clouds.labels import Labels
 from orbitlib.readers.clouds.sources import CloudFile, list_files
-from orbitlib.readers.clouds.table import Table, naming
+from orbitlib.readers.clouds.table import Request, Table, listing, naming
+from orbitlib.readers.clouds.where import LONGEST_CONDITION, mentioned, satisfied
 
 Source = str | os.PathLike[str] | Location
 
@@ -31,6 +37,21 @@ class Piece:
     span: range | None
     labels: Labels | None
     label_by_file: bool
+    where: str | None = None
+    attributes: tuple[str, ...] = ()
+    """The further columns that are read: for `where`, or to be exported."""
+
+    @property
+    def request(self) -> Request:
+        chosen = self.choice.request
+        attributes = tuple(dict.fromkeys(chosen.attributes + self.attributes))
+        return Request(chosen.coordinates, attributes, self.dimension)
+
+    def with_all_attributes(self) -> Piece:
+        """Those that hold a number or text for each row."""
+        columns = self.table.exportable()
+        names = (c.name for c in columns if c.name not in self.choice.names)
+        return replace(self, attributes=tuple(dict.fromkeys(names)), where=None)
 
 
 @dataclass(frozen=True)
@@ -43,6 +64,7 @@ class CloudPlan:
     rows: int | None
     """Rows in all files, rejects included; `None` where only reading them would tell."""
     pieces: tuple[Piece, ...]
+    crs: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +72,7 @@ class _Part:
     file: CloudFile
     table: Table
     choice: Choice
+    tested: tuple[str, ...]
 
     def count_rows(self) -> int:
         if self.table.rows is not None:
@@ -64,22 +87,27 @@ def plan_cloud(
     label: str | None = None,
     id: str | None = None,
     labels: Source | None = None,
+    where: str | None = None,
 ) -> CloudPlan:
     """Check files, folders or glob patterns as one cloud, from their headers and first rows.
 
     `columns` names the coordinates, as a sequence or as "a,b,c". `label` is a column, or "source"
     for the file's name; `labels` is instead a file with one label per row, which is counted
-    here. Raises `InputError` for whatever is unusable.
+    here. `where` is a SQL condition on the columns. Raises `InputError` for whatever is unusable.
     """
     if label is not None and labels is not None:
         raise InputError("--label and --labels both give the classes. Pass only one of them.")
+    if where is not None and not 0 < len(where.strip()) <= LONGEST_CONDITION:
+        raise InputError(
+            f"--where must be a SQL condition of 1 to {LONGEST_CONDITION:,} characters."
+        )
     if isinstance(sources, str | os.PathLike | Location):
         sources = [sources]
     labels_file = None if labels is None else CloudFile.at(Location.of(labels))
     files = list_files(
         [Location.of(source) for source in sources], labels_file.location if labels_file else None
     )
-    parts = _inspect(files, _names(columns), label, id)
+    parts = _inspect(files, _names(columns), label, id, where)
     dimension = _dimension(parts)
     first = parts[0].choice
     counts = [part.table.rows for part in parts]
@@ -98,6 +126,8 @@ def plan_cloud(
             span,
             start.after(span.start) if start and span else start,
             label_by_file=label is not None and part.choice.label is None,
+            where=where,
+            attributes=part.tested,
         )
         for part, start in zip(parts, starts, strict=True)
         for span in part.table.spans(rows_per_piece)
@@ -111,7 +141,14 @@ def plan_cloud(
         labels_file=labels_file,
         rows=None if None in counts else sum(filter(None, counts)),
         pieces=tuple(pieces),
+        crs=_system(parts),
     )
+
+
+def stamp_of(plan: CloudPlan) -> str:
+    """Changes when a file's place, size or modification time does."""
+    files = filter(None, (*plan.files, plan.labels_file))
+    return fingerprint([(file.location, file.size, file.mtime_ns) for file in files])
 
 
 def _names(columns: str | Sequence[str | int] | None) -> list[str] | None:
@@ -124,7 +161,11 @@ def _names(columns: str | Sequence[str | int] | None) -> list[str] | None:
 
 
 def _inspect(
-    files: Sequence[CloudFile], names: list[str] | None, label: str | None, id: str | None
+    files: Sequence[CloudFile],
+    names: list[str] | None,
+    label: str | None,
+    id: str | None,
+    where: str | None,
 ) -> list[_Part]:
     parts: list[_Part] = []
     for file in files:
@@ -138,10 +179,43 @@ def _inspect(
                 choice = agree(table, parts[0].choice, label, id)
             else:
                 choice = choose(table, names, label, id)
-            parts.append(_Part(file, table.narrowed(choice.request), choice))
+            tested = tuple(mentioned(where, table.columns)) if where else ()
+            request = replace(choice.request, attributes=choice.request.attributes + tested)
+            table = table.narrowed(request)
+            if where and (not parts or table.columns != parts[-1].table.columns):
+                _try_condition(where, table, tested)
+            parts.append(_Part(file, table, choice, tested))
     if not parts:
         raise InputError(f"{files[0].location}: holds no points. Check how it was exported.")
     return parts
+
+
+def _try_condition(where: str, table: Table, tested: tuple[str, ...]) -> None:
+    """On no rows, and with columns of no type, which finds wrong syntax and unknown names."""
+    satisfied(where, dict.fromkeys(tested, pa.nulls(0)), 0, table.columns)
+
+
+def _system(parts: list[_Part]) -> str | None:
+    """A file that names none is taken to be in the others'. The fullest definition is kept."""
+    known: dict[str, CloudFile] = {}
+    for part in (part for part in parts if part.choice.is_spatial):
+        if not (system := part.table.crs or _beside(part.file.location)) or system in known:
+            continue
+        for other, file in known.items():
+            if crs.differ(system, other):
+                raise InputError(
+                    f"{part.file.location} is in {crs.name_of(system)}, but {file.name} is in "
+                    f"{crs.name_of(other)}. Reproject one of them, or fit them separately."
+                )
+        known[system] = part.file
+    return max(known, key=crs.axes_of, default=None)
+
+
+def _beside(file: Location) -> str | None:
+    sidecar = file.at(f"{posixpath.splitext(file.path)[0]}.prj")
+    with naming(sidecar):
+        is_there = (info := sidecar.info()).is_file and info.size < 2**20
+        return crs.normalised(sidecar.read().decode("utf-8-sig", "replace")) if is_there else None
 
 
 def _dimension(parts: list[_Part]) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +13,15 @@ from numpy.typing import NDArray
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds.labels import LabelStream
 from orbitlib.readers.clouds.plan import Piece, Source, plan_cloud
-from orbitlib.readers.clouds.table import Block, naming
+from orbitlib.readers.clouds.table import Block, as_text, naming
+from orbitlib.readers.clouds.where import satisfied
 
 _REJECTS = pa.schema([("row", pa.int64()), ("reason", pa.string())])
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive rows of one file, each either among `rows` or among `rejects`."""
+    """Consecutive rows of one file: each is among `rows` or `rejects`, or `where` left it out."""
 
     source: str
     rows: NDArray[np.int64]
@@ -27,6 +29,8 @@ class Chunk:
     labels: pa.Array | None
     ids: pa.Array | None
     rejects: pa.Table
+    left_out: int = 0
+    attributes: Mapping[str, pa.Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,16 @@ class Cloud:
     ids: NDArray[np.object_] | None
     columns: tuple[str, ...]
     rejected: int
+    left_out: int = 0
+    crs: str | None = None
 
 
 def read_piece(piece: Piece) -> Iterator[Chunk]:
     """Stream one piece of a plan. A chunk whose rows are all rejected has no points."""
     piece.file.require_unchanged()
-    request = replace(piece.choice.request, dimension=piece.dimension)
+    request, choice = piece.request, piece.choice
+    axes = _axes_among(piece)
+    request = replace(request, attributes=tuple(n for n in request.attributes if n not in axes))
     stream = LabelStream(piece.labels) if piece.labels else None
     start = piece.span.start if piece.span else 0
     with naming(piece.file.location):
@@ -54,29 +62,55 @@ def read_piece(piece: Piece) -> Iterator[Chunk]:
             elif piece.label_by_file:
                 labels = pa.repeat(piece.file.name, count)
             else:
-                labels = None if piece.choice.label is None else block.texts[piece.choice.label]
-            ids = None if piece.choice.id is None else block.texts[piece.choice.id]
-            yield _sift(piece.file.name, start, block, labels, ids)
+                labels = None if choice.label is None else as_text(block.attributes[choice.label])
+            ids = None if choice.id is None else as_text(block.attributes[choice.id])
+            values = {
+                name: pa.array(block.points[:, axes[name]])
+                if name in axes
+                else piece.table.typed(name, block.attributes[name])
+                for name in piece.attributes
+            }
+            yield _sift(piece, start, block, labels, ids, values)
             start += count
 
 
+def _axes_among(piece: Piece) -> dict[str, int]:
+    """The attributes that are coordinates too, which need not be parsed twice."""
+    starts = accumulate((column.width for column in piece.choice.coordinates), initial=0)
+    return {
+        column.name: start
+        for column, start in zip(piece.choice.coordinates, starts, strict=False)
+        if column.kind != "list" and column.name not in piece.choice.request.attributes
+    }
+
+
 def _sift(
-    source: str, start: int, block: Block, labels: pa.Array | None, ids: pa.Array | None
+    piece: Piece,
+    start: int,
+    block: Block,
+    labels: pa.Array | None,
+    ids: pa.Array | None,
+    values: dict[str, pa.Array],
 ) -> Chunk:
-    finite = np.isfinite(block.points).all(axis=1)
-    bad = np.flatnonzero(~finite)
+    """A row without coordinates is a reject, whatever the condition says of it."""
+    kept = np.asarray(np.isfinite(block.points).all(axis=1))
+    bad = np.flatnonzero(~kept)
     gaps = np.isnan(block.points[bad]).sum(axis=1)
     reasons = [
         block.faults.get(row, "missing coordinate" if gap else "infinite coordinate")
         for row, gap in zip(bad.tolist(), gaps.tolist(), strict=True)
     ]
+    if piece.where:
+        kept &= satisfied(piece.where, values, len(kept), piece.table.columns)
     return Chunk(
-        source=source,
-        rows=start + np.flatnonzero(finite).astype(np.int64),
-        points=np.ascontiguousarray(block.points[finite]),
-        labels=None if labels is None else labels.filter(finite),
-        ids=None if ids is None else ids.filter(finite),
+        source=piece.file.name,
+        rows=start + np.flatnonzero(kept).astype(np.int64),
+        points=np.ascontiguousarray(block.points[kept]),
+        labels=None if labels is None else labels.filter(kept),
+        ids=None if ids is None else ids.filter(kept),
         rejects=pa.table([start + bad, reasons], schema=_REJECTS),
+        left_out=len(kept) - int(kept.sum()) - len(bad),
+        attributes={name: column.filter(kept) for name, column in values.items()},
     )
 
 
@@ -87,10 +121,14 @@ def read_cloud(
     *,
     id: str | None = None,
     labels: Source | None = None,
+    where: str | None = None,
 ) -> Cloud:
     """Read files, folders or glob patterns into memory. The arguments are those of `plan_cloud`."""
-    plan = plan_cloud(path, columns, label, id, labels)
+    plan = plan_cloud(path, columns, label, id, labels, where)
     chunks = [chunk for piece in plan.pieces for chunk in read_piece(piece)]
+    left_out = sum(chunk.left_out for chunk in chunks)
+    if left_out and not any(len(chunk.rows) for chunk in chunks):
+        raise InputError(f"--where leaves out all {left_out:,} points. Check the condition.")
     if not any(len(chunk.rows) for chunk in chunks):
         raise InputError(
             f"{plan.files[0].location}: no row has finite numbers in {plan.description}. "
@@ -102,6 +140,8 @@ def read_cloud(
         ids=_joined([chunk.ids for chunk in chunks]),
         columns=plan.columns,
         rejected=sum(len(chunk.rejects) for chunk in chunks),
+        left_out=left_out,
+        crs=plan.crs,
     )
 
 

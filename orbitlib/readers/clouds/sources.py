@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import posixpath
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from pyarrow import fs
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
+from orbitlib.patterns import is_pattern, matching, visible_below
 from orbitlib.readers.clouds.formats import FORMATS
 from orbitlib.readers.clouds.table import naming
 
-_WILDCARD = re.compile(r"[*?\[]")
 _KNOWN = ", ".join(FORMATS)
+_BY_PRODUCTS = (".asc", ".stl", ".e57")
+"""These often lie beside the clouds that they were made from or into, and then do not count."""
 
 
 @dataclass(frozen=True)
@@ -80,17 +80,24 @@ def _expand(source: Location, labels: Location | None) -> list[fs.FileInfo]:
             raise InputError(f"{source}: unknown kind of file. Use one of {_KNOWN}.")
         return [info]
     if info.type == fs.FileType.Directory:
-        files = list(filter(is_cloud, _below(source)))
+        files = _preferred(list(filter(is_cloud, visible_below(source))))
         _require_one_format(source, {source.at(file.path).suffix for file in files})
-    elif _WILDCARD.search(source.path):
+    elif is_pattern(source):
         files = []
-        for match in _glob(source):
-            files += filter(is_cloud, [match] if match.is_file else _below(source.at(match.path)))
+        for match in matching(source):
+            files += filter(
+                is_cloud, [match] if match.is_file else visible_below(source.at(match.path))
+            )
+        files = _preferred(files)
     else:
         raise InputError(f"{source}: no such file or folder. Check the path.")
     if not files:
         raise InputError(f"{source}: no point cloud found. Its files must end in one of {_KNOWN}.")
     return files
+
+
+def _preferred(files: list[fs.FileInfo]) -> list[fs.FileInfo]:
+    return [file for file in files if not file.path.lower().endswith(_BY_PRODUCTS)] or files
 
 
 def _require_one_format(folder: Location, suffixes: set[str]) -> None:
@@ -100,38 +107,3 @@ def _require_one_format(folder: Location, suffixes: set[str]) -> None:
             f"{folder}: holds several kinds of file ({', '.join(sorted(suffixes))}). "
             f"Choose with a pattern such as '{folder / ('**/*' + min(suffixes))}'."
         )
-
-
-def _below(folder: Location) -> list[fs.FileInfo]:
-    """Everything but the hidden files, and the `_temporary` ones that Spark and others leave."""
-    return [
-        info
-        for info in folder.entries(recursive=True)
-        if not re.search(r"/[._]", "/" + info.path.removeprefix(folder.path))
-    ]
-
-
-def _glob(pattern: Location) -> list[fs.FileInfo]:
-    parts = pattern.path.split("/")
-    fixed = next(i for i, part in enumerate(parts) if _WILDCARD.search(part))
-    root = pattern.at("/".join(parts[:fixed]) or "/")
-    return sorted(_matches(root, parts[fixed:]), key=lambda info: info.path)
-
-
-def _matches(folder: Location, parts: list[str]) -> list[fs.FileInfo]:
-    part, *rest = parts
-    literal = (folder / part).info()
-    if literal.type != fs.FileType.NotFound:
-        hits = [literal]
-    elif part == "**":
-        hits = [folder.info(), *_below(folder)]
-    else:
-        hits = [
-            info
-            for info in folder.entries()
-            if fnmatchcase(info.base_name, part) and (info.base_name[0] != "." or part[0] == ".")
-        ]
-    if not rest:
-        return hits
-    folders = [folder.at(hit.path) for hit in hits if hit.type == fs.FileType.Directory]
-    return [info for inner in folders for info in _matches(inner, rest)]

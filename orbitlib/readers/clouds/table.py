@@ -8,8 +8,8 @@ import struct
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -17,12 +17,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from orbitlib.columns import list_column
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
+from orbitlib.readers.lines import LongLine
 
 Kind = Literal["number", "list", "text", "empty", "other"]
 
 SAMPLE_ROWS = 200
+MOST_COLUMNS = 2**16
+WITHHELD = "withheld, which in LAS means deleted"
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTUNREACH)
 _BLOCK_BYTES = 16 * 2**20
 _BLOCK_ROWS = 2**18
@@ -40,7 +44,7 @@ def naming(location: Location) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except FormatError as error:
+    except (FormatError, LongLine) as error:
         raise InputError(f"{location}: {error}") from None
     except UnicodeDecodeError:
         raise InputError(f"{location}: its text is not UTF-8. Save it again as UTF-8.") from None
@@ -118,12 +122,12 @@ class Request:
     """The columns to read, by their exact names in one file."""
 
     coordinates: tuple[str, ...]
-    texts: tuple[str, ...]
+    attributes: tuple[str, ...]
     dimension: int
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(self.coordinates + self.texts))
+        return list(dict.fromkeys(self.coordinates + self.attributes))
 
 
 @dataclass(frozen=True)
@@ -131,15 +135,20 @@ class Block:
     """Consecutive rows. One that cannot be used holds a NaN, and may give a reason in `faults`."""
 
     points: NDArray[np.float64]
-    texts: Mapping[str, pa.Array]
+    attributes: Mapping[str, pa.Array]
     faults: Mapping[int, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, arrays: Any, request: Request) -> Block:
         """From anything that gives a NumPy array for a column's name."""
         points = np.column_stack([np.asarray(arrays[name]) for name in request.coordinates])
-        texts = {name: as_text(np.asarray(arrays[name])) for name in request.texts}
-        return cls(points.astype(np.float64, copy=False), texts)
+        attributes = {name: as_arrow(np.asarray(arrays[name])) for name in request.attributes}
+        with np.errstate(invalid="ignore"):  # of signalling NaNs
+            return cls(points.astype(np.float64, copy=False), attributes)
+
+    def without(self, rows: NDArray[np.intp], reason: str) -> Block:
+        self.points[rows] = np.nan
+        return replace(self, faults={**self.faults, **dict.fromkeys(rows.tolist(), reason)})
 
     @classmethod
     def joined(cls, blocks: list[Block]) -> Block:
@@ -148,16 +157,25 @@ class Block:
         for block in blocks:
             faults |= {start + row: reason for row, reason in block.faults.items()}
             start += len(block.points)
-        texts = {n: pa.concat_arrays([block.texts[n] for block in blocks]) for n in blocks[0].texts}
-        return cls(np.concatenate([block.points for block in blocks]), texts, faults)
+        attributes = {
+            name: pa.concat_arrays([block.attributes[name] for block in blocks])
+            for name in blocks[0].attributes
+        }
+        return cls(np.concatenate([block.points for block in blocks]), attributes, faults)
+
+
+def as_arrow(values: NDArray[Any]) -> pa.Array:
+    """One value to a row, or a list of them."""
+    if values.dtype.kind == "S":
+        values = np.char.decode(values, "utf-8")
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
+    return pa.array(values.ravel()) if values.size == len(values) else list_column(values)
 
 
 def as_text(values: NDArray[Any] | pa.Array) -> pa.Array:
     """Labels or ids as strings, null where they are NaN or empty."""
     if isinstance(values, np.ndarray):
-        if values.dtype.kind == "S":
-            values = np.char.decode(values, "utf-8")
-        values = pa.array(values.astype(values.dtype.newbyteorder("=")).ravel())
+        values = as_arrow(values)
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     text = values.cast(pa.string())
@@ -174,6 +192,16 @@ class Table(ABC):
     rows: int | None
     numbered: bool = False
     """The file does not name its columns, so they go by their positions."""
+    axes: tuple[str, ...] | None = None
+    """The coordinates, where the file itself says which they are."""
+    crs: str | None = None
+
+    def typed(self, name: str, values: pa.Array) -> pa.Array:
+        """An attribute as numbers, if it is such a column and was read as text."""
+        return values
+
+    def exportable(self) -> list[Column]:
+        return [c for c in self.columns if c.name and c.kind != "other" and 0 < c.width <= 3]
 
     def narrowed(self, request: Request) -> Table:
         """The table to read those columns from, after any checks that depend on them."""
@@ -188,5 +216,12 @@ class Table(ABC):
         """Every row of the span, in order."""
 
 
-def cut(rows: range, size: int) -> list[range]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+def cut(rows: range, size: int) -> Iterator[range]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def listing(names: Sequence[str], limit: int = 8) -> str:
+    shown = [" ".join(name.split()) or "(unnamed)" for name in names]
+    if len(shown) > limit:
+        return f"{', '.join(shown[: limit - 2])}, ..., {shown[-1]} ({len(shown)} columns)"
+    return ", ".join(shown)

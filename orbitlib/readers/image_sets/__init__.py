@@ -30,9 +30,16 @@ _MANIFESTS = (".csv", ".tsv", ".parquet")
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip")
 
 
-def list_images(images: str | os.PathLike[str] | Location) -> Listing:
+def list_images(
+    images: str | os.PathLike[str] | Location, label_column: str | None = None
+) -> Listing:
     """List a set without reading any image, or opening any archive in a folder."""
-    source = Location.of(images)
+    listing = _list(Location.of(images), label_column)
+    listing.archives = archives.labelled_by_place(listing.archives, label_column)
+    return listing
+
+
+def _list(source: Location, label_column: str | None) -> Listing:
     if source.is_folder():
         return list_folder(source)
     if not (info := source.info()).is_file:
@@ -42,7 +49,7 @@ def list_images(images: str | os.PathLike[str] | Location) -> Listing:
             f"{source}: a compressed archive cannot be read in place. Unpack it first."
         )
     elif source.suffix in _MANIFESTS and not embedded.holds_images(source):
-        return list_manifest(source)
+        return list_manifest(source, label_column)
     else:
         files = [archives.file_entry(source, info.size, info.mtime_ns)]
     if not files:
@@ -86,7 +93,9 @@ def read_stored_paths(images: str | Location, paths: Iterable[str]) -> dict[str,
             for name in (path[:i] for i, mark in enumerate(path) if mark == "#"):
                 if archives.is_archive(name) and name not in opened:
                     opened.add(name)
-                    archive = Entry(name, None, "", folder / name, (folder / name).info().size or 0)
+                    info = (folder / name).info()
+                    archive = archives.file_entry(folder / name, info.size or 0, info.mtime_ns)
+                    archive = archive._replace(path=name)
                     members |= {entry.path: entry for entry in list_archive(archive).entries}
             if path in members:
                 found[path] = next(read_entries([members[path]]))

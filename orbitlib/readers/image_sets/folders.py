@@ -11,6 +11,7 @@ from orbitlib.errors import InputError
 from orbitlib.locations import Location
 from orbitlib.readers.image_sets.archives import is_archive
 from orbitlib.readers.image_sets.entries import (
+    SPLITS,
     Entry,
     Listing,
     Reject,
@@ -19,7 +20,6 @@ from orbitlib.readers.image_sets.entries import (
     stamp_of,
 )
 
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _File = tuple[str, int, int | None]
 
 
@@ -44,7 +44,7 @@ def list_folder(root: Location) -> Listing:
         listing.rejects += [Reject(archive.path, reason, False) for archive in listing.archives]
         listing.archives = []
     folders = {entry.label or "" for entry in (*images, *listing.archives)}
-    if folders and all(folder.lower() in _SPLITS for folder in folders):
+    if folders and all(folder.lower() in SPLITS for folder in folders):
         names = sorted(folders, key=lambda name: (not name.lower().startswith("train"), name))
         raise InputError(
             f"{root} holds splits ({', '.join(names)}), not classes. "

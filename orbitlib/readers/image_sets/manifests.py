@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import csv
+import errno
 import io
+import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,44 +14,62 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.locations import Location, is_storage_error
 from orbitlib.readers.image_sets.entries import Entry, Listing, Reject, stamp_of
+from orbitlib.readers.lines import LongLine, lines_of
 
+_LONGEST_KEY = 1024
 _Row = tuple[str | None, str | None]
 
 
-def list_manifest(manifest: Location) -> Listing:
-    rows = list(_parquet_rows(manifest) if manifest.suffix == ".parquet" else _text_rows(manifest))
+def find_files(table: Location, paths: Sequence[str | None]) -> list[Entry | str]:
+    """For each path in a table, relative to its folder: the file, or the reason to reject it."""
 
-    def look_up(path: str | None) -> tuple[Location, pa.fs.FileInfo] | None:
+    def look_up(path: str | None) -> Entry | str:
         if not path:
-            return None
+            return "missing: the row has no path"
+        if "\0" in path:
+            return "unreadable: the path holds a NUL character"
+        if not table.is_local and len(path.encode()) > _LONGEST_KEY:
+            return f"unreadable: {os.strerror(errno.ENAMETOOLONG)}"
         # A manifest may have been typed, or written on Windows.
         for spelling in dict.fromkeys([path, path.strip().replace("\\", "/")]):
-            if "://" in spelling:
-                file = Location.of(spelling)
-            else:
-                file = manifest.at(posixpath.normpath((manifest.parent / spelling).path))
-            if (info := file.info()).is_file:
-                return file, info
-        return None
+            try:
+                file = Location.of(spelling) if "://" in spelling else table.parent / spelling
+                file = file.at(posixpath.normpath(file.path))
+                if (info := file.info()).is_file:
+                    stamp = stamp_of(file, info.size, info.mtime_ns)
+                    return Entry(path, None, stamp, file, info.size)
+            except ValueError:
+                return "unreadable: not a path, nor the URI of a known storage"
+            except OSError as error:
+                # Anything else may be a passing fault of the storage, which must not make a reject.
+                if error.errno not in (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG):
+                    raise
+                return f"unreadable: {os.strerror(error.errno)}"
+        return "missing: no such file"
 
-    with ThreadPoolExecutor(1 if manifest.is_local else 32) as pool:
-        found = list(pool.map(look_up, (path for path, _ in rows)))
+    with ThreadPoolExecutor(32) as pool:
+        return list((map if table.is_local else pool.map)(look_up, paths))
+
+
+def list_manifest(manifest: Location, label_column: str | None = None) -> Listing:
+    read = _parquet_rows if manifest.suffix == ".parquet" else _text_rows
+    given = read(manifest, (label_column or "label").strip().lower())
+    rows = [(path, (label or "").strip() or None) for path, label in given]
+    found = find_files(manifest, [path for path, _ in rows])
     listing = Listing()
     labels: dict[Location, str | None] = {}
-    for row, ((path, label), match) in enumerate(zip(rows, found, strict=True)):
-        if match is None:
-            reason = "missing: no such file" if path else "missing: the row has no path"
-            listing.rejects.append(Reject(path or manifest.name, reason, row=row))
+    for row, ((path, label), entry) in enumerate(zip(rows, found, strict=True)):
+        if isinstance(entry, str):
+            listing.rejects.append(Reject(path or manifest.name, entry, row=row))
             continue
-        file, info = match
+        file = entry.file
         inside = file.path.removeprefix(f"{manifest.parent.path}/")
         name = inside if inside != file.path else (path or "").strip()
         if file not in labels:
             labels[file] = label
-            stamp = stamp_of(file, info.size, info.mtime_ns)
-            listing.add(Entry(name, label, stamp, file, info.size))
+            listing.add(entry._replace(path=name, label=label))
         elif labels[file] == label:
             listing.rejects.append(Reject(name, "repeated: listed more than once", False, row))
         else:
@@ -60,43 +80,48 @@ def list_manifest(manifest: Location) -> Listing:
     return listing
 
 
-def _positions(manifest: Location, header: Sequence[str]) -> tuple[int, int | None]:
+def _positions(manifest: Location, header: Sequence[str], label: str) -> tuple[int, int | None]:
     names = [name.strip().lower() for name in header]
     others = [name for name in names if name not in ("", "path")]
-    if "path" not in names or ("label" not in names and others):
-        missing = "label" if "path" in names else "path"
+    if "path" not in names or (label not in names and (others or label != "label")):
         raise InputError(
-            f'{manifest}: no column "{missing}"; it has {", ".join(header)[:200]}. '
-            "A manifest has the columns path and label, or path alone."
+            f'{manifest}: no column "{label if "path" in names else "path"}"; it has '
+            f"{', '.join(header)[:200]}. A manifest has the columns path and label, or path "
+            "alone; --label-column names another for the labels."
         )
-    if names.count("path") > 1 or names.count("label") > 1:
-        raise InputError(f"{manifest}: path or label heads two columns. Rename one of them.")
-    return names.index("path"), names.index("label") if "label" in names else None
+    if names.count("path") > 1 or names.count(label) > 1:
+        raise InputError(f"{manifest}: path or {label} heads two columns. Rename one of them.")
+    return names.index("path"), names.index(label) if label in names else None
 
 
-def _parquet_rows(manifest: Location) -> Iterator[_Row]:
+def _parquet_rows(manifest: Location, label_name: str) -> Iterator[_Row]:
     try:
         with manifest.open() as source:
             file = pq.ParquetFile(source)
             names = file.schema_arrow.names
-            wanted = [names[i] for i in _positions(manifest, names) if i is not None]
+            wanted = [names[i] for i in _positions(manifest, names, label_name) if i is not None]
             columns = [column.cast(pa.string()).to_pylist() for column in file.read(wanted)]
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise InputError(f"{manifest}: not a readable manifest ({error}).") from None
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if is_storage_error(error):
+            raise
+        cause = " ".join(str(error).split())
+        raise InputError(f"{manifest}: not a readable manifest ({cause}).") from None
     return zip(columns[0], columns[1] if columns[1:] else [None] * len(columns[0]), strict=True)
 
 
-def _text_rows(manifest: Location) -> Iterator[_Row]:
+def _text_rows(manifest: Location, label_name: str) -> Iterator[_Row]:
     try:
-        text = manifest.read().decode("utf-8-sig")
+        with io.TextIOWrapper(manifest.open(), "utf-8-sig", newline="") as text:
+            lines = list(lines_of(text))
+    except LongLine as error:
+        raise InputError(f"{manifest}: {error}") from None
     except UnicodeDecodeError:
         raise InputError(f"{manifest}: not UTF-8 text. Save it as CSV UTF-8.") from None
-    lines = list(io.StringIO(text, newline=""))
     start, delimiter, header = _header(lines)
     if not header:
         raise InputError(f"{manifest}: the file is empty.")
-    path, label = _positions(manifest, header)
-    # With ", " between the headings, the blank belongs to the separator and not to the label.
+    path, label = _positions(manifest, header, label_name)
+    # With ", " between the headings, a quote may follow the blank.
     spaced = any(name.startswith(" ") for name in header[1:])
     padded = any(name.endswith(" ") for name in header)
     reader = csv.reader(
@@ -113,7 +138,7 @@ def _text_rows(manifest: Location) -> Iterator[_Row]:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f'more cells than headings; quote text that holds "{delimiter}"')
             cells += [""] * len(header)
-            yield cells[path], None if label is None else cells[label] or None
+            yield cells[path], None if label is None else cells[label]
     except csv.Error as error:
         raise InputError(f"{manifest}, line {start + 1 + reader.line_num}: {error}.") from None
 

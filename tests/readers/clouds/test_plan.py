@@ -87,7 +87,7 @@ def test_a_column_called_source_wins_over_the_file_name(write):
 def test_sources_that_hold_no_cloud(tmp_path, write, refusal):
     assert "no such file" in refusal(tmp_path / "t.csv")
     assert "no point cloud found" in refusal(tmp_path / "*.csv")
-    assert "unknown kind of file" in refusal(write("t.e57", "?"))
+    assert "unknown kind of file" in refusal(write("t.rcp", "?"))
     write("t.xyz", "1 2 3\n")
     write("README.txt", "Scanned in 2024\n")
     assert "several kinds of file (.txt, .xyz)" in refusal(tmp_path)
@@ -145,3 +145,31 @@ def test_reading_text_imports_no_heavy_library(write):
     )
     command = [sys.executable, "-c", code, write("t.xyz", "1 2 3\n")]
     assert subprocess.run(command, capture_output=True, check=True).stdout.split() == []
+
+
+@pytest.mark.parametrize(
+    ("heading", "others"),
+    [
+        ("label", list("abcdefghijk")),
+        ("Baum", list("01234567890")),
+        ("tree", ["oak", "elm"] * 5 + ["oak"]),
+    ],
+)
+def test_a_header_is_not_taken_for_a_missing_label(tmp_path, write, refusal, heading, others):
+    np.save(tmp_path / "a.npy", np.eye(12))
+    message = refusal(tmp_path / "a.npy", labels=write("k.txt", "\n".join([heading, *others])))
+    assert f'"{heading}", looks like a header, and then it holds 11 labels for 12 rows' in message
+    labels = write("k.txt", "\n".join(["class", heading, *others]))
+    assert read_cloud(tmp_path / "a.npy", labels=labels).labels.tolist() == [heading, *others]
+
+
+@pytest.mark.parametrize("size", [2**18, 2**24])
+@pytest.mark.parametrize("before", [0, 3, 20_000])
+def test_an_endless_line_is_named_for_what_it_is(tmp_path, write, refusal, size, before):
+    text = "1.5,2.5,3.5\n" * before + "7" * size + "\n"
+    np.save(tmp_path / "a.npy", np.eye(3))
+    for message in (
+        refusal(write("a.csv", text), late=True),
+        refusal(tmp_path / "a.npy", labels=write("k.csv", text.replace(",", ""))),
+    ):
+        assert "a field of more than" in message or "a line of more than 8 MiB" in message

@@ -108,9 +108,15 @@ def test_labels_and_ids_are_the_users_text(write):
     assert cloud.ids.tolist() == ["007", "1e3", "1.10"]
 
 
-def test_a_label_may_begin_like_a_comment(write):
-    cloud = read_cloud(write("t.csv", "k,a,b\n#f00,1,2\n# old,3,4\n#0f0,5,6\n"), label="k")
-    assert cloud.labels.tolist() == ["#f00", "#0f0"]
+@pytest.mark.parametrize("header", ["k,a,b\n", "# k,a,b\n", ""])
+@pytest.mark.parametrize(
+    "labels", [["#f00", "# old", "oak"], ["% cover", "oak", "// x"], ["% a", "% b", "# c"]]
+)
+def test_a_label_may_begin_like_a_comment(write, header, labels):
+    rows = [f"{label},{n}.5,{n * n}.25\n" for n, label in enumerate(labels)]
+    text = header + rows[0] + "# north, south, east\n" + "".join(rows[1:])
+    cloud = read_cloud(write("t.csv", text), label="k" if header else "0")
+    assert (cloud.labels.tolist(), cloud.rejected) == (labels, 0)
 
 
 def test_every_data_row_is_accounted_for(write, accounts):

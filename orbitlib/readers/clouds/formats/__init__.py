@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from orbitlib.locations import Location
-from orbitlib.readers.clouds.formats import las, meshes, npy, parquet, pcd, ply
+from orbitlib.readers.clouds.formats import e57, las, meshes, npy, parquet, pcd, ply, stl
 from orbitlib.readers.clouds.formats.text import layout
 from orbitlib.readers.clouds.table import Table
 
@@ -17,10 +17,13 @@ FORMATS: dict[str, Callable[[Location], Table]] = {
     ".txt": layout.inspect,
     ".xyz": layout.inspect,
     ".pts": layout.inspect,
+    ".asc": layout.inspect,
     ".ply": ply.inspect,
     ".las": las.inspect,
     ".laz": las.inspect,
     ".pcd": pcd.inspect,
     ".obj": meshes.inspect,
     ".off": meshes.inspect,
+    ".stl": stl.inspect,
+    ".e57": e57.inspect,
 }

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import io
 import math
+import tokenize
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from lzma import LZMAError
 from typing import IO, Any
 
 import numpy as np
@@ -17,19 +19,21 @@ from numpy.typing import NDArray
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.formats import records
 from orbitlib.readers.clouds.table import (
+    MOST_COLUMNS,
     SAMPLE_ROWS,
     Block,
     Column,
     FormatError,
     Request,
     Table,
-    as_text,
+    as_arrow,
     block_rows,
     cut,
+    damaged,
     truncated,
 )
 
-_MAX_COLUMNS = 2**16
+_HEADER_BYTES = 10_100
 
 
 @dataclass(frozen=True)
@@ -41,14 +45,20 @@ class _Array:
 
     @classmethod
     def parse(cls, file: IO[bytes], size: int) -> _Array:
-        if npy_format.read_magic(file) == (1, 0):
-            shape, fortran, dtype = npy_format.read_array_header_1_0(file)
-        else:
-            shape, fortran, dtype = npy_format.read_array_header_2_0(file)
-        needed = file.tell() + math.prod(shape) * dtype.itemsize
+        head = io.BytesIO(file.read(min(size, _HEADER_BYTES)))
+        try:
+            if npy_format.read_magic(head) == (1, 0):
+                shape, fortran, dtype = npy_format.read_array_header_1_0(head)
+            else:
+                shape, fortran, dtype = npy_format.read_array_header_2_0(head)
+        except (SyntaxError, tokenize.TokenError, TypeError, RecursionError, MemoryError) as error:
+            raise damaged(ValueError("its header is not that of an array")) from error
+        if min(shape, default=0) < 0 or not dtype.itemsize:
+            raise damaged(ValueError(f"its header gives {shape} of {dtype}"))
+        needed = head.tell() + math.prod(shape) * dtype.itemsize
         if size < needed and not dtype.hasobject:
             raise truncated(f"an array of shape {shape} needs {needed} bytes, and it has {size}")
-        return cls(shape, fortran, dtype, file.tell())
+        return cls(shape, fortran, dtype, head.tell())
 
     @property
     def width(self) -> int:
@@ -79,7 +89,7 @@ def _parse_file(location: Location) -> _Array:
 
 
 def _require_table(shape: tuple[int, ...]) -> None:
-    if len(shape) not in (1, 2) or 0 in shape[1:] or math.prod(shape[1:]) > _MAX_COLUMNS:
+    if len(shape) not in (1, 2) or 0 in shape[1:] or math.prod(shape[1:]) > MOST_COLUMNS:
         raise FormatError(
             f"has shape {shape}, not (points, coordinates). Reshape or transpose it first."
         )
@@ -97,8 +107,8 @@ class NpyTable(Table):
         with self.location.open() as file:
             for rows in cut(span or range(self.array.shape[0]), block_rows(8 * self.array.width)):
                 values = self.array.read(file, rows)
-                texts = {name: as_text(values[:, int(name)]) for name in request.texts}
-                yield Block(values.take(taken, axis=1).astype(np.float64, copy=False), texts)
+                others = {name: as_arrow(values[:, int(name)]) for name in request.attributes}
+                yield Block(values.take(taken, axis=1).astype(np.float64, copy=False), others)
 
 
 def inspect(location: Location) -> Table:
@@ -136,15 +146,19 @@ class NpzTable(Table):
     arrays: tuple[tuple[str, _Array], ...]
 
     def narrowed(self, request: Request) -> Table:
-        arrays = tuple((name, array) for name, array in self.arrays if name in request.names)
+        arrays = [(name, array) for name, array in self.arrays if name in request.names]
         lengths = {array.shape[0] for _, array in arrays}
         if len(lengths) > 1:
             found = ", ".join(f"{name} has {array.shape[0]}" for name, array in arrays)
             raise FormatError(f"its arrays differ in rows: {found}. Choose ones that agree.")
-        return replace(self, arrays=arrays, rows=lengths.pop())
+        return replace(self, rows=lengths.pop())
+
+    def exportable(self) -> list[Column]:
+        rows = {name: array.shape[0] for name, array in self.arrays}
+        return [column for column in super().exportable() if rows[column.name] == self.rows]
 
     def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
-        arrays = dict(self.arrays)
+        arrays = {name: array for name, array in self.arrays if name in request.names}
         row_bytes = sum(array.width * max(8, array.dtype.itemsize) for array in arrays.values())
         with _archive(self.location) as archive, contextlib.ExitStack() as stack:
             members = {name: stack.enter_context(archive.open(f"{name}.npy")) for name in arrays}
@@ -154,8 +168,11 @@ class NpzTable(Table):
 
 @contextlib.contextmanager
 def _archive(location: Location) -> Iterator[zipfile.ZipFile]:
-    with io.BufferedReader(location.open()) as file, zipfile.ZipFile(file) as archive:
-        yield archive
+    try:
+        with io.BufferedReader(location.open()) as file, zipfile.ZipFile(file) as archive:
+            yield archive
+    except (RuntimeError, LZMAError) as error:  # such as a password, or an unknown compression
+        raise damaged(error) from error
 
 
 def inspect_archive(location: Location) -> Table:
@@ -184,7 +201,7 @@ def inspect_archive(location: Location) -> Table:
 def _column(name: str, array: _Array, file: IO[bytes]) -> Column:
     if array.dtype.kind in "USbM" and array.width == 1:
         return Column(name, "text")
-    if array.dtype.kind not in "iuf" or len(array.shape) > 2 or not 0 < array.width <= _MAX_COLUMNS:
+    if array.dtype.kind not in "iuf" or len(array.shape) > 2 or not 0 < array.width <= MOST_COLUMNS:
         return Column(name, "other")
     if array.width > 1:
         return Column(name, "list", array.width)

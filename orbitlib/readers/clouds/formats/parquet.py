@@ -1,4 +1,4 @@
-"""Parquet, with the coordinates in columns or in a list column."""
+"""Parquet, with the coordinates in columns, in a list column or as GeoParquet's points."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from orbitlib.locations import Location
+from orbitlib.readers.clouds.formats.geometry import Geometry, coordinates, geometry_of
 from orbitlib.readers.clouds.table import (
     SAMPLE_ROWS,
     Block,
     Column,
     Request,
     Table,
-    as_text,
+    as_arrow,
     block_rows,
+    truncated,
 )
 
 
@@ -30,6 +32,7 @@ class ParquetTable(Table):
     group_starts: tuple[int, ...]
     """The first row of each row group, and then the number of rows."""
     partitions: tuple[tuple[str, str | None], ...]
+    geometry: Geometry | None
 
     def spans(self, rows_per_span: int) -> list[range | None]:
         spans: list[range] = []
@@ -42,25 +45,27 @@ class ParquetTable(Table):
 
     def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
         groups = [i for i, row in enumerate(self.group_starts[:-1]) if span is None or row in span]
-        constants = dict(self.partitions)
+        constants, geometry = dict(self.partitions), self.geometry
         widths = {column.name: column.width for column in self.columns}
-        stored = [name for name in request.names if name not in constants]
+        axes = [name for name in self.axes or () if name in request.names]
+        stored = [name for name in request.names if name not in constants and name not in axes]
+        stored += [geometry.column] if geometry and axes else []
         with self.location.open() as file:
-            size = block_rows(8 * request.dimension)
+            size = block_rows(8 * max(request.dimension, len(stored)))
             for batch in _open(file).iter_batches(size, groups, stored, use_threads=False):
                 faults: dict[int, str] = {}
+                values = dict(zip(batch.schema.names, batch.columns, strict=True))
+                for name in constants.keys() & set(request.attributes):
+                    values[name] = pa.repeat(pa.scalar(constants[name], pa.string()), len(batch))
+                if geometry and axes:
+                    places = coordinates(values[geometry.column], faults).T
+                    values |= dict(zip(geometry.axes, map(as_arrow, places), strict=False))
                 if all(widths[name] for name in request.coordinates):
-                    parts = [_matrix(batch[n], widths[n], faults) for n in request.coordinates]
+                    parts = [_matrix(values[n], widths[n], faults) for n in request.coordinates]
                     points = np.hstack(parts)
                 else:
                     points = np.full((len(batch), request.dimension), np.nan)
-                texts = {
-                    name: pa.repeat(pa.scalar(constants[name], pa.string()), len(batch))
-                    if name in constants
-                    else as_text(batch[name])
-                    for name in request.texts
-                }
-                yield Block(points, texts, faults)
+                yield Block(points, {name: values[name] for name in request.attributes}, faults)
 
 
 def inspect(location: Location) -> Table:
@@ -69,13 +74,20 @@ def inspect(location: Location) -> Table:
         schema, metadata = parquet.schema_arrow, parquet.metadata
         sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
         columns = _columns(parquet) if metadata.num_rows else []
+        geometry = geometry_of(parquet) if metadata.num_rows else None
+    if geometry:
+        columns = [c for c in columns if c.name != geometry.column]
+        columns = [*(Column(name, "number") for name in geometry.axes), *columns]
     partitions = {k: v for k, v in _partitions(location).items() if k not in schema.names}
     return ParquetTable(
         location=location,
         columns=(*columns, *(Column(name, "text") for name in partitions)),
         rows=metadata.num_rows,
+        axes=geometry.axes if geometry else None,
+        crs=geometry.crs if geometry else None,
         group_starts=tuple(accumulate(sizes, initial=0)),
         partitions=tuple(partitions.items()),
+        geometry=geometry,
     )
 
 
@@ -106,7 +118,9 @@ def _columns(parquet: pq.ParquetFile) -> list[Column]:
     index = (schema.pandas_metadata or {}).get("index_columns", [])
     # Only these can be row counters, and a table of features may have thousands of others.
     suspects = [f.name for f in schema if pa.types.is_integer(f.type)] + schema.names[:1]
-    sample = next(parquet.iter_batches(SAMPLE_ROWS, columns=list(dict.fromkeys(suspects))))
+    batches = parquet.iter_batches(SAMPLE_ROWS, columns=list(dict.fromkeys(suspects)))
+    if (sample := next(batches, None)) is None:
+        raise truncated("it promises rows, and holds none")
     sampled = dict(zip(sample.schema.names, sample.columns, strict=True))
     columns = []
     for position, field in enumerate(schema):

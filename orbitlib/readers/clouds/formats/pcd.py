@@ -1,17 +1,18 @@
-"""The Point Cloud Library's PCD, through pypcd4."""
+"""The Point Cloud Library's PCD, of any version."""
 
 from __future__ import annotations
 
-import io
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.formats import records
 from orbitlib.readers.clouds.table import (
+    MOST_COLUMNS,
     Block,
     FormatError,
     Request,
@@ -23,46 +24,122 @@ from orbitlib.readers.clouds.table import (
 )
 
 SIZE_LIMIT = 256 * 2**20
+_TYPES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)} | {"f2", "f4", "f8"}
+_PAGE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompressedPcd(Table):
-    """One LZF block holds all the points, so it is read whole."""
+    """One LZF block holds all the points, a field at a time, so it is read whole."""
+
+    rows: int
+    offset: int
+    packed: int
+    fields: tuple[tuple[str, str, int], ...]
 
     def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
-        from pypcd4 import PointCloud
+        import lzf
 
-        with io.BufferedReader(self.location.open()) as file:
-            try:
-                points = PointCloud.from_fileobj(file).pc_data
-            except (RuntimeError, TypeError) as error:
-                raise damaged(error) from error
-        size = block_rows(8 * request.dimension)
-        for start in range(0, len(points), size):
-            yield Block.of(points[start : start + size], request)
+        size = self.rows * _record(self.fields).itemsize
+        with self.location.open() as file:
+            content = lzf.decompress(file.read_at(self.packed, self.offset), size)
+        if len(content or b"") != size:
+            raise damaged(ValueError("its compressed block is not of the size that it states"))
+        columns, start = dict[str, np.ndarray](), 0
+        for field in self.fields:
+            columns |= dict.fromkeys(
+                _names(field), values := np.frombuffer(content, _record([field]), self.rows, start)
+            )
+            start += values.nbytes
+        for first in range(0, self.rows, step := block_rows(8 * request.dimension)):
+            yield Block.of({n: columns[n][n][first : first + step] for n in request.names}, request)
 
 
 def inspect(location: Location) -> Table:
-    from pypcd4 import MetaData
-
-    header, offset = records.header_lines(location, b"DATA")
+    lines, offset = records.header_lines(location, b"DATA")
+    words = (line.partition("#")[0].split() for line in lines)
+    header = {key.upper(): values for key, *values in filter(None, words)}
     try:
-        metadata = MetaData.parse_header(header)
-        dtype = metadata.build_dtype()
+        fields, rows = _fields(header), _rows(header)
+        (encoding,) = {header["DATA"][0].lower()} & {"ascii", "binary", "binary_compressed"}
     except (ValueError, LookupError):
-        raise FormatError("its header is not that of PCD 0.7. Export it again.") from None
-    rows = metadata.points
-    if metadata.data == "ascii":
-        table = records.lines(location, dtype, offset, rows)
-    elif metadata.data == "binary" or not rows:
-        table = records.binary(location, dtype, offset, rows)
+        raise FormatError(
+            "its header's FIELDS, SIZE, TYPE, COUNT, POINTS or DATA is missing or unusable. "
+            "Export it again."
+        ) from None
+    if (count := sum(count for _, _, count in fields)) > MOST_COLUMNS:
+        raise FormatError(
+            f"its COUNT adds up to {count:,} numbers a point, and at most {MOST_COLUMNS:,} are "
+            "read. Correct the header, or export fewer fields."
+        )
+    if encoding == "ascii":
+        table = records.lines(location, _record(fields), offset, rows)
+    elif encoding == "binary" or not rows:
+        start = _start(location, offset, rows * _record(fields).itemsize)
+        table = records.binary(location, _record(fields), start, rows)
     else:
-        require_at_most(rows * dtype.itemsize, SIZE_LIMIT, "a compressed PCD file")
-        with location.open() as file:
-            (packed,) = struct.unpack("<I", file.read_at(4, offset))
-            if file.size() < offset + 8 + packed:
-                raise truncated(f"it promises {offset + 8 + packed} bytes and has {file.size()}")
-        columns = records.columns_of(np.empty(0, dtype))
-        table = CompressedPcd(location=location, columns=columns, rows=rows)
-    # pypcd4 gives padding fields random names that begin with "#".
+        table = _compressed(location, fields, offset, rows)
     return replace(table, columns=tuple(c for c in table.columns if not c.name.startswith("#")))
+
+
+def _fields(header: dict[str, list[str]]) -> list[tuple[str, str, int]]:
+    """Each one's name, type and count. Padding gets a name that no field can have."""
+    names = header.get("FIELDS") or header["COLUMNS"]
+    sizes, kinds, counts = (
+        header.get(key) or [default] * len(names)
+        for key, default in (("SIZE", "4"), ("TYPE", "F"), ("COUNT", "1"))
+    )
+    types = [f"{kind.lower()}{size}" for kind, size in zip(kinds, sizes, strict=True)]
+    if not set(types) <= _TYPES or not all(count.isdecimal() for count in counts):
+        raise ValueError
+    named = [f"#{place}" if name == "_" else name for place, name in enumerate(names)]
+    # PCL's oldest writers gave a single number the count 0.
+    return [(n, f"<{t}", int(c) or 1) for n, t, c in zip(named, types, counts, strict=True)]
+
+
+def _rows(header: dict[str, list[str]]) -> int:
+    if "POINTS" in header:
+        rows = int(header["POINTS"][0])
+    else:
+        rows = int(header["WIDTH"][0]) * int(header.get("HEIGHT", ["1"])[0])
+    if not 0 <= rows < 2**63:
+        raise ValueError
+    return rows
+
+
+def _names(field: tuple[str, str, int]) -> list[str]:
+    name, _, count = field
+    return [name] if count == 1 else [f"{name}__{i:04d}" for i in range(count)]
+
+
+def _record(fields: Any) -> np.dtype[Any]:
+    return np.dtype([(name, field[1]) for field in fields for name in _names(field)])
+
+
+def _start(location: Location, offset: int, size: int) -> int:
+    """PCL pads a binary file by a page: today after the points, and at first before them."""
+    with location.open() as file:
+        if offset < _PAGE and file.size() == _PAGE + size:
+            before, after = (file.read_at(_PAGE - offset, at) for at in (offset, offset + size))
+            return _PAGE if any(after) and not any(before) else offset
+    return offset
+
+
+def _compressed(
+    location: Location, fields: list[tuple[str, str, int]], offset: int, rows: int
+) -> Table:
+    require_at_most(rows * _record(fields).itemsize, SIZE_LIMIT, "a compressed PCD file")
+    with location.open() as file:
+        packed, unpacked = struct.unpack("<II", file.read_at(8, offset))
+        if file.size() < offset + 8 + packed:
+            raise truncated(f"it promises {offset + 8 + packed} bytes and has {file.size()}")
+    if unpacked != rows * _record(fields).itemsize:  # PCL leaves padding out of the block
+        fields = [field for field in fields if not field[0].startswith("#")]
+    return CompressedPcd(
+        location=location,
+        columns=records.columns_of(np.empty(0, _record(fields))),
+        rows=rows,
+        offset=offset + 8,
+        packed=packed,
+        fields=tuple(fields),
+    )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -23,6 +24,7 @@ from orbitlib.readers.clouds.table import (
     cut,
     truncated,
 )
+from orbitlib.readers.lines import lines_of
 
 # From here on float32 has steps of 2 mm and more, if the unit is the metre.
 _SURVEY_SCALE = 2**14
@@ -38,7 +40,7 @@ def header_lines(location: Location, last: bytes) -> tuple[list[str], int]:
         offset += len(line)
         # Only comments may hold anything but ASCII, and they are not used.
         lines.append(line.decode("utf-8-sig", errors="replace").strip())
-        if line.lstrip().startswith(last):
+        if line.lstrip().lower().startswith(last.lower()):
             return lines, offset
     raise FormatError(
         f'its header has no "{last.decode()}" line, so it is truncated or not a '
@@ -90,20 +92,40 @@ def binary(location: Location, dtype: np.dtype[Any], offset: int, rows: int) -> 
 
 @dataclass(frozen=True, kw_only=True)
 class AsciiRecords(Table):
+    """`around` counts the lines of other things, such as faces, before and after the points."""
+
     rows: int
     dtype: np.dtype[Any]
     offset: int
-    before: int
-    after: int
-    """Lines of other things, such as faces, that the header promises around the points."""
+    around: tuple[int, int]
+    edit: Callable[[str], str] | None
 
     def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
-        lines = _lines(self.location, self.offset, self.before)
-        size = block_rows(32 * len(self.columns))
-        for rows in cut(range(self.rows), size):
-            yield Block.of(_parse(lines, self.dtype, rows, self.rows), request)
-        if (held := sum(1 for _ in lines)) < self.after:
-            raise truncated(f"it promises {self.after} lines after the points and holds {held}")
+        lines = self._lines()
+        for rows in cut(range(self.rows), block_rows(32 * len(self.columns))):
+            values = self._parse(lines, rows)
+            yield Block.of(
+                {n: _as_declared(values[n], self.dtype[n]) for n in request.names}, request
+            )
+        if (held := sum(1 for _ in lines)) < (after := self.around[1]):
+            raise truncated(f"it promises {after} lines after the points and holds {held}")
+
+    def _lines(self) -> Iterator[str]:
+        with io.BufferedReader(self.location.open(), 2**20) as file:
+            file.seek(self.offset)
+            text = lines_of(io.TextIOWrapper(file, "ascii", errors="replace"))
+            yield from islice((line for line in text if not line.isspace()), self.around[0], None)
+
+    def _parse(self, lines: Iterator[str], rows: range) -> NDArray[Any]:
+        """Integers are read as floats, since exporters print 255.000000 in a column of bytes."""
+        text = list(islice(lines, len(rows)))
+        if len(text) < len(rows):
+            raise truncated(f"it promises {self.rows} points and holds {rows.start + len(text)}")
+        text = list(map(self.edit, text)) if self.edit else text
+        names = self.dtype.names or ()
+        longs = [n for n in names if self.dtype[n].kind != "f" and self.dtype[n].itemsize == 8]
+        loose = np.dtype([(name, "U32" if name in longs else np.float64) for name in names])
+        return np.loadtxt(text, loose, comments=None, ndmin=1) if text else np.empty(0, loose)
 
 
 def lines(
@@ -111,41 +133,37 @@ def lines(
     dtype: np.dtype[Any],
     offset: int,
     rows: int,
-    *,
-    before: int = 0,
-    after: int = 0,
+    around: tuple[int, int] = (0, 0),
+    edit: Callable[[str], str] | None = None,
 ) -> Table:
-    first = range(min(rows, SAMPLE_ROWS))
-    sample = _parse(_lines(location, offset, before), dtype, first, rows)
-    # Exporters declare survey coordinates as `float` and still print every digit.
-    fields = [
-        (name, np.float64 if _is_survey_scale(sample[name]) else dtype[name])
-        for name in dtype.names or ()
-    ]
-    return AsciiRecords(
+    table = AsciiRecords(
         location=location,
-        columns=columns_of(sample),
+        columns=(),
         rows=rows,
-        dtype=np.dtype(fields),
+        dtype=dtype,
         offset=offset,
-        before=before,
-        after=after,
+        around=around,
+        edit=edit,
     )
+    first = table._parse(table._lines(), range(min(rows, SAMPLE_ROWS)))
+    names = dtype.names or ()
+    columns = [_as_declared(first[name], dtype[name]) for name in names]
+    sample = np.rec.fromarrays(columns, [(n, c.dtype) for n, c in zip(names, columns, strict=True)])
+    # Exporters declare survey coordinates as `float` and still print every digit.
+    fields = [(n, np.float64 if _is_survey_scale(sample[n], dtype[n]) else dtype[n]) for n in names]
+    return replace(table, columns=columns_of(sample), dtype=np.dtype(fields))
 
 
-def _is_survey_scale(values: NDArray[Any]) -> bool:
-    return values.dtype.kind == "f" and bool((np.abs(values) >= _SURVEY_SCALE).any())
+def _is_survey_scale(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" and bool((np.abs(values) >= _SURVEY_SCALE).any())
 
 
-def _lines(location: Location, offset: int, skip: int) -> Iterator[str]:
-    with io.BufferedReader(location.open(), 2**20) as file:
-        file.seek(offset)
-        text = io.TextIOWrapper(file, "ascii", errors="replace")
-        yield from islice((line for line in text if not line.isspace()), skip, None)
-
-
-def _parse(lines: Iterator[str], dtype: np.dtype[Any], rows: range, total: int) -> NDArray[Any]:
-    text = list(islice(lines, len(rows)))
-    if len(text) < len(rows):
-        raise truncated(f"it promises {total} points and holds {rows.start + len(text)}")
-    return np.loadtxt(text, dtype, comments=None, ndmin=1) if text else np.empty(0, dtype)
+def _as_declared(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Unless the type is one of integers, and would change a value."""
+    if values.dtype.kind == "U":
+        with contextlib.suppress(ValueError, OverflowError):
+            return values.astype(dtype)
+        values = values.astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        declared = values.astype(dtype)
+    return declared if dtype.kind == "f" or (declared == values).all() else values

@@ -19,7 +19,7 @@ _MISSING = {word.casefold() for word in MISSING} | {"--", "–", "—", "<na>", 
 _ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|[-+]?1\.#[A-Z]+\d*")
 _PLAIN = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
 _NUMBER = re.compile(
-    r"[-+−(]?(?:(?:\d+[.,]?\d*|[.,]\d+)(?:[ed][-+]?\d+)?"
+    r"[-+−(]?(?:(?:\d++[.,]?\d*+|[.,]\d++)(?:[ed][-+]?\d+)?"
     r"|\d{1,3}(?:[.,'’\s]\d{3})+(?:[.,]\d+)?|nan|inf|infinity)[-)]?",
     re.IGNORECASE,
 )
@@ -55,24 +55,30 @@ def decimal_mark(numbers: Sequence[str], delimiter: str) -> str:
 
 
 def to_floats(
-    cells: Sequence[str], decimal: str, name: str, first_row: int, faults: dict[int, str]
+    cells: Sequence[str] | pa.Array,
+    decimal: str,
+    name: str,
+    first_row: int | None,
+    faults: dict[int, str],
 ) -> NDArray[np.float64]:
     """One column's numbers, with NaN for a missing value or a word.
 
     A cell that has digits and is no plain number stops the reading: rejecting every "1,234.5" or
     "(3.1)" would cut the large or the negative part off the cloud.
     """
-    text = pc.replace_substring(pa.array(cells, pa.string()), "−", "-")
+    given = pa.array(cells, pa.string())
+    text = pc.replace_substring(given, "−", "-")
     if decimal == ",":
         text = pc.replace_substring(pc.replace_substring(text, ".", "_"), ",", ".")
     plain = pc.match_substring_regex(text, _PLAIN)
     for row in pc.indices_nonzero(pc.invert(plain)).to_pylist():
-        cell = cells[row]
+        cell = given[row].as_py()
         if is_missing(cell):
             continue
         if any(map(str.isdigit, cell)):
+            place = "a row" if first_row is None else f"data row {first_row + row + 1}"
             raise FormatError(
-                f'data row {first_row + row + 1} has {cell[:40]!r} in column "{name}", which is '
+                f'{place} has {cell[:40]!r} in column "{name}", which is '
                 f"not a plain number. Write numbers like -1234{decimal}5, without thousands "
                 "separators or units."
             )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from orbitlib.readers.clouds.formats.text.cells import is_missing, is_number, is_word
-from orbitlib.readers.clouds.formats.text.sample import COMMENT, Row, Sample
+from orbitlib.readers.clouds.formats.text.sample import COMMENT, Row, Sample, is_row
 from orbitlib.readers.clouds.formats.text.stream import SPACES, records
 from orbitlib.readers.clouds.table import FormatError
 
@@ -40,6 +40,8 @@ def find_header(
         return [best.cells[0].lstrip("#") or best.cells[0], *best.cells[1:]], start
     # A spreadsheet pads a title to the full width: it has words, and nothing else.
     start = next((row for row in full if count(row, bool) > count(row, is_word)), first).start
+    if sample.column(0).kind == "text":  # rows above may only look like comments
+        start = next((number for number in range(start) if is_row(lines[number], sample)), start)
     for line in filter(COMMENT.match, reversed(lines[:start])):
         cells = _comment_cells(line, sample)
         if cells and (_has_axes(cells) or not is_scan):

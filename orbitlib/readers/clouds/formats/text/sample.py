@@ -54,14 +54,28 @@ class Sample:
 
 
 def divide(lines: list[str]) -> Sample:
-    samples = [sample for delimiter in _DELIMITERS if (sample := _divide(lines, delimiter))]
+    """Lines that begin like comments are left out, unless the labels of all rows begin so."""
+    bare = ["" if COMMENT.match(line) else line for line in lines]
+    samples = [sample for delimiter in _DELIMITERS if (sample := _divide(bare, delimiter))]
     if not samples:
+        whole = (_divide(lines, delimiter) for delimiter in _DELIMITERS[:-1])
+        samples = [sample for sample in whole if sample and _is_clean_table(sample)]
+    if not samples:
+        if any(len(line) > csv.field_size_limit() for line in lines[:SAMPLE_ROWS]):
+            raise FormatError("has a field of more than 131,072 characters. Shorten it.")
         raise FormatError("has no rows of numbers. Export the points as UTF-8 text, one per line.")
     return max(samples, key=lambda sample: (_is_clean_table(sample), sample.numbers))
 
 
+def is_row(line: str, sample: Sample) -> bool:
+    """Whether a line is as wide as the rows, and has numbers where they have."""
+    found = _divide([line], sample.delimiter)
+    shapes = [[is_number(cell) for cell in each.body[0].cells] for each in (found, sample) if each]
+    return len(shapes) == 2 and shapes[0] == shapes[1]
+
+
 def _divide(lines: list[str], delimiter: str) -> Sample | None:
-    reader = records(("" if COMMENT.match(line) else line for line in lines), delimiter)
+    reader = records(lines, delimiter)
     rows: list[Row] = []
     numeric: list[Row] = []
     numbers: Counter[int] = Counter()

@@ -6,6 +6,7 @@ width, a word among the numbers) goes through the `csv` module, which defines th
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import re
@@ -18,7 +19,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from orbitlib.readers.clouds.formats.text.cells import MISSING, is_missing, is_word, to_floats
+from orbitlib.readers.clouds.formats.text.cells import (
+    MISSING,
+    is_missing,
+    is_number,
+    is_word,
+    to_floats,
+)
 from orbitlib.readers.clouds.formats.text.lines import (
     divided,
     has_bare_separators,
@@ -27,6 +34,7 @@ from orbitlib.readers.clouds.formats.text.lines import (
     single_spaced,
 )
 from orbitlib.readers.clouds.table import Block, FormatError, Request, Table, as_text, truncated
+from orbitlib.readers.lines import LONGEST_LINE, LongLine, csv_fault
 
 SPACES = " "
 """As a delimiter: any run of spaces and tabs."""
@@ -74,6 +82,15 @@ class TextTable(Table):
         if progress.rows < progress.promised:
             raise truncated(f"it promises {progress.promised} points and holds {progress.rows}")
 
+    def typed(self, name: str, values: pa.Array) -> pa.Array:
+        (position,) = self._positions([name])
+        if self.columns[position].kind == "text":
+            return values
+        with contextlib.suppress(pa.ArrowInvalid):
+            return values.cast(pa.int64())
+        cells = values.fill_null("")
+        return pa.array(to_floats(cells, self.decimal, name, None, {}), from_pandas=True)
+
     def _contents(self) -> Iterator[tuple[bytes, bool]]:
         """Whole rows, and whether they end the file. The last few come apart, to be looked at."""
         with self.location.open() as file:
@@ -85,6 +102,8 @@ class TextTable(Table):
                 if end:
                     yield held[:end], False
                     held = held[end:]
+                if len(held) > LONGEST_LINE + BLOCK_BYTES:
+                    held = _without_blank_end(held)
             yield held, True
 
     def _parse(
@@ -108,12 +127,14 @@ class TextTable(Table):
             if quoted:
                 return None
             content = single_spaced(content)
-        if has_comment(content) or set(request.coordinates) & set(request.texts):
+        if has_comment(content) or set(request.coordinates) & set(request.attributes):
             return None
         if quoted and (self.delimiter.encode() + b' "' in content or b'\n "' in b"\n" + content):
             return None
         numbers = [str(i) for i in self._positions(request.coordinates)]
-        texts = dict(zip(request.texts, map(str, self._positions(request.texts)), strict=True))
+        texts = dict(
+            zip(request.attributes, map(str, self._positions(request.attributes)), strict=True)
+        )
         types = dict.fromkeys(numbers, pa.float64()) | dict.fromkeys(texts.values(), pa.string())
         try:
             table = arrow_csv.read_csv(
@@ -156,7 +177,7 @@ class TextTable(Table):
         rows: list[list[str]] = []
         faults: dict[int, str] = {}
         short = False
-        for cells in self._rows(content, progress):
+        for cells in self._rows(content, request, progress):
             if self.promised is not None and len(cells) == 1 < width and cells[0].isdecimal():
                 progress.promised += int(cells[0])
             elif cells != header:
@@ -176,18 +197,18 @@ class TextTable(Table):
         ]
         texts = {
             names[i]: as_text(pa.array([row[i] for row in rows], pa.string()))
-            for i in self._positions(request.texts)
+            for i in self._positions(request.attributes)
         }
         return Block(np.column_stack(numbers), texts, faults)
 
-    def _rows(self, content: str, progress: _Progress) -> Iterator[list[str]]:
+    def _rows(self, content: str, request: Request, progress: _Progress) -> Iterator[list[str]]:
         """The cells of every line that is neither blank nor a comment."""
         between_rows = True
 
         def lines() -> Iterator[str]:
             nonlocal between_rows
             for line in io.StringIO(content, newline=""):
-                if not (between_rows and _COMMENT.match(line) and not self._is_data(line)):
+                if not (between_rows and _COMMENT.match(line) and not self._is_data(line, request)):
                     between_rows = False
                     yield line
 
@@ -199,18 +220,27 @@ class TextTable(Table):
                     count += 1
                     yield cells
         except csv.Error as error:
-            raise FormatError(
-                f"data row {progress.rows + count + 1} has an unbalanced quote ({error}). "
-                "Correct its quoting, or copy the file again if it is truncated."
-            ) from None
+            row = progress.rows + count + 1
+            raise FormatError(f"data row {row} has {csv_fault(error, content)}.") from None
 
-    def _is_data(self, line: str) -> bool:
-        """Whether a line that starts like a comment is a row, as `#ff0000,1` and `#N/A,1` are."""
-        cells = next(records([line], self.delimiter))
+    def _is_data(self, line: str, request: Request) -> bool:
+        """Whether a line that starts like a comment is a row, as `% cover,1` and `#N/A,1` are."""
+        first, cells = self.columns[0], next(records([line[:100_000]], self.delimiter))
         if len(cells) != len(self.columns):
             return False
-        is_name = self.columns[0].kind == "text" and re.match(r"#\w|//\w", cells[0])
-        return bool(is_name) or is_missing(cells[0].strip())
+        if is_missing(cells[0].strip()):
+            return True
+        is_name = first.kind == "text" or first.name in set(request.names) - {*request.coordinates}
+        numeric = [
+            c.strip() for c, k in zip(cells, self.columns, strict=True) if k.kind == "number"
+        ]
+        return is_name and bool(re.match(r"#\w|//\w", cells[0]) or any(map(is_number, numeric)))
+
+
+def _without_blank_end(content: bytes) -> bytes:
+    if len(filled := content.rstrip()) > LONGEST_LINE:
+        raise LongLine
+    return filled + b"\n"
 
 
 def _ends_in_totals(rows: list[list[str]]) -> bool:

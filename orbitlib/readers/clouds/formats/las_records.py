@@ -1,0 +1,110 @@
+"""The metadata records of a LAS file, and what they say of its system and extra attributes.
+
+laspy refuses a whole file for one record's odd name, and reads as many as the header claims.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from orbitlib import crs
+from orbitlib.fingerprints import fingerprint
+from orbitlib.readers.clouds.table import FormatError, truncated
+
+MOST_RECORDS = 65_535
+PROJECTION = b"LASF_Projection"
+_LONGEST = 2**20
+_WKT, _KEYS, _NUMBERS, _NAMES = ((PROJECTION, n) for n in (2112, 34735, 34736, 34737))
+_EXTRA_BYTES, LASZIP = (b"LASF_Spec", 4), (b"laszip encoded", 22204)
+_TYPES = ("u1", "i1", "<u2", "<i2", "<u4", "<i4", "<u8", "<i8", "<f4", "<f8")
+_DESCRIPTOR = struct.Struct("<2xBB32s76x3d3d32x")
+_USER_DEFINED = 32767
+
+Records = Mapping[tuple[bytes, int], bytes]
+
+
+def read_records(file: IO[bytes], start: int, end: int, count: int, extended: bool) -> Records:
+    """Those that matter here, by their user's name and their number."""
+    head, found = struct.Struct("<2x16sHQ32x" if extended else "<2x16sHH32x"), {}
+    if count > MOST_RECORDS:
+        raise FormatError(
+            f"its header claims {count:,} records of metadata, and at most {MOST_RECORDS:,} are "
+            "read. The header is probably damaged: copy or export the file again."
+        )
+    for number in range(count):
+        if start + head.size > end:
+            if extended:
+                raise truncated(f"it promises {count} records of metadata and holds {number}")
+            break  # some writers count one too many
+        file.seek(start)
+        user, kind, length = head.unpack(file.read(head.size))
+        key = (user.partition(b"\0")[0], kind)
+        if key in (_WKT, _KEYS, _NUMBERS, _NAMES, _EXTRA_BYTES, LASZIP):
+            found[key] = file.read(min(length, _LONGEST))
+        start += head.size + length
+    return found
+
+
+def system_of(records: Records) -> str | None:
+    """From WKT, or else from GeoTIFF keys."""
+    if system := crs.normalised(records.get(_WKT, b"").decode(errors="replace")):
+        return system
+    content = records.get(_KEYS, b"")[8:]
+    entries = struct.iter_unpack("<4H", content[: len(content) // 8 * 8])
+    keys = {key: value for key, place, _, value in entries if not place}
+    is_projected = keys.get(1024) == 1 or bool(keys.get(3072))
+    horizontal, vertical = keys.get(3072 if is_projected else 2048), keys.get(4096)
+    if horizontal == _USER_DEFINED or (not horizontal and 3075 in keys):
+        name = records.get(_NAMES, b"").decode(errors="replace").partition("|")[0].strip("\0 ")
+        shape = sorted(item for item in keys.items() if 2048 <= item[0] < 4096)
+        digest = fingerprint(shape, records.get(_NUMBERS, b"").hex())[:8]
+        return f"user-defined {name!r}, {digest}"
+    if not horizontal:
+        return None
+    # GeoTIFF 1.0 had heights of its own, which are no EPSG systems.
+    has_heights = vertical and crs.wkt_of(f"EPSG:{horizontal}+{vertical}")
+    return crs.normalised(f"EPSG:{horizontal}" + (f"+{vertical}" if has_heights else ""))
+
+
+@dataclass(frozen=True)
+class Extra:
+    """An attribute of `width` numbers, at byte `start` of each point."""
+
+    name: str
+    start: int
+    dtype: str
+    width: int
+    scaling: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+
+    def of(self, points: np.ndarray) -> np.ndarray:
+        """From the points' bytes (n, size)."""
+        end = self.start + np.dtype(self.dtype).itemsize * self.width
+        values: Any = np.ascontiguousarray(points[:, self.start : end]).view(self.dtype)
+        values = values * self.scaling[0] + self.scaling[1] if self.scaling else values
+        return values[:, 0] if self.width == 1 else values
+
+
+def extras_of(records: Records, start: int, end: int, taken: set[str]) -> Iterator[Extra]:
+    """Those that fit between two bytes of a point. A name that is empty or taken gets a number."""
+    content = records.get(_EXTRA_BYTES, b"")
+    descriptors = _DESCRIPTOR.iter_unpack(content[: len(content) // 192 * 192])
+    for number, (kind, options, raw_name, *numbers) in enumerate(descriptors, 1):
+        dtype, width = (_TYPES[(kind - 1) % 10], 1 + (kind - 1) // 10) if kind else ("u1", options)
+        if kind > 30 or start + (size := np.dtype(dtype).itemsize * width) > end:
+            break
+        name = raw_name.partition(b"\0")[0].decode(errors="replace")
+        while not name or name in taken or name.strip().casefold() in ("x", "y", "z"):
+            name = f"{name or 'extra'}_{number}"
+        taken.add(name)
+        scales = numbers[:width] if options & 8 else [1.0] * width
+        offsets = numbers[3 : 3 + width] if options & 16 else [0.0] * width
+        scaling = (tuple(scales), tuple(offsets)) if kind and options & 24 else None
+        yield from [Extra(name, start, dtype, width, scaling)] * bool(width)
+        start += size
+    if start < end and "ExtraBytes" not in taken:
+        yield Extra("ExtraBytes", start, "u1", end - start)
