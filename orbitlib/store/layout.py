@@ -1,26 +1,41 @@
-"""Where things are in a store, and which of its runs are finished."""
+"""Where things are in a store, and which of its runs are finished and whole."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from orbitlib.errors import InputError
+import pyarrow as pa
+
+from orbitlib.errors import DamagedFile, InputError
 from orbitlib.locations import Location
-from orbitlib.store.parts import list_parts, parse_part
-from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform
+from orbitlib.store.parts import count_rows, parse_part
+from orbitlib.store.schemas import FORMAT_VERSION
 
 JOB_NAME = r"[a-z][a-z0-9_-]*"
 _RUN_PART = re.compile(rf"/job=({JOB_NAME})/run_id=([^/]+)/part-[^/]*\.parquet$")
 
 
+class Part(NamedTuple):
+    """A file as its run recorded it. A saved model has no `rows`."""
+
+    table: str
+    name: str
+    bytes: int
+    rows: int | None
+
+
 @dataclass(frozen=True)
 class Run:
-    """A row of `runs`."""
+    """A row of `runs`. Of a series of checkpoints, `checkpoint` is the one meant: the last."""
 
     job: str
     run_id: str
@@ -34,6 +49,40 @@ class Run:
     reused: int
     rejected: int
     fingerprint: str
+    keep: int | None = None
+    left_out: int | None = None
+    settings_stamp: str | None = None
+    input_stamp: str | None = None
+    checkpoint: str | None = None
+    listed: Any = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def manifest(self) -> list[Part] | None:
+        """None for a run of release 0.1.0, which recorded no parts."""
+        listed = None if self.listed is None else self.listed.as_py()
+        return None if listed is None else [Part(**part) for part in listed]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The runs at one moment, oldest first, and the `runs` files that could not be read.
+
+    A run that `keep` has pruned is hidden at once, but its files stay for a while, so that a
+    reader who began before can finish. `pruned` has those runs, each with the time it was hidden.
+    """
+
+    runs: list[Run]
+    pruned: list[tuple[Run, datetime]]
+    unreadable: dict[tuple[str, str], Location]
+
+    def require_readable(self, job: str) -> None:
+        for (owner, _), file in self.unreadable.items():
+            if owner == job:
+                raise damaged(file, job)
+
+
+def damaged(file: Location, job: str, fault: str = "is damaged") -> DamagedFile:
+    return DamagedFile(f'{file} {fault}. Run job "{job}" again, which recomputes what was lost.')
 
 
 @dataclass(frozen=True)
@@ -58,35 +107,109 @@ class Store:
         return self.root / "_work" / job
 
     def parts(self, table: str, run: Run) -> list[Location]:
-        return list_parts(self.folder(table, run.job, run.run_id))
+        """Raises `DamagedFile` unless all are there as the run recorded them."""
+        found = dict(self.check(table, run))
+        for file, fault in found.items():
+            if fault:
+                raise damaged(file, run.job, fault)
+        return list(found)
+
+    def check(self, table: str, run: Run) -> Iterator[tuple[Location, str | None]]:
+        """Each of the run's files in a table, and what is wrong with it, by a look at its size."""
+        folder = self.folder(table, run.job, run.run_id)
+        sizes = {entry.base_name: entry.size for entry in folder.entries() if entry.is_file}
+        recorded = run.manifest if table != "runs" else None
+        if recorded is None:
+            names = (name for name in sizes if name.endswith(".parquet"))
+            recorded = [Part(table, name, -1, None) for name in names]
+        for part in (part for part in recorded if part.table == table):
+            file, fault = folder / part.name, None
+            if part.name not in sizes:
+                fault = "is missing"
+            elif sizes[part.name] != part.bytes:
+                # A part may have been compressed anew, or be of a run that recorded no size.
+                rows = count_rows(file) if file.suffix == ".parquet" else None
+                fault = "is damaged" if rows is None or part.rows not in (None, rows) else None
+            yield file, fault
+
+    def snapshot(self, job: str | None = None) -> Snapshot:
+        folder = self.job_folder("runs", job) if job else self.root / "runs"
+        files = {
+            (found[1], found[2]): folder.at(entry.path)
+            for entry in _listed(folder)
+            if (found := _RUN_PART.search(entry.path))
+        }
+        with ThreadPoolExecutor(16) as pool:
+            contents = list(
+                (map if folder.is_local else pool.map)(Location.snapshot, files.values())
+            )
+        runs, unreadable = [], {}
+        for (names, file), content in zip(files.items(), contents, strict=True):
+            if content is None:  # pruned since the listing, so the listing may lack its successor
+                return self.snapshot(job)
+            try:
+                runs.append(self._run(*names, parse_part(content)))
+            except InputError:
+                raise
+            except (pa.ArrowException, OSError, ValueError, LookupError, TypeError):
+                unreadable[names] = file
+        runs.sort(key=lambda run: (run.finished, run.run_id))
+        return Snapshot(*split_pruned(runs), unreadable)
+
+    def _run(self, job: str, run_id: str, table: pa.Table) -> Run:
+        (row,) = table.select([name for name in table.column_names if name != "parts"]).to_pylist()
+        if row["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{self.root}: run {run_id} has store format {row['format_version']}, and "
+                f"this release reads up to {FORMAT_VERSION}. Upgrade orbitlib."
+            )
+        settings = json.loads(row["settings"])
+        row |= {"job": job, "run_id": run_id, "settings": settings}
+        row["checkpoint"] = (settings.get("checkpoints") or [{}])[-1].get("name")
+        row["listed"] = table["parts"][0] if "parts" in table.column_names else None
+        return Run(**{name: row.get(name) for name in Run.__dataclass_fields__})
 
     def runs(self, job: str | None = None) -> list[Run]:
-        """The finished runs, oldest first."""
-        folder = self.job_folder("runs", job) if job else self.root / "runs"
-        found = []
-        for entry in folder.entries(recursive=True):
-            if not (names := _RUN_PART.search(entry.path)):
-                continue
-            if (content := folder.at(entry.path).snapshot()) is None:  # pruned since the listing
-                continue
-            (row,) = conform(parse_part(content), SCHEMAS["runs"]).to_pylist()
-            if row["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{self.root}: run {names[2]} has store format {row['format_version']}, and "
-                    f"this release reads up to {FORMAT_VERSION}. Upgrade orbitlib."
-                )
-            row |= {"job": names[1], "run_id": names[2], "settings": json.loads(row["settings"])}
-            found.append(Run(**{name: row[name] for name in Run.__dataclass_fields__}))
-        return sorted(found, key=lambda run: (run.finished, run.run_id))
+        """The finished runs that can be read, oldest first."""
+        return self.snapshot(job).runs
 
     def latest(self, job: str) -> Run | None:
         return next(reversed(self.runs(job)), None)
 
     def find(self, name: str) -> Run:
-        """The run with this id, or the latest run of the job with this name."""
-        runs = self.runs()
-        for run in reversed(runs):
-            if name in (run.run_id, run.job):
-                return run
-        jobs = ", ".join(sorted({run.job for run in runs})) or "none"
-        raise InputError(f'{self.root}: no finished run or job "{name}". Its jobs: {jobs}.')
+        """The run with this id, or the latest of the job with this name. `NAME@STEP` and
+        `NAME@FILE` choose a checkpoint of a series."""
+        name, _, wanted = name.partition("@")
+        snapshot = self.snapshot()
+        snapshot.require_readable(name)
+        run = next((run for run in snapshot.runs[::-1] if name in (run.run_id, run.job)), None)
+        if run is None:
+            jobs = ", ".join(sorted({run.job for run in snapshot.runs})) or "none"
+            raise InputError(f'{self.root}: no finished run or job "{name}". Its jobs: {jobs}.')
+        if not wanted:
+            return run
+        series = run.settings.get("checkpoints") or []
+        for checkpoint in series:
+            if wanted in (checkpoint["name"], str(checkpoint["step"])):
+                return replace(run, checkpoint=checkpoint["name"])
+        names = ", ".join(checkpoint["name"] for checkpoint in series)[:200] or "none"
+        raise InputError(f'"{name}" has no checkpoint "{wanted}". Its checkpoints: {names}.')
+
+
+def split_pruned(runs: list[Run]) -> tuple[list[Run], list[tuple[Run, datetime]]]:
+    """Each run with a `keep` hides all but that many of its job's runs up to itself."""
+    kept: dict[str, list[Run]] = {}
+    pruned = []
+    for run in runs:
+        (own := kept.setdefault(run.job, [])).append(run)
+        while run.keep and len(own) > run.keep:
+            pruned.append((own.pop(0), run.finished))
+    hidden = {run.run_id for run, _ in pruned}
+    return [run for run in runs if run.run_id not in hidden], pruned
+
+
+def _listed(folder: Location) -> list[pa.fs.FileInfo]:
+    for _ in range(9):
+        with contextlib.suppress(FileNotFoundError):  # a folder was pruned during the listing
+            return folder.entries(recursive=True)
+    return folder.entries(recursive=True)

@@ -17,7 +17,7 @@ class SavedManifold:
     file: Location
     label: str | None
     orbit: Any
-    """The loaded `OrbitManifold`, whose module the store does not import."""
+    """The loaded estimator, whose module the store does not import."""
 
 
 def write_index(folder: Location, labels: dict[str, str | None]) -> None:

@@ -11,10 +11,10 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import os
 import secrets
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -24,10 +24,17 @@ import pyarrow as pa
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
-from orbitlib.store.layout import Run, Store
+from orbitlib.store.layout import Part, Run, Store, damaged
 from orbitlib.store.locks import JobLock, read_claims
-from orbitlib.store.parts import write_part
+from orbitlib.store.parts import count_rows, list_parts, write_part
 from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform, table_of
+from orbitlib.store.upkeep import (
+    GRACE_SECONDS,
+    faults,
+    prune,
+    remove_unpublished,
+    set_damaged_aside,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -35,43 +42,65 @@ _log = logging.getLogger(__name__)
 class Draft:
     """A run that holds its job. Nothing that it writes is seen until `publish` returns."""
 
-    def __init__(self, store: Store, job: str, kind: str) -> None:
-        self.store, self.job, self.kind = store, job, kind
+    def __init__(self, store: Store, job: str, kind: str, keep: int | None = None) -> None:
+        self.store, self.job, self.kind, self.keep = store, job, kind, keep
         self.started = datetime.now(UTC)
         self.run_id = f"r{self.started:%Y%m%dT%H%M%S%f}Z-{secrets.token_hex(3)}"
         self.work = store.work(job)
         self.note = self.work / "attempts" / f"{self.run_id}.json"
         self.lock = JobLock(self.work / "lock", self.run_id)
         self.earlier: list[Run] = []
-        self._parts = 0
+        self.follows_damage = False
+        self._rows: dict[tuple[str, str], int] = {}
+        self._linked: list[tuple[Location, Part]] = []
 
     def staged(self, table: str) -> Location:
         return self.work / "staged" / self.run_id / table
 
-    def write(self, table: str, rows: pa.Table) -> None:
-        part = self.staged(table) / f"part-{self._parts:05d}.parquet"
-        self._parts += 1
+    def write(self, table: str, rows: pa.Table, name: str | None = None) -> None:
+        part = self.staged(table) / f"{name or f'part-{len(self._rows):05d}'}.parquet"
+        self._rows[table, part.name] = len(rows)
         write_part(part, conform(rows, SCHEMAS[table]))
 
     def adopt(self, table: str, file: Location) -> None:
-        """Take a file that a worker wrote in its final form."""
-        move(file, self.staged(table) / file.name)
+        """Take a file that a worker wrote in its final form. It stays, in case this run dies."""
+        self.link(file, Part(table, file.name, file.info().size, count_rows(file)))
+
+    def link(self, file: Location, part: Part) -> None:
+        """Take a part of an earlier run as it is."""
+        self._linked.append((file, part))
+
+    def parts(self, table: str) -> list[Location]:
+        """The run's rows so far."""
+        linked = [file for file, part in self._linked if part.table == table]
+        return [*list_parts(self.staged(table)), *linked]
 
     def publish(self, **columns: Any) -> Run:
-        """Move each table into place, and then write the `runs` row, which alone commits."""
+        """Put each table into place, and then write the `runs` row, which alone commits."""
         self.lock.confirm()
-        for entry in self.staged("").entries():
-            table = entry.base_name
-            move(self.staged(table), self.store.folder(table, self.job, self.run_id))
+        parts = [part for _, part in self._linked]
+        for table in (entry.base_name for entry in self.staged("").entries()):
+            for file in self.staged(table).entries():
+                rows = self._rows.get((table, file.base_name))
+                parts.append(Part(table, file.base_name, file.size, rows))
+            move(self.staged(table), self._folder(table))
+        with ThreadPoolExecutor(16) as pool:
+            list(
+                pool.map(lambda f: f[0].link_to(self._folder(f[1].table) / f[1].name), self._linked)
+            )
         # A machine whose clock is behind must still produce the job's latest run.
         tick = timedelta(microseconds=1)
         finished = max([datetime.now(UTC), *(run.finished + tick for run in self.earlier)])
         columns |= {"kind": self.kind, "started": self.started, "finished": finished}
+        columns |= {"keep": self.keep, "parts": [part._asdict() for part in sorted(parts)]}
         row = table_of("runs", [columns | {"format_version": FORMAT_VERSION}])
         write_part(self.staged("runs") / "part-00000.parquet", row)
         self.lock.confirm()
-        move(self.staged("runs"), self.store.folder("runs", self.job, self.run_id))
+        move(self.staged("runs"), self._folder("runs"))
         return self.store.runs(self.job)[-1]
+
+    def _folder(self, table: str) -> Location:
+        return self.store.folder(table, self.job, self.run_id)
 
     def record(self, error: str | None) -> None:
         note = {"kind": self.kind, "started": self.started.isoformat(), "error": error}
@@ -79,60 +108,61 @@ class Draft:
 
 
 def move(source: Location, target: Location) -> None:
-    """One rename where the storage has it; object by object where it does not."""
-    if source.is_local:
-        Path(target.parent.path).mkdir(parents=True, exist_ok=True)
-        Path(source.path).rename(target.path)
-        _flush(target.parent)
-    elif source.is_folder():
-        for entry in source.entries():
-            move(source.at(entry.path), target / entry.base_name)
-    else:
-        source.filesystem.move(source.path, target.path)
-
-
-def _flush(folder: Location) -> None:
-    """After a power cut, a commit must not be found without the renames that came before it."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder.path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    source.move_to(target)
 
 
 @contextlib.contextmanager
-def open_run(store: Store, job: str, kind: str, keep: int | None = None) -> Iterator[Draft]:
-    """Hold the job. A failure keeps finished work for the rerun; unusable input leaves no trace."""
-    draft = Draft(store, job, kind)
+def open_run(
+    store: Store,
+    job: str,
+    kind: str,
+    keep: int | None = None,
+    grace: float = GRACE_SECONDS,
+    recheck: bool = False,
+) -> Iterator[Draft]:
+    """Hold the job. Any failure keeps finished work for the rerun.
+
+    Afterwards, earlier runs are checked for damage if the last had any. `recheck` reads them whole.
+    """
+    draft = Draft(store, job, kind, keep)
     was_there = store.root.exists()
     try:
         with draft.lock:
-            inherited = {entry.base_name for entry in draft.work.entries()}
-            draft.earlier = store.runs(job)
-            _remove_unpublished(store, job, draft.earlier)
+            snapshot = store.snapshot(job)
+            draft.earlier = snapshot.runs
+            last_faults = [fault for run in snapshot.runs[-1:] for fault in faults(store, run)]
+            draft.follows_damage = bool(snapshot.unreadable or last_faults)
+            for fault in [*snapshot.unreadable.values(), *last_faults][:3]:
+                _log.warning("Recomputing what was lost: %s", str(fault).partition(". Run job")[0])
+            remove_unpublished(store, job)
             (draft.work / "staged").remove()
             draft.record(None)
             try:
                 yield draft
-            except InputError:
-                draft.note.remove()
-                _clear(draft, sparing=inherited)
-                raise
             except BaseException as error:
                 with contextlib.suppress(OSError):
-                    draft.staged("").remove()
+                    (draft.work / "staged").remove()
                     draft.record(str(error) if isinstance(error, Exception) else "")
+                    _forget_if_idle(draft, error)
                 raise
             try:
                 draft.lock.confirm()
                 _clear(draft, sparing={"lock"})
-                _prune(store, job, keep)
+                if draft.follows_damage or recheck:
+                    set_damaged_aside(store, job, recheck)
+                prune(store, job, keep, grace)
             except OSError as error:
                 _log.warning("The run is finished, but tidying up after it failed: %s", error)
     finally:
-        folders = [draft.work / "lock", draft.work, draft.work.parent]
+        folders = [draft.work / "attempts", draft.work / "lock", draft.work, draft.work.parent]
         _remove_if_empty(folders if was_there else [*folders, store.root])
+
+
+def _forget_if_idle(draft: Draft, error: BaseException) -> None:
+    """Input that was refused before any work was done leaves no trace."""
+    names = {entry.base_name for entry in draft.work.entries()}
+    if isinstance(error, InputError) and names <= {"lock", "attempts"}:
+        draft.note.remove()
 
 
 def _clear(draft: Draft, sparing: set[str]) -> None:
@@ -148,26 +178,6 @@ def _remove_if_empty(folders: list[Location]) -> None:
                 Path(folder.path).rmdir()
 
 
-def _remove_unpublished(store: Store, job: str, runs: list[Run]) -> None:
-    finished = {run.run_id for run in runs}
-    for table in (*SCHEMAS, "models"):
-        folder = store.job_folder(table, job)
-        for entry in folder.entries():
-            run_id = entry.base_name.removeprefix("run_id=")
-            if not entry.is_file and run_id.startswith("r2") and run_id not in finished:
-                folder.at(entry.path).remove()
-
-
-def _prune(store: Store, job: str, keep: int | None) -> None:
-    """The `runs` rows go first, so that no run is ever listed without its tables."""
-    if keep is None:
-        return
-    runs = store.runs(job)
-    for run in runs[:-keep]:
-        store.folder("runs", job, run.run_id).remove()
-    _remove_unpublished(store, job, runs[-keep:])
-
-
 @dataclass(frozen=True)
 class UnfinishedRun:
     job: str
@@ -178,10 +188,19 @@ class UnfinishedRun:
     error: str
 
 
+def _started(run_id: str) -> datetime:
+    return datetime.strptime(run_id[1:16], "%Y%m%dT%H%M%S").replace(tzinfo=UTC)
+
+
 def unfinished_runs(store: Store) -> list[UnfinishedRun]:
-    """Runs that are running, failed or were interrupted since their job last finished."""
-    finished = {run.run_id for run in store.runs()}
-    found = []
+    """Runs that are running, failed or were interrupted since their job last finished, and
+    those whose row of `runs` is damaged."""
+    snapshot = store.snapshot()
+    finished = {run.run_id for run in (*snapshot.runs, *(run for run, _ in snapshot.pruned))}
+    found = [
+        UnfinishedRun(job, run_id, "", _started(run_id), "damaged", str(damaged(file, job)))
+        for (job, run_id), file in snapshot.unreadable.items()
+    ]
     for job in (entry.base_name for entry in (store.root / "_work").entries() if not entry.is_file):
         work = store.work(job)
         alive = {c.run_id for c in read_claims(work / "lock") if c.is_alive(time.time())}

@@ -1,70 +1,140 @@
 """SQL over a store, by DuckDB.
 
 DuckDB is handed pyarrow datasets and never a path, so it needs no extension and no credentials
-of its own, and sees only the files of finished runs.
+of its own, and sees only the files of the runs that were finished when it connected.
 """
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import os
-import posixpath
-import tempfile
+import re
+import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import duckdb
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-from orbitlib.errors import InputError
-from orbitlib.locations import Location
-from orbitlib.store.layout import Run, Store
+from orbitlib.errors import DamagedFile, InputError
+from orbitlib.locations import Location, is_storage_error
+from orbitlib.scratch import scratch_folder
+from orbitlib.store.layout import Run, Store, damaged
 from orbitlib.store.schemas import PARTITIONS, SCHEMAS
+from orbitlib.store.upkeep import verify
+
+_FORMAT = ds.ParquetFileFormat(page_checksum_verification=True)
+_UNUSABLE = ".damaged"
+_SCANS = 3
 
 
-def database() -> duckdb.DuckDBPyConnection:
+@cache
+def _spill_folder() -> str:
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(scratch_folder())
+
+
+def database(memory_limit: str | None = None) -> duckdb.DuckDBPyConnection:
     """An empty database that downloads nothing and leaves no file in the working directory."""
     connection = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
             "python_enable_replacements": False,
-            "temp_directory": posixpath.join(tempfile.gettempdir(), f"orbit-duckdb-{os.getpid()}"),
+            "temp_directory": f"{_spill_folder()}/{uuid.uuid4().hex}",
+            **({"memory_limit": memory_limit} if memory_limit else {}),
         }
     )
     connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
     return connection
 
 
-def _dataset(store: Store, table: str, files: Sequence[str]) -> ds.Dataset:
-    return ds.dataset(
-        list(files),
-        schema=pa.unify_schemas([SCHEMAS[table], PARTITIONS]),
-        format="parquet",
-        filesystem=store.root.filesystem,
-        partitioning=ds.partitioning(PARTITIONS, flavor="hive"),
-        partition_base_dir=(store.root / table).path,
-    )
+def dataset(table: str, parts: Sequence[Location]) -> ds.Dataset:
+    """Parts of a table, with null for the columns that older ones lack."""
+    filesystem = (parts[0] if parts else Location("")).filesystem
+    paths = [part.path for part in parts]
+    return ds.FileSystemDataset.from_paths(paths, SCHEMAS[table], _FORMAT, filesystem)
+
+
+def select(sql: str, tables: dict[str, ds.Dataset], memory_limit: str | None = None) -> pa.Table:
+    """A small result. The scan is repeated after a storage error, since pyarrow gives up on a
+    reply that breaks off, and DuckDB would report it as a fault of the query."""
+    for _ in range(_SCANS):
+        try:
+            with database(memory_limit) as connection:
+                for name, rows in tables.items():
+                    connection.register(name, rows)
+                return connection.sql(sql).to_arrow_table()
+        except (duckdb.Error, OSError) as error:
+            if not is_storage_error(error):
+                raise
+            failure = OSError(str(error).partition("\n")[0])
+    raise failure
 
 
 def connect(
     where: str | os.PathLike[str] | Location | Store, job: str | None = None
 ) -> duckdb.DuckDBPyConnection:
-    """A connection where `<table>` is each job's latest run, and `<table>_history` every run."""
+    """A connection where `<table>` is each job's latest run, and `<table>_history` every run.
+
+    A query that needs a missing or damaged file fails, and any other works.
+    """
     store = where if isinstance(where, Store) else Store.existing(where)
-    runs = store.runs(store.find(job).job if job else None)
-    latest = list({run.job: run for run in runs}.values())
+    snapshot = store.snapshot(store.find(job).job if job else None)
+    latest = {run.job: run.run_id for run in snapshot.runs}
+
+    def files(table: str, run: Run) -> list[tuple[str, str, str]]:
+        # A name that no file has makes the scan fail, if it comes to this part.
+        found = store.check(table, run) if _may_have(run, table) else ()
+        return [(run.job, run.run_id, f.path + _UNUSABLE * bool(fault)) for f, fault in found]
+
+    unreadable = [(*names, file.path + _UNUSABLE) for names, file in snapshot.unreadable.items()]
     connection = database()
-    for table in SCHEMAS:
-        listed = [e.path for e in (store.root / table).entries(True) if e.extension == "parquet"]
-
-        def files(chosen: list[Run], table: str = table, listed: list[str] = listed) -> list[str]:
-            folders = {store.folder(table, run.job, run.run_id).path for run in chosen}
-            return [path for path in listed if posixpath.dirname(path) in folders]
-
-        connection.register(f"{table}_history", _dataset(store, table, files(runs)))
-        connection.register(
-            table, _dataset(store, table, files(runs if table == "runs" else latest))
-        )
+    with ThreadPoolExecutor(16) as pool:
+        for table in SCHEMAS:
+            each = pool.map(files, [table] * len(snapshot.runs), snapshot.runs)
+            history = [file for found in each for file in found]
+            current = [file for file in history if table == "runs" or file[1] == latest[file[0]]]
+            connection.register(f"{table}_history", _runs_of(store, table, unreadable + history))
+            connection.register(table, _runs_of(store, table, unreadable + current))
     return connection
+
+
+def _may_have(run: Run, table: str) -> bool:
+    return table == "runs" or run.manifest is None or any(p.table == table for p in run.manifest)
+
+
+def _runs_of(store: Store, table: str, files: list[tuple[str, str, str]]) -> ds.Dataset:
+    return ds.FileSystemDataset.from_paths(
+        [path for _, _, path in files],
+        pa.unify_schemas([SCHEMAS[table], PARTITIONS]),
+        _FORMAT,
+        store.root.filesystem,
+        [(ds.field("job") == job) & (ds.field("run_id") == run_id) for job, run_id, _ in files],
+    )
+
+
+@contextlib.contextmanager
+def naming_damage(store: Store, job: str | None = None) -> Iterator[None]:
+    """Turn a scan's failure into the name of the file at fault, if one is."""
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        if named := re.search(rf"'([^']*/job=([^/]+)/run_id=[^']+)\{_UNUSABLE}'", str(error)):
+            file = store.root.at(named[1])
+            raise damaged(file, named[2], "is damaged" if file.exists() else "is missing") from None
+        if is_storage_error(error):
+            raise OSError(str(error).partition("\n")[0]) from None
+        is_scan = re.search(
+            r"arrow_scan|IOError|Parquet|checksum|thrift|ZSTD|Path does", str(error)
+        )
+        found: list[DamagedFile] = verify(store, job)[1] if is_scan else []
+        if found:
+            raise found[0] from None
+        raise
 
 
 def run_query(store: Store, sql: str, job: str | None = None) -> Iterator[pa.Table]:
@@ -73,12 +143,15 @@ def run_query(store: Store, sql: str, job: str | None = None) -> Iterator[pa.Tab
         raise InputError('The query is empty. Try "SELECT * FROM runs".')
     connection = connect(store, job)
     try:
-        result = connection.sql(sql)
-        if result is not None:  # a statement such as COPY has none
-            reader = result.to_arrow_reader(65536)
-            yield reader.schema.empty_table()
-            yield from (pa.Table.from_batches([batch]) for batch in reader)
+        with naming_damage(store):
+            result = connection.sql(sql)
+            if result is not None:  # a statement such as COPY has none
+                reader = result.to_arrow_reader(65536)
+                yield reader.schema.empty_table()
+                yield from (pa.Table.from_batches([batch]) for batch in reader)
     except (duckdb.Error, pa.ArrowException, OSError) as error:
+        if is_storage_error(error):
+            raise
         lines = str(error).partition("\nLINE ")[0].split("\n")
         tables = f" Tables: {', '.join(SCHEMAS)}." if "Table with name" in lines[0] else ""
         raise InputError(" ".join(filter(None, lines)) + tables) from None

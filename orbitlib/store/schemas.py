@@ -36,6 +36,13 @@ SCHEMAS = {
         workers=_INT,
         fingerprint=_TEXT,
         format_version=_INT,
+        backend=_TEXT,
+        device_name=_TEXT,
+        keep=_INT,
+        left_out=_INT,
+        settings_stamp=_TEXT,
+        input_stamp=_TEXT,
+        parts=pa.list_(pa.struct(_schema(table=_TEXT, name=_TEXT, bytes=_INT, rows=_INT))),
     ),
     "lyapunov": _schema(
         path=_TEXT,
@@ -58,6 +65,11 @@ SCHEMAS = {
         predicted=_INT,
         margin=_REAL,
         features=_SINGLES,
+        checkpoint=_TEXT,
+        step=_INT,
+        predicted_label=_TEXT,
+        correct=pa.bool_(),
+        boundary_distance=_REAL,
     ),
     "lyapunov_classes": _schema(
         label=_TEXT,
@@ -72,6 +84,10 @@ SCHEMAS = {
         ci_high=_REAL,
         perturbation_mean=_REAL,
         perturbation_variance=_REAL,
+        accuracy=_REAL,
+        median_boundary_distance=_REAL,
+        checkpoint=_TEXT,
+        step=_INT,
     ),
     "fits": _schema(
         fit_id=_TEXT,
@@ -89,6 +105,12 @@ SCHEMAS = {
         flow_error=_REAL,
         history=pa.list_(pa.struct(_schema(step=_INT, train=_REAL, validation=_REAL))),
         model_path=_TEXT,
+        charts=_INT,
+        charts_reused=_INT,
+        crs=_TEXT,
+        p95_error=_REAL,
+        p99_error=_REAL,
+        local_pca_error=_REAL,
     ),
     "points": _schema(
         fit_id=_TEXT,
@@ -103,6 +125,8 @@ SCHEMAS = {
         error=_REAL,
         pca_error=_REAL,
         nearest_class=_TEXT,
+        chart=_INT,
+        signed_error=_REAL,
     ),
     "point_classes": _schema(
         label=_TEXT,
@@ -123,13 +147,17 @@ SCHEMAS = {
         spectrum=_REALS,
         mean_field=_REAL,
     ),
-    "rejects": _schema(source=_TEXT, row=_INT, reason=_TEXT, stamp=_TEXT),
+    "rejects": _schema(
+        source=_TEXT, row=_INT, reason=_TEXT, stamp=_TEXT, is_image=pa.bool_(), checkpoint=_TEXT
+    ),
 }
 
 
 def conform(columns: pa.Table | Mapping[str, Any], schema: pa.Schema) -> pa.Table:
     """The columns under `schema`: in its order and types, and null where they are missing."""
     table = columns if isinstance(columns, pa.Table) else pa.table(dict(columns))
+    if undeclared := [name for name in table.column_names if name not in schema.names]:
+        raise ValueError(f"The schema does not declare {', '.join(undeclared)}.")
     arrays = [
         table[field.name].cast(field.type)
         if field.name in table.column_names
@@ -140,4 +168,6 @@ def conform(columns: pa.Table | Mapping[str, Any], schema: pa.Schema) -> pa.Tabl
 
 
 def table_of(name: str, rows: Sequence[Mapping[str, Any]]) -> pa.Table:
+    if undeclared := {key for row in rows for key in row} - set(SCHEMAS[name].names):
+        raise ValueError(f"The schema does not declare {', '.join(sorted(undeclared))}.")
     return pa.Table.from_pylist(list(rows), SCHEMAS[name])

@@ -10,21 +10,19 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 from scipy.special import stdtrit
 
+from orbitlib.kinds import KINDS
 from orbitlib.locations import Location
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.parts import read_part
-from orbitlib.store.query import database
+from orbitlib.store.query import dataset, select
 from orbitlib.store.schemas import SCHEMAS, conform
 
 EXACT_QUANTILES_UP_TO = 50_000_000
+_DOUBLE_QUANTILES_UP_TO = 20_000_000
+_OPTIONAL = ("accuracy", "median_boundary_distance", "checkpoint", "step")
 
 
 def _aggregate(table: str, parts: Sequence[Location], sql: str) -> pa.Table:
-    filesystem = parts[0].filesystem if parts else None
-    rows = ds.dataset([part.path for part in parts], SCHEMAS[table], filesystem=filesystem)
-    with database() as connection:
-        connection.register(table, rows)
-        return connection.sql(sql).to_arrow_table()
+    return select(sql, {table: dataset(table, parts)})
 
 
 def summarise_images(parts: Sequence[Location]) -> pa.Table:
@@ -34,7 +32,8 @@ def summarise_images(parts: Sequence[Location]) -> pa.Table:
         parts,
         """
         WITH usable AS (
-            SELECT label,
+            SELECT checkpoint, step, label, correct,
+                   if(isnan(boundary_distance), NULL, boundary_distance) AS distance,
                    if(converged AND isfinite(exponent), exponent, NULL) AS x,
                    if(x IS NOT NULL AND isfinite(perturbation_exponent),
                       perturbation_exponent, NULL) AS p
@@ -42,8 +41,10 @@ def summarise_images(parts: Sequence[Location]) -> pa.Table:
         SELECT label, count(x) AS count, count(*) - count(x) AS excluded,
                avg(x) AS mean, var_samp(x) AS variance,
                min(x) AS min, median(x) AS median, max(x) AS max,
-               avg(p) AS perturbation_mean, var_samp(p) AS perturbation_variance
-        FROM usable GROUP BY label ORDER BY label NULLS LAST
+               avg(p) AS perturbation_mean, var_samp(p) AS perturbation_variance,
+               avg(correct::INT) AS accuracy, median(distance) AS median_boundary_distance,
+               checkpoint, step
+        FROM usable GROUP BY ALL ORDER BY step NULLS LAST, checkpoint, label NULLS LAST
         """,
     )
     count, mean, variance = (classes[name].to_numpy() for name in ("count", "mean", "variance"))
@@ -53,16 +54,24 @@ def summarise_images(parts: Sequence[Location]) -> pa.Table:
     return conform(classes, SCHEMAS["lyapunov_classes"])
 
 
+def _quantiles(count: int, levels: list[float]) -> str:
+    """Exact quantiles hold every error in memory: in float32 for large clouds, and huge ones get
+    a digest."""
+    if count > EXACT_QUANTILES_UP_TO:
+        return f"approx_quantile(error, {levels})"
+    kind = "FLOAT" if count > _DOUBLE_QUANTILES_UP_TO else "DOUBLE"
+    return f"quantile_cont(TRY_CAST(error AS {kind}), {levels})"
+
+
 def summarise_points(parts: Sequence[Location], count: int) -> pa.Table:
-    """`point_classes`. Exact quantiles hold every error in memory, so huge clouds get a digest."""
-    quantile = "quantile_cont" if count <= EXACT_QUANTILES_UP_TO else "approx_quantile"
+    """`point_classes`, of `count` points in all."""
     classes = _aggregate(
         "points",
         parts,
         f"""
         SELECT * EXCLUDE (q), q[1] AS median_error, q[2] AS p95_error FROM (
             SELECT label, count(*) AS count, avg(error) AS mean_error, max(error) AS max_error,
-                   {quantile}(error, [0.5, 0.95]) AS q,
+                   {_quantiles(count, [0.5, 0.95])} AS q,
                    avg(error) FILTER (split IN ('test', 'applied')) AS test_error,
                    avg(pca_error) FILTER (split IN ('test', 'applied')) AS pca_error
             FROM points GROUP BY label)
@@ -72,25 +81,50 @@ def summarise_points(parts: Sequence[Location], count: int) -> pa.Table:
     return conform(classes, SCHEMAS["point_classes"])
 
 
-def summarise_fits(parts: Sequence[Location]) -> dict[str, dict[str, Any]]:
-    """Each fit's count of points, and its mean errors over whole splits, by `fit_id`."""
+def summarise_fits(parts: Sequence[Location], count: int = 0) -> dict[str, dict[str, Any]]:
+    """Each fit's count of points, and its errors over whole splits, by `fit_id`."""
     fits = _aggregate(
         "points",
         parts,
-        """
+        f"""
+        SELECT * EXCLUDE (q), q[1] AS p95_error, q[2] AS p99_error FROM (
         SELECT fit_id, count(*) AS points,
+               {_quantiles(count, [0.95, 0.99])} FILTER (split IN ('test', 'applied')) AS q,
                avg(error) FILTER (split = 'train') AS train_error,
                avg(error) FILTER (split = 'validation') AS validation_error,
                avg(error) FILTER (split IN ('test', 'applied')) AS test_error,
                avg(pca_error) FILTER (split IN ('test', 'applied')) AS pca_error
-        FROM points GROUP BY fit_id
+        FROM points GROUP BY fit_id)
         """,
     )
     return {row["fit_id"]: row for row in fits.to_pylist()}
 
 
+def summarise_rejects(parts: Sequence[Location]) -> list[dict[str, Any]]:
+    """The `count` of each `kind` of reason, with an `example`. Those that are images come first."""
+    sql = """
+        SELECT is_image, split_part(reason, ':', 1) AS kind, count(*) AS count,
+               min(source || ': ' || reason) AS example
+        FROM (SELECT DISTINCT source, row, reason, is_image FROM rejects)
+        GROUP BY ALL ORDER BY is_image DESC, count DESC, kind
+        """
+    return list(_aggregate("rejects", parts, sql).to_pylist())
+
+
 def class_table(store: Store, run: Run) -> pa.Table:
     """The summary that closes a run of any kind."""
-    name = {"lyapunov": "lyapunov_classes", "fit": "point_classes"}.get(run.kind, run.kind)
+    name = KINDS[run.kind].summary
     columns = [column for column in SCHEMAS[name].names if column != "spectrum"]
-    return pa.concat_tables(read_part(part, columns) for part in store.parts(name, run))
+    table = run_rows(store, name, run).to_table(columns)
+    unused = (c for c in columns if c in _OPTIONAL and table[c].null_count == len(table))
+    return table.drop_columns(list(unused))
+
+
+def run_rows(store: Store, table: str, run: Run) -> ds.Dataset:
+    """One run's share of a table, for DuckDB to scan. Of a series, the rows of one checkpoint."""
+    rows = dataset(table, store.parts(table, run))
+    if run.checkpoint is None or "checkpoint" not in rows.schema.names:
+        return rows
+    return rows.filter(
+        ds.field("checkpoint").is_null() | (ds.field("checkpoint") == run.checkpoint)
+    )

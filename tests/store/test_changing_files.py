@@ -21,12 +21,12 @@ def store(bucket):
 def meanwhile(monkeypatch):
     """Act once on the next file with this suffix, after it is opened and before it is read."""
 
-    def arrange(suffix, act):
+    def arrange(suffix, act, within=""):
         pending, really_open = [act], Location.open
 
         def interrupted(location):
             file = really_open(location)
-            if pending and location.suffix == suffix:
+            if pending and location.suffix == suffix and within in location.path:
                 pending.pop()(location)
             return file
 
@@ -45,7 +45,7 @@ def test_a_claim_that_is_withdrawn_is_no_rival(store, meanwhile):
 def test_a_run_that_is_pruned_is_not_listed(store, meanwhile):
     for job in ("first", "second"):
         writers.publish(store.root, 1.0, job)
-    meanwhile(".parquet", Location.remove)
+    meanwhile(".parquet", Location.remove, within="job=first")
     assert [run.job for run in store.runs()] == ["second"]
 
 

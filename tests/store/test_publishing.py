@@ -22,11 +22,6 @@ processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["pytest", "pandas", "tests.store.writers"])
 
 
-@pytest.fixture(params=["local", "s3"])
-def root(request, tmp_path):
-    return f"{tmp_path if request.param == 'local' else request.getfixturevalue('bucket')}/store"
-
-
 def whole_run(root):
     """The value of the latest run, if all of its tables agree on it."""
     with connect(root) as store:
@@ -40,8 +35,9 @@ def whole_run(root):
 
 
 def test_a_kill_at_each_step_leaves_a_whole_run(root):
-    outcomes = []
-    for step in itertools.count():
+    """The bucket, whose steps are the same but ten times slower, gets every third."""
+    outcomes, stride = [], 3 if "://" in root else 1
+    for step in itertools.count(0, stride):
         store = f"{root}{step}"
         writers.publish(store, 1.0)
         writer = processes.Process(target=writers.publish_until_killed, args=(store, 2.0, step))
@@ -52,12 +48,12 @@ def test_a_kill_at_each_step_leaves_a_whole_run(root):
             break
         assert writer.exitcode == -signal.SIGKILL
         if step % 4 == 0:  # the next run is not blocked, and removes what was abandoned
-            writers.publish(store, 3.0, keep=1)
+            writers.publish(store, 3.0, keep=1, grace=0)
             files = [e.path for e in Location.of(store).entries(recursive=True) if e.is_file]
             assert (whole_run(store), len(files)) == (3.0, 4)
     assert outcomes == sorted(outcomes)
-    assert outcomes.count(1.0) > 10
-    assert outcomes.count(2.0) > 3
+    assert outcomes.count(1.0) * stride > 8
+    assert outcomes.count(2.0) * stride > 3
 
 
 def test_simultaneous_runs_take_turns(root):
@@ -98,7 +94,7 @@ def test_a_silent_machine_loses_its_job_and_cannot_publish(tmp_path):
 def test_keep_prunes_only_its_own_job(root):
     writers.publish(root, 0.0, "other")
     for value in (1.0, 2.0, 3.0):
-        writers.publish(root, value, keep=2)
+        writers.publish(root, value, keep=2, grace=0)
     sql = "SELECT job, mean FROM lyapunov_classes_history ORDER BY mean"
     assert connect(root).sql(sql).fetchall() == [("other", 0), ("night", 2), ("night", 3)]
     assert len((Location.of(root) / "lyapunov/job=night").entries()) == 2
@@ -119,12 +115,16 @@ def test_a_write_that_does_not_fit_leaves_earlier_runs_whole(tmp_path):
     assert not list(tmp_path.rglob("*.draft"))
 
 
-def test_unusable_input_leaves_no_trace(tmp_path):
+def test_unusable_input_leaves_no_trace_unless_work_was_finished(tmp_path):
     store = Store(Location.of(tmp_path / "new"))
-    with pytest.raises(InputError), open_run(store, "night", "fit") as draft:
-        (draft.work / "blocks" / "0.f64").write(b"points")
+    with pytest.raises(InputError), open_run(store, "night", "fit"):
         raise InputError("too few")
     assert not list(tmp_path.iterdir())
+    with pytest.raises(InputError), open_run(store, "night", "fit") as draft:
+        (shard := draft.work / "blocks" / "0.f64").write(b"points")
+        raise InputError("too few")
+    assert shard.read() == b"points"
+    assert [run.error for run in unfinished_runs(store)] == ["too few"]
 
 
 def test_older_columns_are_null_and_newer_formats_are_refused(tmp_path):

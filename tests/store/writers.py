@@ -14,9 +14,9 @@ from orbitlib.store.publishing import move, open_run
 _WRITES = {move.__code__, Location.remove.__code__, Location.writing.__wrapped__.__code__}
 
 
-def publish(root, value, job="night", keep=None, pause=0.0):
+def publish(root, value, job="night", keep=None, pause=0.0, grace=3600):
     """Two parts of `lyapunov` and one of its classes, all of which hold `value`."""
-    with open_run(Store(Location.of(root)), job, "lyapunov", keep) as draft:
+    with open_run(Store(Location.of(root)), job, "lyapunov", keep, grace) as draft:
         began = time.time()
         for name in "ab":
             draft.write("lyapunov", pa.table({"path": [name], "exponent": [value]}))
@@ -34,4 +34,4 @@ def publish_until_killed(root, value, step):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.setprofile(watch)
-    publish(root, value, keep=1)
+    publish(root, value, keep=1, grace=0)

@@ -1,0 +1,94 @@
+"""Check a store's runs, set damaged ones aside, and delete those that are no longer wanted."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from orbitlib.errors import DamagedFile
+from orbitlib.locations import Location
+from orbitlib.store.layout import Run, Store, damaged, split_pruned
+from orbitlib.store.parts import opened
+from orbitlib.store.schemas import SCHEMAS
+
+GRACE_SECONDS = 3600.0
+"""How long the files of a pruned run stay, for readers who began before it was pruned."""
+
+TABLES = (*SCHEMAS, "models")
+_log = logging.getLogger("orbitlib")
+
+
+def faults(store: Store, run: Run, thorough: bool = False) -> Iterator[DamagedFile]:
+    """What is wrong with a run's files. A `thorough` check reads every page of every part."""
+    rows = {}
+    tables = TABLES if run.manifest is None else {part.table for part in run.manifest}
+    for table in sorted(tables):
+        for file, fault in store.check(table, run):
+            if fault:
+                yield damaged(file, run.job, fault)
+            elif thorough and file.suffix == ".parquet":
+                try:
+                    with opened(file) as parquet:
+                        rows[file] = sum(map(len, parquet.iter_batches(4096, use_threads=False)))
+                except DamagedFile as error:
+                    yield error
+    if thorough and run.manifest is None and run.kind == "lyapunov":
+        folder = store.folder("lyapunov", run.job, run.run_id)
+        if sum(count for file, count in rows.items() if file.parent == folder) != run.rows:
+            yield damaged(folder, run.job, "lacks rows")
+
+
+def verify(store: Store, job: str | None = None) -> tuple[int, list[DamagedFile]]:
+    """How many runs there are, and every fault in them."""
+    snapshot = store.snapshot(job)
+    found = [damaged(file, owner) for (owner, _), file in snapshot.unreadable.items()]
+    found += [fault for run in snapshot.runs for fault in faults(store, run, thorough=True)]
+    return len(snapshot.runs) + len(snapshot.unreadable), found
+
+
+def set_damaged_aside(store: Store, job: str, thorough: bool) -> None:
+    """Once a whole run has followed them, so that they no longer stop a query of the history."""
+    snapshot = store.snapshot(job)
+    earlier = (run for run in snapshot.runs[:-1] if any(faults(store, run, thorough)))
+    for run_id in [*(run_id for _, run_id in snapshot.unreadable), *(r.run_id for r in earlier)]:
+        aside = store.root / "_damaged" / job / run_id
+        for table in TABLES:  # `runs` is the first
+            if (folder := store.folder(table, job, run_id)).exists():
+                folder.move_to(aside / table)
+        _log.warning("Run %s was damaged, and is now in %s.", run_id, aside)
+
+
+def prune(store: Store, job: str, keep: int | None, grace: float) -> None:
+    """Delete the runs that were hidden over `grace` seconds ago. A `runs` row goes first, so that
+    no run is ever listed without its tables."""
+    snapshot = store.snapshot(job)
+    pruned = snapshot.pruned
+    if snapshot.runs:  # tonight's `keep` counts even if tonight published nothing
+        pruned += split_pruned([*snapshot.runs[:-1], replace(snapshot.runs[-1], keep=keep)])[1]
+    before = datetime.now(UTC) - timedelta(seconds=grace)
+    expired = [run for run, hidden in pruned if hidden <= before or not grace]
+    for run in expired:
+        store.folder("runs", job, run.run_id).remove()
+    if expired:
+        remove_unpublished(store, job)
+
+
+def remove_unpublished(store: Store, job: str) -> None:
+    """Delete the folders that no `runs` row owns."""
+    rows = store.job_folder("runs", job).entries(recursive=True)
+    owned = {_run_id(store.root.at(row.path).parent) for row in rows if row.extension == "parquet"}
+    for table in TABLES:
+        for entry in store.job_folder(table, job).entries():
+            folder = store.root.at(entry.path)
+            if (
+                not entry.is_file
+                and _run_id(folder).startswith("r2")
+                and _run_id(folder) not in owned
+            ):
+                folder.remove()
+
+
+def _run_id(folder: Location) -> str:
+    return folder.name.removeprefix("run_id=")
