@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import torch
@@ -17,10 +16,10 @@ from torch import Tensor, nn
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
 from orbitlib.lyapunov.exponents import LyapunovResult, exact_float32, lyapunov_exponents
-from orbitlib.lyapunov.networks import as_network
-from orbitlib.lyapunov.operators import Network
+from orbitlib.lyapunov.jacobians.operators import Network
+from orbitlib.lyapunov.models.networks import as_network
+from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.perturbation import Directions
-from orbitlib.lyapunov.preprocessing import Preprocessing, prepare_images
 
 FORMATS = (".png", ".pdf", ".svg")
 _DEFAULT_STEP = 0.005
@@ -45,7 +44,7 @@ def explain_image(
     output: Location,
     *,
     preprocessing: Preprocessing | None = None,
-    at: Literal["hidden", "logits"] = "hidden",
+    at: str | None = None,
     depth: int | None = None,
     epsilon: float | None = None,
     seed: int = 0,
@@ -59,9 +58,9 @@ def explain_image(
     if output.is_folder():
         raise InputError(f"{output}: this is a folder. Give --output the name of a file.")
     scaling = preprocessing or Preprocessing.of(model)
-    batch = prepare_images([image], image_size=scaling.size, mean=scaling.mean, std=scaling.std)
+    batch = scaling(image)[None]
     with exact_float32():
-        network = as_network(model, at, depth)
+        network = as_network(model, at, depth, example=batch)
     result = lyapunov_exponents(network, batch, epsilon=epsilon, seed=seed, direction=True)
     assert result.direction is not None
     if not result.log_growth.isfinite().all():
@@ -75,6 +74,7 @@ def explain_image(
     figure = Figure(figsize=(10.5, 9.6), dpi=130, layout="constrained")
     (plain, heat), (plane, growth) = figure.subplots(2, 2, height_ratios=(1.15, 1))
     pixels = (batch[0].cpu().permute(1, 2, 0).numpy() * scaling.std + scaling.mean).clip(0, 1)
+    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
     plain.imshow(pixels)
     _title(plain, "The network's input")
     _draw_heat(heat, pixels, result.direction[0].square().sum(0).numpy())

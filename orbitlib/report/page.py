@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 from collections import defaultdict
 from datetime import UTC, datetime
@@ -13,27 +14,25 @@ import jinja2
 import numpy as np
 
 from orbitlib import __version__
-from orbitlib.errors import InputError
+from orbitlib.errors import DamagedFile, InputError
+from orbitlib.kinds import KINDS
 from orbitlib.locations import Location
 from orbitlib.report import findings
 from orbitlib.report.allowance import Allowance
 from orbitlib.report.history import describe_history
-from orbitlib.report.manifolds import describe_manifolds
-from orbitlib.report.phases import describe_phases
-from orbitlib.report.sensitivity import describe_sensitivity
-from orbitlib.report.tables import Row, RunTables
+from orbitlib.report.tables import Row, RunTables, section_of
 from orbitlib.store.comparison import numerical_settings
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.publishing import unfinished_runs
-from orbitlib.store.query import database
+from orbitlib.store.query import database, naming_damage
+from orbitlib.store.upkeep import faults
 
-_KINDS = {
-    "lyapunov": ("Lyapunov exponents", describe_sensitivity, findings.sensitivity_findings),
-    "fit": ("Orbit manifold", describe_manifolds, findings.manifold_findings),
-    "ensemble": ("Random networks", describe_phases, findings.phase_findings),
-}
-_SCRIPTS = "elements charts cloud sensitivity manifolds phases history main"
+_SCRIPTS = (
+    *("elements", "tables", "charts", "courses", "scene", "cloud"),
+    *("sensitivity", "predictions", "manifolds", "phases", "history", "main"),
+)
 _LONGEST_SETTING = 300
+_log = logging.getLogger("orbitlib")
 
 
 def write_report(store: Store, output: Location, job: str | None = None) -> None:
@@ -44,6 +43,8 @@ def write_report(store: Store, output: Location, job: str | None = None) -> None
     if job and job not in {run.job for run in unfinished}:
         job = store.find(job).job
     jobs = describe_jobs(store, job)
+    for fault in (fault for entry in jobs for fault in entry["damage"]):
+        _log.warning("%s", fault)
     assets = files("orbitlib.report") / "assets"
 
     def asset(name: str) -> str:
@@ -59,7 +60,7 @@ def write_report(store: Store, output: Location, job: str | None = None) -> None
         jobs=jobs,
         unfinished=[run for run in unfinished if job in (None, run.job)][-20:],
         style=asset("page.css"),
-        script="\n".join(asset(f"{name}.js") for name in _SCRIPTS.split()),
+        script="\n".join(asset(f"{name}.js") for name in _SCRIPTS),
         data=data.replace("<", "\\u003c"),
     )
     output.write(page.encode(errors="backslashreplace"))
@@ -69,36 +70,57 @@ def describe_jobs(store: Store, job: str | None = None) -> list[Row]:
     """All that the page says of each job, grouped by kind."""
     runs: dict[str, list[Run]] = defaultdict(list)
     for run in store.runs(job):
-        if run.kind in _KINDS:
+        if run.kind in KINDS:
             runs[run.job].append(run)
-    order = sorted(runs, key=lambda name: (list(_KINDS).index(runs[name][-1].kind), name))
-    return [_describe(store, runs[name], Allowance.among(len(runs))) for name in order]
+    order = sorted(runs, key=lambda name: (list(KINDS).index(runs[name][-1].kind), name))
+    latest, allowance = [runs[name][-1] for name in order], Allowance.among(len(runs))
+    return [
+        _describe(store, runs[name], allowance, latest[:index]) for index, name in enumerate(order)
+    ]
 
 
-def _describe(store: Store, runs: list[Run], allowance: Allowance) -> Row:
-    run = runs[-1]
-    title, describe, conclude = _KINDS[run.kind]
-    with database() as connection:
-        tables = RunTables(connection, store, run)
-        results = describe(tables, allowance)
-        history = describe_history(tables, runs, allowance)
-    answers = list(conclude(results))
-    if run.kind != "ensemble":
+def _describe(store: Store, runs: list[Run], allowance: Allowance, others: list[Run]) -> Row:
+    """A job whose results cannot be read has none, and its `damage` says why."""
+    run, section = runs[-1], section_of(runs[-1])
+    settings = numerical_settings(run)
+    job: Row = {
+        "job": run.job,
+        "kind": run.kind,
+        "title": section.title,
+        "run_id": run.run_id,
+        "finished": run.finished,
+        "checkpoint": run.checkpoint,
+        "settings": {name: _brief(value) for name, value in settings.items() if value is not None},
+    }
+    damage = [str(fault) for fault in faults(store, run)]
+    try:
+        with naming_damage(store, run.job), database() as connection:
+            tables = RunTables(connection, store, run)
+            results = section.describe(tables, allowance)
+            history = describe_history(tables, runs, allowance)
+            answers = list(section.conclude(results))
+            if section.rival:
+                answers += section.rival(tables, [o for o in others if o.kind == run.kind])
+    except DamagedFile as error:
+        damage = _few([*damage, str(error)])
+        return job | {"findings": [], "results": None, "history": None, "damage": damage}
+    if section.tracking:
         answers.append(findings.change_finding(history))
     for step in history["runs"]:
         step["settings"] = {n: list(map(_brief, pair)) for n, pair in step["settings"].items()}
-    settings = numerical_settings(run)
-    return {
-        "job": run.job,
-        "kind": run.kind,
-        "title": title,
-        "run_id": run.run_id,
-        "finished": run.finished,
-        "settings": {name: _brief(value) for name, value in settings.items() if value is not None},
+    return job | {
         "findings": [vars(answer) for answer in answers],
         "results": results,
         "history": history,
+        "damage": _few(damage + history["damage"]),
     }
+
+
+def _few(damage: list[str]) -> list[str]:
+    """A lost folder is a fault for each of its files."""
+    distinct = list(dict.fromkeys(damage))
+    more = f"There are {len(distinct) - 3:,} more faults, which `orbit verify` lists."
+    return distinct if len(distinct) <= 4 else [*distinct[:3], more]
 
 
 def _brief(setting: Any) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from orbitlib.lyapunov.mean_field import ACTIVATIONS, critical_variance
 from orbitlib.report.allowance import Allowance
-from orbitlib.report.tables import Row, RunTables
+from orbitlib.report.findings import phase_findings
+from orbitlib.report.tables import Row, RunTables, Section
 
 
 def describe_phases(tables: RunTables, allowance: Allowance) -> Row:
@@ -26,3 +27,6 @@ def describe_phases(tables: RunTables, allowance: Allowance) -> Row:
             for activation in dict.fromkeys(cell["activation"] for cell in cells)
         ]
     }
+
+
+SECTION = Section("Random networks", describe_phases, phase_findings)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from orbitlib.locations import Location
+from orbitlib.store.parts import opened
 from orbitlib.store.schemas import SCHEMAS, conform
 
-_NAMES = ("fit_id", "label", "coordinates", "times", "error")
+_NAMES = ("fit_id", "source", "row", "label", "coordinates", "times", "error", "chart")
 _SCHEMA = pa.schema([SCHEMAS["points"].field(name) for name in _NAMES])
 _BATCH_VALUES = 2**21
 SCANNED_VALUES = 250_000_000
@@ -61,8 +61,9 @@ def sample_points(
 
 def _batches(parts: list[Location], size: int) -> Iterator[pa.Table]:
     for part in parts:
-        with part.open() as source:
-            for batch in pq.ParquetFile(source).iter_batches(size, columns=list(_NAMES)):
+        with opened(part) as parquet:
+            names = [name for name in _NAMES if name in parquet.schema_arrow.names]
+            for batch in parquet.iter_batches(size, columns=names):
                 yield conform(pa.Table.from_batches([batch]), _SCHEMA)
 
 

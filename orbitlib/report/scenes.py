@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from orbitlib.errors import InputError
 from orbitlib.report.sampling import matrix_of, sample_points
-from orbitlib.report.surfaces import Wireframe, wireframe
+from orbitlib.report.surfaces import MESHED_CHARTS, Wireframe, wireframe
 from orbitlib.report.tables import Row, RunTables
 
 RADIUS = 1000
@@ -19,9 +20,17 @@ _COLOURS = 10
 
 
 def build_scenes(
-    tables: RunTables, overall: Row, fits: list[Row], outlying: float, limit: int
+    tables: RunTables,
+    overall: Row,
+    fits: list[Row],
+    outlying: float,
+    limit: int,
+    worst: Sequence[Row] = (),
 ) -> list[Row]:
-    """One scene for each of `fits`, after one of the whole cloud if there is a fit per class."""
+    """One scene for each of `fits`, after one of the whole cloud if there is a fit per class.
+
+    A scene's `outliers` are those of its points that are among the `worst`, at these `ranks`.
+    """
     if not fits:
         return []
     first = tables.rows("SELECT len(coordinates) AS width FROM points LIMIT 1")
@@ -34,6 +43,7 @@ def build_scenes(
     sample = sample_points(parts, count * (width or 1), width or 1, rate, rates, outlying)
     errors = sample.rows["error"].to_numpy()
     outliers = np.isfinite(errors) & (errors > outlying)
+    ranks = {(point["source"], point["row"]): rank for rank, point in enumerate(worst, 1)}
     notes = []
     if not width:
         notes.append("This run kept no coordinates (--points), so the fit is shown alone.")
@@ -45,37 +55,49 @@ def build_scenes(
         own = pc.equal(sample.rows["fit_id"], fit["fit_id"]).fill_null(False).to_numpy()
         rows = sample.rows.filter(own & (outliers | (sample.draws < rates[fit["fit_id"]])))
         times = matrix_of(rows["times"], fit["dim"] or 1)
-        wire, remarks = _wire(tables, fit, times)
+        wire, remarks = _wire(tables, fit, times, max(500, limit // len(fits)))
         wires += wire
-        scene = _scene(rows, width, wire, outlying) | {"times": _plane(times)}
+        scene = _scene(rows, width, wire, outlying, ranks)
+        scene["times"] = None if fit.get("charts") else _plane(times)
         scenes.append(scene | {"label": fit["label"], "dim": fit["dim"], "notes": notes + remarks})
         scenes[-1] |= {"whole": False, "total": fit["points"]}
     if per_class and width:
         rows = sample.rows.filter(outliers | (sample.draws < rate))
         drawn = wires if len(fits) + overall["too_small"] == overall["fits"] else []
         whole = {"whole": True, "total": overall["points"], "times": None, "notes": notes}
-        scenes.insert(0, _scene(rows, width, drawn, outlying) | whole)
+        scenes.insert(0, _scene(rows, width, drawn, outlying, ranks) | whole)
     names = fits[0]["columns"]
     return [scene | {"axes": names if names and len(names) <= 3 else None} for scene in scenes]
 
 
-def _wire(tables: RunTables, fit: Row, times: np.ndarray) -> tuple[list[Wireframe], list[str]]:
+def _wire(
+    tables: RunTables, fit: Row, times: np.ndarray, triangles: int
+) -> tuple[list[Wireframe], list[str]]:
     if not fit["model_path"]:
         return [], []
     try:
-        wire = wireframe(tables.store.root / fit["model_path"], times)
+        wire = wireframe(tables.store.root / fit["model_path"], times, triangles)
     except (InputError, OSError) as error:
         return [], [f"The fitted manifold is not drawn. {error}"]
+    if fit.get("charts") and not len(wire.vertices):
+        return [], [f"An atlas is drawn only up to two flows and {MESHED_CHARTS:,} charts."]
     sliced = "The surface is a slice along the first two flows, the others at their medians."
     return [wire], [sliced] if times.shape[1] > 2 else []
 
 
-def _scene(rows: pa.Table, width: int | None, wires: list[Wireframe], outlying: float) -> Row:
+def _scene(
+    rows: pa.Table,
+    width: int | None,
+    wires: list[Wireframe],
+    outlying: float,
+    ranks: dict[tuple[str, int], int],
+) -> Row:
     width = width or (wires[0].vertices.shape[1] if wires else 3)
     points = matrix_of(rows["coordinates"], width)
     vertices = np.concatenate([np.empty((0, width)), *(wire.vertices for wire in wires)])
     starts = np.cumsum([0, *(len(wire.vertices) for wire in wires)])
     edges = [wire.edges + start for wire, start in zip(wires, starts, strict=False)]
+    triangles = [wire.triangles + start for wire, start in zip(wires, starts, strict=False)]
     placed, shown = place(np.concatenate([points, vertices]), len(points) or len(vertices))
     labels, errors = rows["label"].to_pylist(), rows["error"].to_numpy()
     legend = [label for label, _ in Counter(labels).most_common(_COLOURS)]
@@ -83,13 +105,20 @@ def _scene(rows: pa.Table, width: int | None, wires: list[Wireframe], outlying: 
     known = errors[np.isfinite(errors)]
     top = float(np.quantile(known, 0.98)) if len(known) else 0.0
     levels = np.nan_to_num(errors / (top or 1), nan=1).clip(0, 1)
+    outliers = np.flatnonzero(np.isfinite(errors) & (errors > outlying))
+    names = rows.take(outliers).select(["source", "row"]).to_pylist()
+    has_charts = rows["chart"].null_count < len(rows)
     return {
         "points": placed[: len(points)].ravel(),
         "vertices": placed[len(points) :].ravel(),
         "edges": np.concatenate([np.empty((0, 2), int), *edges]).ravel(),
+        "triangles": np.concatenate([np.empty((0, 3), int), *triangles]).ravel(),
+        "triangle_charts": np.concatenate([np.empty(0, int), *(wire.charts for wire in wires)]),
+        "charts": rows["chart"].fill_null(0).to_numpy() if has_charts else None,
         "levels": (levels * 63).round().astype(int),
         "top_error": top,
-        "outliers": np.flatnonzero(np.isfinite(errors) & (errors > outlying)),
+        "outliers": outliers,
+        "ranks": [ranks.get((name["source"], name["row"])) for name in names],
         "legend": legend,
         "colours": [colours.get(label, _COLOURS) for label in labels] if len(legend) > 1 else None,
         "width": width,

@@ -1,13 +1,20 @@
-"""A fitted manifold as line segments, drawn only where there are points."""
+"""A fitted manifold as line segments or triangles, drawn only where there are points."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from orbitlib.locations import Location
+
+if TYPE_CHECKING:
+    from orbitlib.manifold import OrbitAtlas
+
+MESHED_CHARTS = 4096
+_CURVE_NODES = 4000
 
 
 @dataclass(frozen=True)
@@ -15,17 +22,23 @@ class Wireframe:
     vertices: np.ndarray
     edges: np.ndarray
     """Pairs of rows of `vertices`."""
+    triangles: np.ndarray = field(default_factory=lambda: np.empty((0, 3), int))
+    charts: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """The chart of each triangle."""
 
 
-def wireframe(model: Location, times: np.ndarray) -> Wireframe:
+def wireframe(model: Location, times: np.ndarray, triangles: int = 12_000) -> Wireframe:
     """The curve or surface over the `times` (n, m) of sampled points, or else the model's own.
 
-    Above two flows it is the slice along the first two, with the others at their medians.
+    Above two flows it is the slice along the first two, with the others at their medians. An
+    atlas is drawn over its own domains, and as a surface has at most that many `triangles`.
     """
     # This brings in torch, which a report without manifolds need not wait for.
-    from orbitlib.manifold.estimator import OrbitManifold
+    from orbitlib.manifold.orbit_atlas import OrbitAtlas, load_manifold
 
-    orbit = OrbitManifold.load(model)
+    orbit = load_manifold(model)
+    if isinstance(orbit, OrbitAtlas):
+        return _atlas(orbit, triangles)
     times = times[:, : orbit.dim_]
     times = times[np.isfinite(times).all(1)]
     if len(times) < 3:
@@ -38,6 +51,62 @@ def wireframe(model: Location, times: np.ndarray) -> Wireframe:
         for lead in (nodes, times[:, : len(shape)])
     )
     return among(Wireframe(vertices, edges), points)
+
+
+def _atlas(atlas: OrbitAtlas, most: int) -> Wireframe:
+    """Empty above two flows, where charts share no slice, and for too many charts to mesh."""
+    if atlas.dim_ > 2 or atlas.n_charts_ > MESHED_CHARTS:
+        return Wireframe(np.empty((0, atlas.n_features_in_)), np.empty((0, 2), int))
+    if atlas.dim_ == 1:
+        return _arcs(atlas)
+    from orbitlib.manifold.atlas.meshes import mesh_pieces
+
+    # Unlike `atlas.mesh()`, these pieces tell each triangle's chart.
+    places: list[np.ndarray] = []
+    faces, owners = [], []
+    for times, charts, triangles in mesh_pieces(atlas.atlas_):
+        faces.append(triangles + sum(map(len, places)))
+        places.append(atlas.atlas_.decode(times, charts))
+        owners.append(charts[triangles[:, 0]])
+    vertices, triangles, kept = coarsened(np.concatenate(places), np.concatenate(faces), most)
+    return Wireframe(vertices, np.empty((0, 2), int), triangles, np.concatenate(owners)[kept])
+
+
+def _arcs(atlas: OrbitAtlas) -> Wireframe:
+    """Points of the curve, joined in the order of their times within each chart."""
+    found = atlas.project(atlas.sample(_CURVE_NODES, random_state=0))
+    assert found.charts is not None
+    order = np.lexsort([found.times[:, 0], found.charts])
+    edges = np.column_stack([order[:-1], order[1:]])
+    return Wireframe(found.nearest, edges[np.diff(found.charts[order]) == 0])
+
+
+def coarsened(
+    vertices: np.ndarray, triangles: np.ndarray, most: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Vertices, at most `most` triangles, and the triangle that each came from.
+
+    The vertices within each cube of a grid become one, which also closes the seams of charts.
+    """
+    if len(triangles) <= most:
+        return vertices, triangles, np.arange(len(triangles))
+    centred = vertices - vertices.mean(0)
+    # Cubes in more than three dimensions would hold one vertex each.
+    flat = centred @ np.linalg.svd(centred[:: 1 + len(centred) // 500], False)[2][:3].T
+    sides = np.linalg.norm(np.subtract(*flat[triangles[:, :2].T]), axis=1)
+    side = 0.6 * np.median(sides[sides > 0]) * np.sqrt(len(triangles) / most)
+    while True:
+        cubes = ((flat - flat.min(0)) // side).astype(int)
+        owners = np.unique(np.ravel_multi_index(cubes.T, cubes.max(0) + 1), return_inverse=True)[1]
+        merged = np.sort(owners[triangles], axis=1)
+        kept = np.flatnonzero((np.diff(merged) > 0).all(1))
+        kept = kept[np.unique(merged[kept], axis=0, return_index=True)[1]]
+        if len(kept) <= most:
+            break
+        side *= 1.02 * np.sqrt(len(kept) / most)
+    sums = np.zeros((owners.max() + 1, vertices.shape[1]))
+    np.add.at(sums, owners, vertices)
+    return sums / np.bincount(owners)[:, None], merged[kept], kept
 
 
 def among(wire: Wireframe, points: np.ndarray) -> Wireframe:

@@ -15,10 +15,11 @@ from orbitlib.readers.image_sets import read_stored_paths
 from orbitlib.report.tables import Row
 
 _SIDE = 176
+_TINY = 40
 
 
 def thumbnails(source: str | None, images: Iterable[Row]) -> dict[str, str]:
-    """JPEG data URIs by `path`. A file with other content than the run measured is left out."""
+    """Data URIs by `path`. A file with other content than the run measured is left out."""
     digests = {image["path"]: image["sha256"] for image in images if image["path"]}
     try:
         contents = read_stored_paths(source, digests) if source and digests else {}
@@ -42,7 +43,9 @@ def _shrink(content: bytes) -> str:
         Image.fromarray((channel.numpy() * 255).round().astype(np.uint8))
         for channel in decode_channels(content)
     ]
-    image, jpeg = Image.merge("RGB", bands), io.BytesIO()
+    image, small = Image.merge("RGB", bands), io.BytesIO()
     image.thumbnail((_SIDE, _SIDE))
-    image.save(jpeg, "JPEG", quality=78, optimize=True)
-    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+    # JPEG's blocks would be most of a tiny image.
+    form = "png" if max(image.size) <= _TINY else "jpeg"
+    image.save(small, form, quality=78, optimize=True)
+    return f"data:image/{form};base64," + base64.b64encode(small.getvalue()).decode()

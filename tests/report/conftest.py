@@ -3,7 +3,9 @@
 import hashlib
 import json
 import re
+import shutil
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -25,13 +27,16 @@ class Lab:
         self.output = folder / "report.html"
 
     @staticmethod
-    def images(labels, each=8, seed=0, first=0):
-        """Rows of a network of depth 10, in which sensitive images have small margins."""
+    def images(labels, each=8, seed=0, first=0, step=0.1):
+        """Rows of a network of depth 10, in which sensitive images have small margins.
+
+        Each class's growth is `step` above that of the class before.
+        """
         rng = np.random.default_rng(seed)
         rows = []
         for index, label in enumerate(labels):
             for number in range(first, first + each):
-                growth = rng.normal(4 + 0.1 * index, 0.2)
+                growth = rng.normal(4 + step * index, 0.2)
                 rows.append(
                     {
                         "path": f"{index}/{number}.png",
@@ -57,16 +62,29 @@ class Lab:
             colour = (colour[0], colour[1], (colour[2] + 1) % 256)
         return str(self.folder / "images")
 
-    def lyapunov(self, rows, job="photos", rejects=(), **settings):
-        with open_run(self.store, job, "lyapunov") as draft:
+    def lyapunov(self, rows, job="photos", rejects=(), keep=None, reused=0, **settings):
+        with open_run(self.store, job, "lyapunov", keep) as draft:
             draft.write("lyapunov", table_of("lyapunov", rows))
             draft.write("lyapunov_classes", summarise_images(list_parts(draft.staged("lyapunov"))))
             draft.write("rejects", table_of("rejects", rejects))
             return draft.publish(
-                settings=json.dumps(settings), rows=len(rows), rejected=len(rejects)
+                settings=json.dumps(settings), rows=len(rows), rejected=len(rejects), reused=reused
             )
 
-    def fit(self, clouds, job="scan", model=None, keep="all", parts=1, **columns):
+    def series(self, checkpoints, job="training", rejects=()):
+        """`checkpoints` maps each step to its rows."""
+        names = [{"name": f"epoch{step}.pt", "step": step} for step in checkpoints]
+        rows, rejected = (
+            [
+                row | {"checkpoint": each["name"]} | ({"step": each["step"]} if is_row else {})
+                for each in names
+                for row in (checkpoints[each["step"]] if is_row else rejects)
+            ]
+            for is_row in (True, False)
+        )
+        return self.lyapunov(rows, job, rejected, checkpoints=names)
+
+    def fit(self, clouds, job="scan", model=None, keep="all", parts=1, settings=None, **columns):
         """`clouds` maps each fit's label to the columns of its points."""
         with open_run(self.store, job, "fit") as draft:
             for index, (label, cloud) in enumerate(clouds.items()):
@@ -104,7 +122,8 @@ class Lab:
                 for index, label in enumerate(clouds)
             ]
             draft.write("fits", table_of("fits", fits))
-            return draft.publish(settings="{}", rows=sum(f["points"] for f in measured.values()))
+            count = sum(fit["points"] for fit in measured.values())
+            return draft.publish(settings=json.dumps(settings or {}), rows=count)
 
     def ensemble(self, cells, job="sweep"):
         with open_run(self.store, job, "ensemble") as draft:
@@ -116,6 +135,12 @@ class Lab:
         write_report(self.store, Location.of(self.output), job)
         data = re.search(r'id="data">(.*?)</script>', self.output.read_text("utf-8"))[1]
         return {entry["job"]: entry for entry in json.loads(data)}
+
+    def answer(self, question, job=None):
+        """The one finding whose question has these words."""
+        (entry,) = self.report(job).values()
+        (finding,) = (f for f in entry["findings"] if question in f["question"])
+        return SimpleNamespace(**finding)
 
 
 @pytest.fixture
@@ -142,3 +167,56 @@ def disc():
         model = OrbitManifold(2, fields="constant", encoder="linear", max_steps=5).fit(points)
     times, error = model.transform(points), model.reconstruction_error(points)
     return model, {"coordinates": points, "times": times, "error": error}
+
+
+@pytest.fixture(scope="session")
+def hill():
+    """A fitted atlas of a hill at survey coordinates, and the columns of its points."""
+    from orbitlib.manifold import OrbitAtlas
+
+    rng = np.random.default_rng(0)
+    flat = rng.uniform(-1, 1, (2000, 2))
+    height = 0.5 * np.exp(-3 * np.square(flat).sum(1)) + rng.normal(0, 0.002, len(flat))
+    points = np.column_stack([flat, height]) + np.array([6e5, 4e6, 100])
+    model = OrbitAtlas(charts=6).fit(points)
+    found = model.project(points)
+    columns = {"coordinates": points, "times": found.times, "error": found.errors}
+    return model, columns | {"chart": found.charts, "signed_error": found.signed_errors}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a report. Whatever a test then does must cause no console message and no request."""
+    pages, messages, requests = {}, [], []
+
+    def visit(file, **options):
+        page = browser.new_page(**options)
+        pages[page] = file.as_uri()
+        page.on("console", lambda message: messages.append(message.text))
+        page.on("pageerror", lambda error: messages.append(str(error)))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(file.as_uri())
+        page.settle = lambda: page.evaluate(
+            "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+        )
+        page.card = lambda job, title: page.locator(
+            f"#job-{job} .card", has=page.get_by_role("heading", name=title, exact=True)
+        )
+        page.settle()
+        return page
+
+    yield visit
+    for page in pages:
+        page.close()
+    assert messages == []
+    assert [url for url in requests if not url.startswith("data:")] == list(pages.values())

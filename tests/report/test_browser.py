@@ -1,8 +1,6 @@
 """The page in headless Chromium, on one store that holds every awkward case."""
 
-import shutil
 from dataclasses import asdict
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +12,8 @@ PAINTED = """canvas => {
     const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
     copy.drawImage(canvas, 0, 0);
     const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
-    return new Uint32Array(data.buffer).filter(Boolean).length;
+    const pixels = new Uint32Array(data.buffer);
+    return pixels.filter((pixel) => pixel !== pixels[0]).length;
 }"""
 
 
@@ -42,6 +41,7 @@ def fill_store(lab, model, cloud):
     lab.fit({"a": broken, None: broken}, "broken", dim=1, radius=0.0, history=None)
     lab.fit({"a": {"error": np.full(3, np.nan)}}, "tiny", status="too_small")
     lab.fit({}, "nothing")
+    lab.series({1: [], 2: []}, "no-steps")
     lab.ensemble(
         [
             asdict(ensemble_cell(activation, width, variance, depth=20, networks=2))
@@ -54,34 +54,15 @@ def fill_store(lab, model, cloud):
 
 
 @pytest.fixture(scope="module")
-def opened(shared_lab, disc):
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not on PATH")
-    sync_api = pytest.importorskip("playwright.sync_api")
+def written(shared_lab, disc):
     fill_store(shared_lab, *disc)
     shared_lab.report()
-    with sync_api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-        seen = SimpleNamespace(page=browser.new_page(), errors=[], requests=[])
-        seen.page.on("console", lambda message: seen.errors.append(message.text))
-        seen.page.on("pageerror", lambda error: seen.errors.append(str(error)))
-        seen.page.on("request", lambda request: seen.requests.append(request.url))
-        seen.address = shared_lab.output.as_uri()
-        seen.page.goto(seen.address)
-        yield seen
-        browser.close()
+    return shared_lab.output
 
 
 @pytest.fixture
-def page(opened):
-    """Whatever a test does on the page, it must cause no console message and no request."""
-    yield opened.page
-    assert opened.errors == []
-    assert [url for url in opened.requests if not url.startswith("data:")] == [opened.address]
-
-
-def card(page, job, title):
-    return page.locator(f"#job-{job} .card", has=page.locator(f"h3:text-is('{title}')"))
+def page(visit, written):
+    return visit(written)
 
 
 def test_the_charts_are_drawn(page):
@@ -95,36 +76,37 @@ def test_the_charts_are_drawn(page):
         "sweep": ["Phase diagram: tanh", "Phase diagram: relu", "Against mean field: tanh"],
     }.items():
         for title in titles:
-            box = card(page, job, title).locator(".marks").evaluate("g => g.getBBox().height")
+            box = page.card(job, title).locator(".marks").evaluate("g => g.getBBox().height")
             assert box > 100, title
     assert page.locator("#job-sweep .mean-field").count() == 2
     assert page.locator("#job-photos .shift").count() == 1
     assert page.locator("#job-photos img").first.evaluate("image => image.naturalWidth") == 176
-    assert page.locator("#job-single .absent").first.inner_text() == "0/0.png"
+    assert page.locator("#job-single .path").first.inner_text() == "0/0.png"
     shown = page.locator("main").inner_text()
     assert not [word for word in ("NaN", "undefined", "Infinity", "[object") if word in shown]
 
 
 def test_markup_in_a_class_name_is_text(page):
     assert page.locator(".answer").filter(has_text=MARKUP).count() >= 2
-    for title in ("Classes", "Shifts"):
-        assert card(page, "photos", title).locator("td").first.inner_text() == MARKUP
+    for title in ("Classes", "Shifts", "Classes that changed"):
+        assert page.card("photos", title).locator("td").first.inner_text() == MARKUP
     assert page.locator("b, img[src=x]").count() == 0
     assert page.evaluate("window.ran") is None
 
 
 def test_the_class_table_sorts_and_filters(page):
-    classes = card(page, "photos", "Classes")
+    classes = page.card("photos", "Classes")
     for _ in range(2):
         classes.get_by_text("Mean", exact=True).click()
     means = [float(text) for text in classes.locator("td:nth-child(4)").all_inner_texts()]
     assert len(means) == 10
     assert means == sorted(means)
-    classes.locator("input").fill("alone")
+    classes.locator("input").fill(" Alone ")
     cells = classes.locator("td").all_inner_texts()
     assert (cells[0], cells[1], cells[5]) == ("alone", "1", "–")
     classes.locator("input").fill("")
-    classes.get_by_text("Mean", exact=True).click()
+    classes.get_by_text("Show all").click()
+    assert classes.locator("tbody tr").count() == 15
 
 
 def test_the_cloud_can_be_turned_and_recoloured(page):
@@ -134,12 +116,13 @@ def test_the_cloud_can_be_turned_and_recoloured(page):
         assert canvas.evaluate(PAINTED) > 5000
     before, box = canvas.evaluate(PAINTED), canvas.bounding_box()
     page.mouse.down()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2 - 170)
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2 - 90)
     page.mouse.up()
-    page.evaluate("new Promise(requestAnimationFrame)")
+    page.settle()
     assert canvas.evaluate(PAINTED) < 0.8 * before  # the disc is now seen nearly edge on
+    page.locator("#job-scan").get_by_text("Reset view").click()
+    page.settle()
+    assert canvas.evaluate(PAINTED) == before
     for select in page.locator("#job-scan select, #job-photos select").all():
         select.select_option(index=1)
-    assert (
-        MARKUP in card(page, "scan", "The cloud and its manifold").locator(".legend").inner_text()
-    )
+    assert MARKUP in page.card("scan", "The cloud and its manifold").locator(".legend").inner_text()

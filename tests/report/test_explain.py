@@ -6,8 +6,8 @@ from torch import nn
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
-from orbitlib.lyapunov.networks import as_network
-from orbitlib.lyapunov.preprocessing import Preprocessing
+from orbitlib.lyapunov.models.networks import as_network
+from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.report.explain import explain_image, follow
 
 SMALL = Preprocessing(size=8)

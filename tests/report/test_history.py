@@ -5,7 +5,8 @@ from scipy import stats
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
-from orbitlib.report import history, write_report
+from orbitlib.report import write_report
+from orbitlib.report.history import runs as history
 from orbitlib.store.publishing import open_run
 
 LABELS = ["ant", "bee", None]
@@ -39,7 +40,7 @@ def test_only_real_shifts_are_flagged(lab):
     runs, courses = job["history"]["runs"], job["history"]["courses"]
     assert [run["settings"] for run in runs] == [{}, {}, {"seed": ["0", "1"]}, {}, {}]
     assert job["findings"][-1]["answer"] == "1 class shifted: bee"
-    assert "15 images added" in job["findings"][-1]["detail"]
+    assert "bee: 8 → 13 images" in job["findings"][-1]["detail"]
 
     new, old = (
         pd.DataFrame(r).query("label == 'bee'").relative_log_growth for r in (arrivals, retrained)
@@ -49,8 +50,9 @@ def test_only_real_shifts_are_flagged(lab):
     assert [shift["ci_low"], shift["ci_high"]] == pytest.approx(list(welch), rel=1e-5)
 
     for label, changes in zip(courses["labels"], courses["changes"], strict=True):
-        means = [np.mean([r["exponent"] for r in rows if r["label"] == label]) for rows in nights]
-        assert np.cumsum(changes) * courses["unit"] == pytest.approx(means, abs=1e-5)
+        own = ([r["relative_log_growth"] for r in rows if r["label"] == label] for rows in nights)
+        means = list(map(np.mean, own))
+        assert np.cumsum(changes) * courses["unit"] == pytest.approx(means, abs=1e-4)
 
 
 def test_a_class_whose_error_grows_is_flagged(lab):
@@ -67,6 +69,15 @@ def test_steps_beyond_the_budget_are_marked_untested(lab, monkeypatch):
         lab.lyapunov(moved(lab.images(LABELS), night))
     runs = lab.report()["photos"]["history"]["runs"]
     assert [(run["tested"], run["shifted"]) for run in runs] == [(False, 0), (False, 0), (True, 3)]
+
+
+def test_a_long_history_is_read_at_even_steps(lab, monkeypatch):
+    monkeypatch.setattr(history, "FOLLOWED_ROWS", 3 * 24)
+    for night in range(8):
+        lab.lyapunov(moved(lab.images(LABELS), night * 1e-3))
+    courses = lab.report()["photos"]["history"]["courses"]
+    assert courses["steps"] == [0, 1, 4, 6, 7]
+    assert np.diff(courses["overall"]) == pytest.approx([1e-3, 3e-3, 2e-3, 1e-3], abs=2e-5)
 
 
 def test_rejects_are_counted_by_the_kind_of_reason(lab):

@@ -1,10 +1,14 @@
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
-from orbitlib.report import sampling
+from orbitlib.locations import Location
+from orbitlib.manifold import OrbitAtlas
+from orbitlib.report import sampling, surfaces
 from orbitlib.report.scenes import RADIUS, place
-from orbitlib.report.surfaces import Wireframe, among, grid_near
+from orbitlib.report.surfaces import Wireframe, among, coarsened, grid_near, wireframe
 
 
 def triples(values):
@@ -22,6 +26,7 @@ def test_the_surface_lies_on_the_cloud_and_the_worst_points_are_found(lab, disc)
 
     (scene,) = data["scenes"]
     assert scene["outliers"] == sorted(worst)
+    assert [worst[rank - 1] for rank in scene["ranks"]] == scene["outliers"]
     points, vertices = triples(scene["points"]), triples(scene["vertices"])
     np.testing.assert_allclose(pdist(points), pdist(cloud["coordinates"]), atol=0.03)
     assert np.abs(vertices[:, 2]).max() < 0.01
@@ -34,6 +39,55 @@ def test_without_coordinates_the_model_is_drawn_alone(lab, disc, keep):
     (scene,) = lab.report()["scan"]["results"]["scenes"]
     assert (scene["points"], scene["times"]) == ([], None)
     assert len(scene["edges"]) > 500
+
+
+def test_an_atlas_is_drawn_chart_by_chart(lab, hill):
+    model, cloud = hill
+    lab.fit({None: cloud}, model=model, charts=model.n_charts_, local_pca_error=0.02, history=None)
+    job = lab.report()["scan"]
+    (scene,) = job["results"]["scenes"]
+    points, vertices = triples(scene["points"]), triples(scene["vertices"])
+    middles = vertices[np.reshape(scene["triangles"], (-1, 3))].mean(1)
+    gaps, nearest = KDTree(points).query(middles)
+    assert np.quantile(gaps, 0.9) < 0.05
+    assert KDTree(middles).query(points)[0].max() < 0.1
+    assert np.mean(cloud["chart"][nearest] == scene["triangle_charts"]) > 0.8  # neighbours overlap
+
+    means = pd.Series(cloud["error"]).groupby(cloud["chart"]).mean().sort_values(ascending=False)
+    charts = job["results"]["charts"]
+    assert [row["chart"] for row in charts] == list(means.index)
+    assert [row["mean_error"] for row in charts] == pytest.approx(list(means), rel=1e-5)
+    ratio = 0.02 / cloud["error"][::4].mean()
+    assert f"Local PCA's error is 0.02, {ratio:.2f} times" in job["findings"][0]["detail"]
+
+
+def test_an_atlas_too_large_to_mesh_shows_its_points_by_chart(lab, hill, monkeypatch):
+    monkeypatch.setattr(surfaces, "MESHED_CHARTS", 2)
+    lab.fit({None: hill[1]}, model=hill[0], charts=6)
+    (scene,) = lab.report()["scan"]["results"]["scenes"]
+    assert (scene["triangles"], scene["charts"]) == ([], list(hill[1]["chart"]))
+    assert "An atlas is drawn only up to" in scene["notes"][0]
+
+
+def test_an_atlas_of_a_curve_is_drawn_as_arcs(tmp_path):
+    angle = np.random.default_rng(0).uniform(0, 2 * np.pi, 600)
+    circle = np.column_stack([np.cos(angle), np.sin(angle)])
+    OrbitAtlas(1, charts=4).fit(circle).save(tmp_path / "atlas")
+    wire = wireframe(Location.of(tmp_path / "atlas"), np.empty((0, 1)))
+    lengths = np.linalg.norm(np.subtract(*wire.vertices[wire.edges.T]), axis=1)
+    assert np.hypot(*wire.vertices.T) == pytest.approx(1, abs=0.05)
+    assert lengths.sum() == pytest.approx(2 * np.pi, rel=0.15)
+
+
+def test_a_coarsened_mesh_keeps_its_area(hill):
+    def area(vertices, triangles):
+        a, b, c = vertices[triangles.T]
+        return np.linalg.norm(np.cross(b - a, c - a), axis=1).sum() / 2
+
+    fine = hill[0].mesh()
+    coarse = coarsened(*fine, len(fine[1]) // 4)[:2]
+    assert len(fine[1]) // 8 < len(coarse[1]) <= len(fine[1]) // 4
+    assert area(*coarse) == pytest.approx(area(*fine), rel=0.15)
 
 
 def test_a_missing_model_leaves_the_points(lab, disc):

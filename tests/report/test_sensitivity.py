@@ -51,7 +51,7 @@ def test_statistics_agree_with_scipy_and_pandas(lab):
     resampled = stats.bootstrap(pair, rho, paired=True, n_resamples=400, random_state=0)
     interval = [margin["ci_low"], margin["ci_high"]]
     assert interval == pytest.approx(list(resampled.confidence_interval), abs=0.04)
-    assert [finding["answer"] for finding in job["findings"][:2]] == ["owl, (no label), bee", "Yes"]
+    assert [finding["answer"] for finding in job["findings"][:2]] == ["owl", "Yes"]
 
 
 def test_thumbnails_are_of_the_images_that_were_measured(lab):

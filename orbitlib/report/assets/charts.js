@@ -1,4 +1,6 @@
 // SVG charts. An axis is {title, values} and optionally log, integer, exact, ticks and format.
+// A charting library would replace only the scales and marks, about a hundred lines, and would have
+// to be vendored into every page: 50 kB for uPlot, and 490 kB for Observable Plot with D3.
 
 function extent(values) {
   let low = Infinity, high = -Infinity;
@@ -46,16 +48,85 @@ function scale(axis, from, to) {
   return place;
 }
 
-function chart(xAxis, yAxis, draw, { width = 550, height = 280 } = {}) {
-  const left = 66, right = width - 16, top = 10, bottom = height - 42;
-  const x = scale(xAxis, left, right), y = scale(yAxis, bottom, top);
+const PAPER_WIDTH = 660;
+
+// Drawn at the width that it is shown at, so that its text keeps its size on a phone.
+function chart(xAxis, yAxis, draw, { height = 280 } = {}) {
+  const frame = html("div", { class: "plot", tabindex: 0, role: "application", style: `min-height:${height}px`,
+    "aria-label": `${yAxis.title} by ${xAxis.title}. The arrow keys read its values.` });
+  const readout = html("p", { class: "readout", "aria-live": "polite" });
+  let drawnWidth;
+  onLayout(frame, () => {
+    const width = isPrinting ? PAPER_WIDTH : frame.clientWidth;
+    if (!width || width === drawnWidth) return;
+    drawnWidth = width;
+    const { picture, pen, series } = plot(xAxis, yAxis, draw, width, height);
+    frame.replaceChildren(picture);
+    readValues(frame, readout, pen, series);
+  });
+  return html("div", { class: "chart" }, frame, readout);
+}
+
+// The pointer, a tap or the arrow keys ring one value, and spell it out under the chart.
+function readValues(frame, readout, { x, y }, series) {
+  const ring = svg("circle", { class: "ring", r: 0 });
+  frame.firstChild.append(ring);
+  readout.textContent = "";
+  let at = null;
+  const show = (place) => {
+    if (!(at = place)) return;
+    const { xs, ys, say } = series[at.row];
+    fill(ring, { cx: x(xs[at.index]), cy: y(ys[at.index]), r: 7 }, []);
+    readout.textContent = say(at.index);
+  };
+  const nearest = (rows, distance) => {
+    let best = null, least = Infinity;
+    for (const row of rows) {
+      for (const index of series[row].drawn) {
+        const gap = distance(x(series[row].xs[index]), y(series[row].ys[index]));
+        if (gap < least) [best, least] = [{ row, index }, gap];
+      }
+    }
+    return best;
+  };
+  frame.onpointerdown = frame.onpointermove = (event) => {
+    const box = frame.getBoundingClientRect(), [u, v] = [event.clientX - box.left, event.clientY - box.top];
+    const isBars = series.length === 1 && series[0].isBars;
+    show(nearest(series.keys(), (px, py) => Math.hypot(px - u, isBars ? 0 : py - v)));
+  };
+  frame.onkeydown = (event) => {
+    const along = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
+    const across = { ArrowDown: -1, ArrowUp: 1 }[event.key];
+    if (!series.length || !(along || across)) return;
+    event.preventDefault();
+    const { row, index } = at ?? { row: 0, index: null }, { drawn, xs } = series[row];
+    if (along || !at) {
+      const next = drawn.indexOf(index) + (along ?? 0);
+      show({ row, index: drawn[Math.max(0, Math.min(drawn.length - 1, next))] });
+    } else {
+      show(nearest([(row + across + series.length) % series.length], (px) => Math.abs(px - x(xs[index]))));
+    }
+  };
+}
+
+function plot(xAxis, yAxis, draw, width, height) {
+  const top = 10, bottom = height - 42, y = scale(yAxis, bottom, top);
+  const yTexts = y.ticks.map(yAxis.format ?? tickText);
+  const left = 28 + 7.2 * Math.max(2, ...yTexts.map((text) => text.length)), right = width - 18;
+  const x = scale(xAxis, left, right), series = [];
   const label = (text, attributes) => svg("text", { "text-anchor": "middle", ...attributes }, text);
+  const isDrawn = (at, value) => known(at) && known(value) && known(x(at)) && known(y(value));
   const pen = {
     x, y,
+    // Makes these values readable. `say` words the one at an index.
+    values(xs, ys, say, isBars = false) {
+      const drawn = [...xs.keys()].filter((i) => isDrawn(xs[i], ys[i])).sort((a, b) => xs[a] - xs[b]);
+      if (drawn.length) series.push({ xs, ys, say, drawn, isBars });
+    },
     line(xs, ys, stroke, extra = {}) {
       let path = "", joined = false;
       xs.forEach((at, i) => {
-        const drawn = known(at) && known(ys[i]) && known(x(at)) && known(y(ys[i]));
+        const drawn = isDrawn(at, ys[i]);
         if (drawn) path += `${joined ? "L" : "M"}${x(at)} ${y(ys[i])}${joined ? "" : "h0"}`;
         joined = drawn;
       });
@@ -63,8 +134,8 @@ function chart(xAxis, yAxis, draw, { width = 550, height = 280 } = {}) {
         "stroke-linejoin": "round", "stroke-linecap": "round", ...extra });
     },
     // One path holds thousands of dots at the cost of one element.
-    dots(xs, ys, stroke, size, opacity) {
-      const path = xs.map((at, i) => (known(at) && known(ys[i]) ? `M${x(at)} ${y(ys[i])}h0` : ""));
+    dots(xs, ys, stroke, size, opacity = 1) {
+      const path = xs.map((at, i) => (isDrawn(at, ys[i]) ? `M${x(at)} ${y(ys[i])}h0` : ""));
       return svg("path", { d: path.join(""), stroke, opacity, "stroke-width": size,
         "stroke-linecap": "round" });
     },
@@ -78,23 +149,27 @@ function chart(xAxis, yAxis, draw, { width = 550, height = 280 } = {}) {
       svg("path", { d: `M${x(value)} ${top}V${bottom}`, stroke, "stroke-dasharray": "5 4", ...extra }),
     name(at, value, text) {
       const flipped = x(at) > (left + right) / 2;
-      return label(text.length > 26 ? `${text.slice(0, 25)}…` : text, { class: "name",
+      return label(text.length > 18 ? `${text.slice(0, 17)}…` : text, { class: "name",
         x: x(at) + (flipped ? -8 : 8), y: y(value) + 4, "text-anchor": flipped ? "end" : "start" });
     },
   };
-  return html("div", { class: "chart" }, svg("svg",
-    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `${yAxis.title} by ${xAxis.title}` },
-    y.ticks.map((tick) => [
+  let taken = -Infinity;
+  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, "aria-hidden": true },
+    y.ticks.map((tick, i) => [
       svg("path", { class: "grid", d: `M${left} ${y(tick)}H${right}` }),
-      label((yAxis.format ?? tickText)(tick), { x: left - 7, y: y(tick) + 4, "text-anchor": "end" }),
+      label(yTexts[i], { x: left - 7, y: y(tick) + 4, "text-anchor": "end" }),
     ]),
-    x.ticks.map((tick) => [
-      svg("path", { class: "grid", d: `M${x(tick)} ${bottom}v5` }),
-      label((xAxis.format ?? tickText)(tick), { x: x(tick), y: bottom + 18 }),
-    ]),
+    x.ticks.map((tick) => {
+      const text = (xAxis.format ?? tickText)(tick) ?? "", half = 3.7 * text.length;
+      const fits = x(tick) - half > taken && x(tick) + half < width + 2;
+      if (fits) taken = x(tick) + half + 6;
+      return [svg("path", { class: "grid", d: `M${x(tick)} ${bottom}v5` }),
+        fits && label(text, { x: x(tick), y: bottom + 18 })];
+    }),
     label(xAxis.title, { x: (left + right) / 2, y: height - 4 }),
     label(yAxis.title, { transform: `translate(11 ${(top + bottom) / 2}) rotate(-90)` }),
-    svg("g", { class: "marks" }, draw(pen))));
+    svg("g", { class: "marks" }, draw(pen)));
+  return { picture, pen, series };
 }
 
 const DASHED = { "stroke-dasharray": "5 5", "stroke-width": 1.5 };
@@ -104,33 +179,9 @@ function histogram({ low, step, counts }, mean, colour) {
   return chart({ title: "exponent, per layer", values: ends },
     { title: "images", values: [0, ...counts], integer: true },
     (pen) => [
-      counts.map((count, bin) => pen.box(edge(bin + 0.05), edge(bin + 0.95), 0, count, colour,
-        { tip: `${whole(count)} from ${number(edge(bin))} to ${number(edge(bin + 1))}` })),
+      counts.map((count, bin) => pen.box(edge(bin + 0.05), edge(bin + 0.95), 0, count, colour)),
       pen.upright(mean, INK),
+      pen.values(counts.map((_, bin) => edge(bin + 0.5)), counts, (bin) =>
+        `${whole(counts[bin])} from ${number(edge(bin))} to ${number(edge(bin + 1))}`, true),
     ], { height: 240 });
 }
-
-// A table column that draws each row's values as bars of a common scale.
-function barColumn(title, rows, bars, width = 220) {
-  const top = extent([0, ...rows.flatMap((row) => bars.map(([key]) => row[key]))])[1];
-  const thickness = 16 / bars.length;
-  const show = (row) => svg("svg", { width, height: 16 }, bars.map(([key, colour], index) =>
-    known(row[key]) && svg("rect", { y: index * thickness + 1, height: thickness - 2, rx: 2,
-      width: Math.max(1, (width * row[key]) / top), fill: colour })));
-  return { title, key: bars[0][0], show, text: true };
-}
-
-// A table column that draws each row's `key` and its interval on a common scale.
-function intervalColumn(title, rows, key, reference) {
-  const [low, high] = extent([reference, ...rows.map((row) => row[key])]), pad = (high - low) / 3;
-  const x = scale({ values: [low - pad, high + pad], exact: true }, 0, 220);
-  const show = (row) => svg("svg", { width: 220, height: 18 },
-    svg("path", { d: `M${x(reference)} 0v18`, stroke: GREY, "stroke-dasharray": "3 2" }),
-    known(row.ci_low) && known(row.ci_high) && svg("path",
-      { d: `M${x(row.ci_low)} 9H${x(row.ci_high)}`, stroke: BLUE, opacity: 0.35, "stroke-width": 5 }),
-    known(row[key]) && svg("circle", { cx: x(row[key]), cy: 9, r: 3.5, fill: BLUE }));
-  return { title, key, show, text: true };
-}
-
-const INTERVAL_COLUMN = { title: "95% interval", key: "ci_low",
-  show: (row) => (known(row.ci_low) ? `${number(row.ci_low)} to ${number(row.ci_high)}` : "–") };

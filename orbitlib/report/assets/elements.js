@@ -1,4 +1,4 @@
-// Elements, numbers and tables. Strings only ever become text nodes, never markup.
+// Elements, numbers and layout. Strings only ever become text nodes, never markup.
 
 const BLUE = "var(--blue)", ORANGE = "var(--orange)", GREY = "var(--grey)", INK = "var(--ink)";
 const PALETTE = ["#4c86ec", "#f08a3c", "#35b37e", "#e5566b", "#9d7bea", "#e0b91f", "#2cb5cf",
@@ -6,8 +6,7 @@ const PALETTE = ["#4c86ec", "#f08a3c", "#35b37e", "#e5566b", "#9d7bea", "#e0b91f
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name === "tip") node.tip = value;
-    else if (name.startsWith("on")) node[name] = value;
+    if (name.startsWith("on")) node[name] = value;
     else node.setAttribute(name, value);
   }
   for (const child of children.flat(Infinity)) if (child != null && child !== false) node.append(child);
@@ -21,7 +20,8 @@ const svg = (tag, attributes = {}, ...children) =>
 const known = Number.isFinite;
 const className = (label) => label ?? "(no label)";
 const whole = (value) => (known(value) ? value.toLocaleString("en") : "–");
-const percent = (value) => (known(value) ? `${(100 * value).toFixed(1)}%` : "–");
+const percent = (value) => (known(value)
+  ? `${value && value < 0.01 ? (100 * value).toPrecision(2) : (100 * value).toFixed(1)}%` : "–");
 const signed = (value) => (value > 0 ? "+" : "") + number(value, 3);
 
 function number(value, digits = 4) {
@@ -43,12 +43,12 @@ function wide(node) {
 }
 
 function figures(entries) {
-  return html("div", { class: "card wide figures" }, entries.map(([name, value]) =>
+  return html("div", { class: "card wide figures" }, entries.filter(Boolean).map(([name, value]) =>
     html("div", {}, html("span", {}, name), html("strong", {}, value))));
 }
 
 function legend(entries) {
-  return html("div", { class: "legend" }, entries.map(([name, colour]) =>
+  return html("div", { class: "legend" }, entries.filter(Boolean).map(([name, colour]) =>
     html("span", {}, html("i", { style: `background:${colour}` }), name)));
 }
 
@@ -78,61 +78,34 @@ function chooser(title, names, onchoose) {
 function switcher(title, names, draw) {
   const view = html("div", {}, draw(0));
   const choose = (index) => view.replaceChildren(html("div", {}, draw(index)));
-  return [names.length > 1 && html("div", { class: "controls" }, chooser(title, names, choose)), view];
+  return [names.length > 1 && html("div", { class: "controls choice" }, chooser(title, names, choose)), view];
 }
 
-const column = (title, key, format = number) => ({ title, key, show: (row) => format(row[key]) });
-const textColumn = (title, key, format = (text) => text ?? "–") =>
-  ({ ...column(title, key, format), text: true });
-const CLASS_COLUMN = textColumn("Class", "label", className);
+// A command to paste into a shell. One tap selects all of it.
+const command = (text) => html("code", { class: "command" }, text);
 
-// Sorts by any column, and filters on the first. Only one page of rows is in the document.
-function table(columns, rows, pageSize = 10) {
-  let sorted = rows, query = "", page = 0;
-  const body = html("tbody"), status = html("span");
-  const draw = () => {
-    const kept = query ? sorted.filter((row) => columns[0].show(row).toLowerCase().includes(query))
-      : sorted;
-    page = Math.max(0, Math.min(page, Math.ceil(kept.length / pageSize) - 1));
-    const start = page * pageSize, shown = kept.slice(start, start + pageSize);
-    body.replaceChildren(...shown.map((row) => html("tr", {}, columns.map((entry) =>
-      html("td", { class: entry.text ? "text" : "" }, entry.show(row))))));
-    status.textContent = `${whole(start + Math.min(1, shown.length))}–${whole(start + shown.length)
-    } of ${whole(kept.length)}`;
-  };
-  const sort = ({ key, text }, head) => {
-    const before = head.getAttribute("aria-sort");
-    const ascending = before ? before === "descending" : text;
-    for (const other of heads) other.removeAttribute("aria-sort");
-    head.setAttribute("aria-sort", ascending ? "ascending" : "descending");
-    sorted = [...rows].sort(({ [key]: a }, { [key]: b }) => {
-      if (a == null || b == null) return (a == null) - (b == null);
-      const order = typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b;
-      return ascending ? order : -order;
-    });
-    page = 0;
-    draw();
-  };
-  const heads = columns.map((entry, index) => html("th", { class: entry.text ? "text" : "" },
-    html("button", { onclick: () => sort(entry, heads[index]) }, entry.title)));
-  const turn = (title, by) => html("button", { onclick: () => { page += by; draw(); } }, title);
-  const search = html("input", {
-    type: "search", placeholder: `Filter by ${columns[0].title.toLowerCase()}`,
-    oninput: () => { query = search.value.toLowerCase(); page = 0; draw(); },
-  });
-  draw();
-  return [
-    html("div", { class: "scroll" }, html("table", {}, html("thead", {}, html("tr", {}, heads)), body)),
-    rows.length > pageSize
-      && html("div", { class: "controls" }, search, turn("Previous", -1), turn("Next", 1), status),
-  ];
-}
+const isPrinted = matchMedia("print");
+const relayouts = new Map();
+let isPrinting = false;
 
-function showTip(event) {
-  const tip = document.getElementById("tip");
-  tip.hidden = !event.target.tip;
-  if (tip.hidden) return;
-  tip.textContent = event.target.tip;
-  tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 24)}px`;
-  tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight - 8)}px`;
+// Calls `draw` whenever a node has another width, and when the page goes to paper or back.
+function onLayout(node, draw) {
+  relayouts.set(node, draw);
+  resizes.observe(node);
 }
+const resizes = new ResizeObserver((entries) => {
+  for (const { target } of entries) {
+    if (target.isConnected) relayouts.get(target)();
+    else if (relayouts.delete(target)) resizes.unobserve(target);
+  }
+});
+
+function setPrinting(printing) {
+  if (printing === isPrinting) return;
+  isPrinting = printing;
+  for (const details of document.querySelectorAll("details")) details.open = printing;
+  for (const draw of relayouts.values()) draw();
+}
+addEventListener("beforeprint", () => setPrinting(true));
+addEventListener("afterprint", () => setPrinting(false));
+isPrinted.addEventListener("change", () => setPrinting(isPrinted.matches));

@@ -1,4 +1,4 @@
-// The cards that every job ends with: its course over runs, its rejects and its settings.
+// The cards about a job's runs: what changed last, the course of each class, rejects and settings.
 
 const CAUSES = {
   same: "The same images changed",
@@ -6,65 +6,66 @@ const CAUSES = {
   error: "Held-out error changed",
 };
 
+function changeCards({ changes, measure, noun }) {
+  if (!changes) return null;
+  const { classes, files, counts } = changes, sum = (tally) => Object.values(tally ?? {}).reduce((a, b) => a + b, 0);
+  const cut = (shown, total) => (shown < total ? ` These are ${whole(shown)} of ${whole(total)}.` : "");
+  const state = (row) => (row.state === "changed" && !row.shifted ? "changed"
+    : html("span", { class: "flag" }, row.state === "changed" ? "shifted" : row.state));
+  const counted = noun === "image" ? "Images" : "Points";
+  const was = (key, old, format) => (row) => (row[old] === row[key] ? "" : `${format(row[old])} → `) + format(row[key]);
+  return [
+    classes.length > 0 && wide(card("Classes that changed",
+      `Since the run before. Means are of ${measure}.${cut(classes.length, sum(changes.states))}`, table([
+        CLASS_COLUMN, { title: "State", key: "state", text: true, show: state },
+        column(`${counted} before`, "count_before", whole), column(`${counted} after`, "count_after", whole),
+        column("Mean before", "mean_before"), column("Mean after", "mean_after"),
+      ], classes))),
+    files.length > 0 && wide(card("Files that changed",
+      `${Object.entries(counts).map(([change, count]) => `${whole(count)} ${change}`).join(", ")}.${
+        cut(files.length, sum(counts))}`,
+      table([
+        { title: "File", key: "path", text: true, show: was("path", "old_path", String) },
+        textColumn("Change", "change"),
+        noun === "image" && { title: "Class", key: "label", text: true, show: was("label", "old_label", className) },
+      ], files),
+      files.length < sum(counts) && [note("This lists them all:"), command(changes.query)])),
+  ];
+}
+
 function historyCards({ history, kind, settings }) {
   const shifts = [...history.runs].reverse().flatMap((run) =>
     run.shifts.map((shift) => ({ ...shift, finished: run.finished })));
   return [
-    history.courses && courseCard(history, kind === "fit" ? "mean error" : "mean exponent"),
-    shifts.length > 0 && shiftTable(shifts, kind),
+    history.courses && courseCard(history),
+    shifts.length > 0 && shiftTable(shifts, history),
     history.runs.length > 1 && runTable(history, kind),
-    history.rejects.length > 0 && rejectTable(history.rejects),
+    history.rejects.length > 0 && rejectCard(history.rejects),
     html("details", { class: "card wide" }, html("summary", {}, "Settings"),
       table([textColumn("Setting", 0), textColumn("Value", 1)], Object.entries(settings), 100)),
   ];
 }
 
-function courseCard({ runs, courses }, quantity) {
-  const steps = runs.map((_, index) => index);
-  const lines = courses.labels.map((label, row) => {
-    let total = 0;
-    const values = courses.changes[row].map((change) =>
-      (change == null ? null : (total += change) * courses.unit));
-    return { label, values, flags: [] };
-  });
-  const byLabel = new Map(lines.map((line) => [line.label, line]));
-  runs.forEach((run, step) => run.shifts.forEach((shift) =>
-    byLabel.get(shift.label)?.flags.push({ step, shift })));
+function courseCard({ runs, courses, measure }) {
+  const lines = courseLines(courses), byLabel = new Map(lines.map((line) => [line.label, line]));
+  courses.steps.forEach((run, step) => runs[run].shifts.forEach((shift) =>
+    byLabel.get(shift.label)?.flags.push({ step, text: CAUSES[shift.cause] })));
   const oneDay = runs[0].finished.slice(0, 10) === runs.at(-1).finished.slice(0, 10);
-  const format = (step) => (oneDay ? runs[step]?.finished.slice(11) : runs[step]?.finished.slice(5, 10));
-  const flagged = lines.filter((line) => line.flags.length);
-  const alphabetical = [...lines].sort((a, b) => className(a.label).localeCompare(className(b.label)));
-
-  const draw = (index) => {
-    const picked = index ? [alphabetical[index - 1]] : flagged.slice(0, 40);
-    const behind = lines.filter((_, row) => row % Math.ceil(lines.length / 150) === 0);
-    const values = [...behind, ...picked].flatMap((line) => line.values).concat(courses.overall);
-    return chart({ title: "run (UTC)", values: steps, integer: true, format, room: 110 },
-      { title: quantity, values },
-      (pen) => [
-        behind.map((line) => pen.line(steps, line.values, GREY,
-          { "stroke-width": 1, opacity: 0.4, tip: className(line.label) })),
-        pen.line(steps, courses.overall, BLUE, { "stroke-width": 3 }),
-        picked.map((line) => [
-          pen.line(steps, line.values, ORANGE, { "stroke-width": 1.6, tip: className(line.label) }),
-          ...line.flags.filter(({ step }) => known(line.values[step])).map(({ step, shift }) =>
-            pen.dot(step, line.values[step], ORANGE, { class: "shift", r: 5,
-              tip: `${className(line.label)}\n${CAUSES[shift.cause]}\n${runs[step].finished}` })),
-        ]),
-      ], { width: 1150, height: 320 });
-  };
-  const cut = lines.length < courses.classes
-    ? ` It holds ${whole(lines.length)} of ${whole(courses.classes)} classes.` : "";
-  return wide(card("Classes across runs", `A dot marks a shift that is beyond chance.${cut}`,
-    switcher("Highlight", ["shifted classes", ...alphabetical.map((line) => className(line.label))], draw),
-    legend([["all classes together", BLUE], ["one class", GREY], ["highlighted", ORANGE]])));
+  const axis = { title: "run (UTC)", values: courses.steps, integer: true, room: 110,
+    format: (run) => (oneDay ? runs[run]?.finished.slice(11) : runs[run]?.finished.slice(5, 10)),
+    name: (step) => runs[courses.steps[step]].finished };
+  const picked = lines.filter((line) => line.flags.length || courses.gone.includes(line.label));
+  const thin = courses.steps.length < runs.length
+    ? ` It reads ${whole(courses.steps.length)} of ${whole(runs.length)} runs.` : "";
+  return wide(card("Classes across runs", `A ring marks a shift that is beyond chance.${thin}`,
+    courseChart(courses, lines, axis, { title: `mean ${measure}`, picked, pickedName: "shifted or gone" })));
 }
 
-function shiftTable(shifts, kind) {
-  const [unit, counted] = kind === "fit" ? ["held-out error", "Points"] : ["relative log growth", "Images"];
+function shiftTable(shifts, { measure, noun }) {
+  const [unit, counted] = noun === "image" ? [measure, "Images"] : ["held-out error", "Points"];
   return wide(card("Shifts", `Differences in ${unit}, at a false discovery rate of 5%.`, table([
     CLASS_COLUMN, textColumn("Run", "finished"), textColumn("Cause", "cause", (cause) => CAUSES[cause]),
-    column(counted, "count", whole), column("Difference", "difference", signed), INTERVAL_COLUMN,
+    column(counted, "count", whole), column("Difference", "difference", signed), intervalText(),
     column("Adjusted p", "adjusted_p", (p) => number(p, 2)),
   ], shifts)));
 }
@@ -81,16 +82,18 @@ function runTable({ runs, total }, kind) {
     column("Rejected", "rejected", whole),
     kind !== "ensemble" && { title: "Classes shifted", key: "shifted", show: verdict },
     { title: "Changed", key: "run_id", text: true, show: (run) => changes(run.settings).join("\n") },
-  ].filter(Boolean), [...runs].reverse(), 7)));
+  ], [...runs].reverse(), 7)));
 }
 
-function rejectTable(rejects) {
+function rejectCard(rejects) {
   const example = (kind, { source, row, reason }) =>
-    `${source}${row == null ? "" : `, row ${row}`}${(reason ?? "").slice(kind.length)}`;
-  return wide(card("Rejects", "Inputs that the latest run left out.", table([
-    textColumn("Reason", "kind"), column("Count", "count", whole),
-    barColumn("Share", rejects, [["count", ORANGE]], 120),
-    { title: "Examples", key: "kind", text: true,
-      show: (row) => row.examples.map((entry) => example(row.kind, entry)).join("\n") },
-  ], rejects)));
+    html("li", {}, `${source}${row == null ? "" : `, row ${row}`}${(reason ?? "").slice(kind.length)}`);
+  const cut = rejects.length < rejects[0].kinds
+    ? ` These are the commonest ${whole(rejects.length)} of ${whole(rejects[0].kinds)} reasons.` : "";
+  return wide(card("Rejects", `Inputs that the latest run left out.${cut}`,
+    rejects.map(({ kind, count, examples, query }) => html("div", { class: "reject" },
+      html("h4", {}, `${kind} · ${whole(count)}`),
+      html("ul", {}, examples.map((entry) => example(kind, entry))),
+      count > examples.length
+        && [note(`And ${whole(count - examples.length)} more. This lists them all:`), command(query)]))));
 }

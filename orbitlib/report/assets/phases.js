@@ -18,6 +18,13 @@ function borders(values) {
   return [values[0] ** 2 / inner[0], ...inner, values.at(-1) ** 2 / inner.at(-1)];
 }
 
+function readCells(pen, cells, upward) {
+  const say = (cell) => `width ${cell.width}, variance ${number(cell.variance)}: exponent ${cell.dead ? "−∞"
+    : `${number(cell.exponent, 3)} ± ${number(cell.standard_error, 2)}`
+  }, mean field ${number(cell.mean_field, 3)}`;
+  pen.values(cells.map((cell) => cell.variance), cells.map((cell) => cell[upward]), (i) => say(cells[i]));
+}
+
 function phaseDiagram({ activation, critical, cells }) {
   const variances = distinct(cells, "variance"), widths = distinct(cells, "width");
   const xs = borders(variances), ys = borders(widths);
@@ -31,18 +38,14 @@ function phaseDiagram({ activation, critical, cells }) {
     return PHASE_COLOURS[Math.round(50 + 50 * Math.sign(exponent) * depth)];
   };
   const marked = critical > xs[0] && critical < xs.at(-1);
-  const plot = chart({ title: "weight variance σ²", values: xs, log: true, exact: true },
+  const diagram = chart({ title: "weight variance σ²", values: xs, log: true, exact: true },
     { title: "width", values: ys, log: true, exact: true, ticks: widths.length < 15 ? widths : null },
     (pen) => [
       cells.map((cell) => {
         const [i, j] = place(cell);
-        return pen.box(xs[i], xs[i + 1], ys[j], ys[j + 1], colour(cell), {
-          "shape-rendering": "crispEdges",
-          tip: `width ${cell.width}, variance ${cell.variance}\nexponent ${cell.dead ? "−∞"
-            : `${number(cell.exponent, 3)} ± ${number(cell.standard_error, 2)}`
-          }\nmean field ${number(cell.mean_field, 3)}`,
-        });
+        return pen.box(xs[i], xs[i + 1], ys[j], ys[j + 1], colour(cell), { "shape-rendering": "crispEdges" });
       }),
+      widths.map((width) => readCells(pen, cells.filter((cell) => cell.width === width), "width")),
       cells.map((cell) => {
         const [i, j] = place(cell);
         const differs = (at) => grid.has(String(at)) && grid.get(String(at)).chaotic !== cell.chaotic;
@@ -54,7 +57,7 @@ function phaseDiagram({ activation, critical, cells }) {
       marked && pen.upright(critical, "var(--green)", { class: "mean-field", "stroke-width": 2.5 }),
     ], { height: 340 });
   return card(`Phase diagram: ${activation}`,
-    "The largest exponent. The solid line is where it changes sign.", plot,
+    "The largest exponent. The solid line is where it changes sign.", diagram,
     ramp(`stable ${number(low, 2)}`, PHASE_COLOURS, `${signed(high)} chaotic`),
     legend([
       known(critical) && [`mean-field boundary, σ² = ${number(critical, 3)}`, "var(--green)"],
@@ -79,6 +82,8 @@ function phaseCurves({ activation, cells }) {
         pen.across(0, GREY), trace(pen, theory, INK, DASHED),
         shown.map((width, index) => trace(pen, cells.filter((cell) => cell.width === width)
           .map((cell) => [cell.variance, cell.exponent]), PALETTE[index])),
+        shown.map((width) => readCells(pen,
+          cells.filter((cell) => cell.width === width && cell.exponent >= floor), "exponent")),
       ], { height: 340 }),
     legend([...shown.map((width, index) => [`width ${width}`, PALETTE[index]]), ["mean field", INK]]));
 }

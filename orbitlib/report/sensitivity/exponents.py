@@ -4,55 +4,80 @@ from __future__ import annotations
 
 import math
 
-from scipy.special import fdtrc, ndtri
+from scipy.special import fdtrc
 
 from orbitlib.report.allowance import Allowance
+from orbitlib.report.sensitivity.predictions import IMAGE, accuracy, fragile, link
+from orbitlib.report.sensitivity.training import describe_training
+from orbitlib.report.standouts import standouts
 from orbitlib.report.tables import Row, RunTables
 from orbitlib.report.thumbnails import thumbnails
+from orbitlib.store.comparison import MEASURE, SOLVER_TOLERANCE
 
 _PROFILES = 5000
-_IMAGE = "SELECT path, label, sha256, exponent, margin FROM usable"
+_IMAGE = f"SELECT {IMAGE} FROM usable"
 
 
 def describe_sensitivity(tables: RunTables, allowance: Allowance) -> Row:
+    """Of a series, all but `training` is of the last checkpoint."""
+    training = describe_training(tables, allowance)
+    finite = ", ".join(
+        f"if(isfinite({column}), {column}, NULL) AS {name}"
+        for name, column in {
+            "perturbation": "perturbation_exponent",
+            "margin": "margin",
+            "boundary_distance": "boundary_distance",
+            "growth": MEASURE,
+        }.items()
+    )
+    # A copy of an image is no further evidence, so tests read `distinct_images`.
     tables.use("lyapunov", "lyapunov_classes").connection.execute(
-        """
-        CREATE OR REPLACE TEMP TABLE usable AS
-        SELECT path, label, sha256, model, depth, exponent,
-               if(isfinite(perturbation_exponent), perturbation_exponent, NULL) AS perturbation,
-               if(isfinite(margin), margin, NULL) AS margin
-        FROM lyapunov WHERE converged AND isfinite(exponent)
+        f"""
+        CREATE OR REPLACE TEMP TABLE images AS
+        SELECT path, label, sha256, model, depth, predicted_label, correct, {finite},
+               if(converged AND isfinite(exponent), exponent, NULL) AS exponent,
+               row_number() OVER (PARTITION BY coalesce(sha256, path), label ORDER BY path) AS copy
+        FROM lyapunov;
+        CREATE OR REPLACE TEMP VIEW usable AS FROM images WHERE exponent IS NOT NULL;
+        CREATE OR REPLACE TEMP VIEW distinct_images AS FROM images WHERE copy = 1;
         """
     )
     overall = tables.row(
         """
-        SELECT count(*) AS count, (SELECT count(*) FROM lyapunov) - count(*) AS excluded,
+        SELECT count(*) AS count, (SELECT count(*) FROM images) - count(*) AS excluded,
                (SELECT count(*) FROM lyapunov_classes) AS classes,
                min(model) AS model, max(depth) AS depth, avg(exponent) AS mean,
-               median(exponent) AS median, var_samp(exponent) AS variance,
+               median(exponent) AS median, var_samp(exponent) AS variance, avg(growth) AS growth,
                avg((exponent > 0)::INT) AS positive, avg(perturbation) AS perturbation_mean
         FROM usable
         """
     )
     if not overall["count"]:
-        return {"overall": overall}
+        return {"overall": overall, "training": training}
     most, least = (
         tables.rows(f"{_IMAGE} ORDER BY exponent {way}, path LIMIT $n", n=allowance.thumbnails)
         for way in ("DESC", "ASC")
     )
     variable = _variable_classes(tables, allowance.thumbnails // 2)
-    shown = [*most, *least, *(image for group in variable for image in group["images"])]
+    nearest = fragile(tables, 2 * allowance.thumbnails)
+    shown = [*most, *least, *nearest, *(image for group in variable for image in group["images"])]
+    values = "SELECT label, path AS key, exponent AS x FROM distinct_images WHERE x IS NOT NULL"
     return {
         "overall": overall,
+        "standouts": standouts(tables, values, SOLVER_TOLERANCE / (overall["depth"] or 1)),
         "histograms": {name: _histogram(tables, name) for name in ("exponent", "perturbation")},
         "classes": _classes(tables, allowance.classes),
         "variance": _variance(tables, overall),
         "most": most,
         "least": least,
         "variable": variable,
+        "fragile": nearest,
+        "accuracy": accuracy(tables, allowance.classes),
         "thumbnails": thumbnails(tables.run.settings.get("images"), shown),
         "growth": _growth(tables, overall["count"], most[0]["path"], least[0]["path"]),
-        "margin": _margin(tables, allowance.scatter),
+        "boundary": link(tables, "boundary_distance", allowance.scatter),
+        "margin": link(tables, "margin", allowance.scatter),
+        "training": training,
     }
 
 
@@ -82,8 +107,11 @@ def _classes(tables: RunTables, limit: int) -> list[Row]:
     """Most sensitive first. Of too many classes, both ends are kept."""
     return tables.rows(
         """
-        SELECT label, count, excluded, mean, variance, ci_low, ci_high, max, perturbation_mean
+        SELECT label, count, excluded, mean, variance, ci_low, ci_high, max, perturbation_mean,
+               median_boundary_distance, growth
         FROM lyapunov_classes
+        LEFT JOIN (SELECT label AS own, avg(growth) AS growth FROM usable GROUP BY own)
+        ON label IS NOT DISTINCT FROM own
         QUALIFY row_number() OVER (ORDER BY mean DESC NULLS LAST, label) <= $half
              OR row_number() OVER (ORDER BY mean NULLS FIRST, label DESC) <= $half
         ORDER BY mean DESC NULLS LAST, label
@@ -154,42 +182,3 @@ def _growth(tables: RunTables, count: int, most: str, least: str) -> Row:
         most=most,
         least=least,
     )
-
-
-def _margin(tables: RunTables, limit: int) -> Row | None:
-    """Spearman's ρ over all images, with Bonett and Wright's 95% interval."""
-    ranks = ", ".join(
-        f"rank() OVER (ORDER BY {name}) + (count(*) OVER (PARTITION BY {name}) - 1) / 2 AS {short}"
-        for name, short in (("exponent", "a"), ("margin", "b"))
-    )
-    found = tables.row(
-        f"""
-        SELECT count(*) AS count, corr(a, b) AS rho
-        FROM (SELECT {ranks} FROM usable WHERE margin IS NOT NULL)
-        """
-    )
-    count, rho = found["count"], found["rho"]
-    if count < 4 or rho is None or math.isnan(rho):
-        return None
-    centre = math.atanh(max(-1 + 1e-12, min(1 - 1e-12, rho)))
-    half = ndtri(0.975) * math.sqrt((1 + rho**2 / 2) / (count - 3))
-    return found | {
-        "ci_low": math.tanh(centre - half),
-        "ci_high": math.tanh(centre + half),
-        "sample": tables.columns(
-            """
-            SELECT margin, exponent FROM usable WHERE margin IS NOT NULL
-            ORDER BY hash(path) LIMIT $n
-            """,
-            n=limit,
-        ),
-        "trend": tables.columns(
-            """
-            SELECT median(margin) AS margin, median(exponent) AS exponent
-            FROM (SELECT margin, exponent, ntile($n) OVER (ORDER BY margin) AS slice
-                  FROM usable WHERE margin IS NOT NULL)
-            GROUP BY slice ORDER BY slice
-            """,
-            n=min(12, max(2, count // 40)),
-        ),
-    }

@@ -1,0 +1,31 @@
+"""Commands that the page offers for pasting into a shell. A user's text stays text in them."""
+
+from __future__ import annotations
+
+import re
+import shlex
+
+from orbitlib.store.layout import Run, Store
+
+
+def query_command(store: Store, sql: str) -> str:
+    return f"orbit query {shlex.quote(str(store.root))} --format csv {_argument(sql)}"
+
+
+def run_table(table: str, run: Run) -> str:
+    """`TABLE WHERE …` for the rows that the page shows, which still holds after later runs."""
+    rows = f"{table}_history WHERE run_id = {literal(run.run_id)}"
+    if run.checkpoint is None:
+        return rows
+    return f"{rows} AND (checkpoint IS NULL OR checkpoint = {literal(run.checkpoint)})"
+
+
+def literal(text: str) -> str:
+    """As SQL. A control character would not survive being copied, so it is spelt by number."""
+    quoted = text.replace("'", "''")
+    return "'" + re.sub(r"[\x00-\x1f\x7f]", lambda m: f"' || chr({ord(m[0])}) || '", quoted) + "'"
+
+
+def _argument(sql: str) -> str:
+    """Double quotes keep SQL's own readable, and serve unless the shell would expand something."""
+    return shlex.quote(sql) if re.search(r'["$`\\!]', sql) else f'"{sql}"'

@@ -1,0 +1,96 @@
+"""Which classes differ from the rest by more than chance."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import ndtri
+from scipy.stats import hypergeom, rankdata
+
+from orbitlib.report.tables import Row, RunTables
+
+FALSE_ALARMS = 0.02
+"""How often one question may name a class when none differs. A job is asked two at most."""
+_TESTED_ROWS = 1_000_000
+
+
+def standouts(tables: RunTables, values: str, absolute: float = 0, relative: float = 0) -> Row:
+    """The classes `above` and `below` the rest, farthest first, of a query for label, key and x.
+
+    Each has its `mean` and that of the `rest`, which differ by more than `absolute` plus `relative`
+    times the latter: among a million points any difference is significant, and few matter.
+    """
+    tables.connection.execute(
+        f"""
+        CREATE OR REPLACE TEMP TABLE contenders AS
+        SELECT row_number() OVER (ORDER BY label) - 1 AS number, label, count(*) AS count,
+               avg(x) AS mean
+        FROM ({values}) GROUP BY label
+        """
+    )
+    classes = tables.rows("FROM contenders ORDER BY number")
+    total = sum(row["count"] for row in classes)
+    weight = sum(row["count"] * row["mean"] for row in classes)
+    found: Row = {"tested": 1 < len(classes) < total, "above": [], "below": []}
+    if not found["tested"]:
+        return found
+    drawn = tables.table(
+        f"""
+        SELECT number, x FROM ({values}) v
+        JOIN contenders c ON v.label IS NOT DISTINCT FROM c.label WHERE hash(key) % count < $most
+        """,
+        most=total if total <= _TESTED_ROWS else max(50, _TESTED_ROWS // len(classes)),
+    )
+    verdicts = sides(drawn["number"].to_numpy(), drawn["x"].to_numpy())
+    for own, side in zip(classes, verdicts, strict=False):
+        rest = (weight - own["count"] * own["mean"]) / (total - own["count"])
+        if side * (own["mean"] - rest) > absolute + relative * abs(rest):
+            found["above" if side > 0 else "below"].append(own | {"rest": rest})
+    found["above"].sort(key=lambda row: -row["mean"])
+    found["below"].sort(key=lambda row: row["mean"])
+    return found
+
+
+def sides(classes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each class 0, 1, …: +1 above the rest, −1 below it, or else 0.
+
+    It is a test of normal scores with Bonferroni's correction. Scores depend on ranks alone, so a
+    skewed measure or one wild image raises no alarm. A class must also differ from the median of
+    the other classes, as one low class would otherwise make all the rest look high.
+    """
+    scores = ndtri(rankdata(values) / (len(values) + 1))
+    count, sums, squares = (np.bincount(classes, scores**power) for power in (0, 1, 2))
+    found, present, shared = np.zeros(len(count), int), count > 0, scores.var(ddof=1)
+    if present.sum() < 2 or shared < 1e-9:
+        return found
+    count, sums, squares = count[present], sums[present], squares[present]
+    means, others = sums / count, len(scores) - count
+    # A class that is only more varied has a mean that strays farther than the others' do.
+    own = (squares - sums * means) / np.maximum(count - 1, 1)
+    rest = (squares.sum() - squares - (sums.sum() - sums) ** 2 / others) / np.maximum(others - 1, 1)
+    error = np.sqrt(np.maximum(own, shared) / count + np.maximum(rest, shared) / others)
+    limit = -ndtri(FALSE_ALARMS / 2 / (len(count) if len(count) > 2 else 1))
+    gaps = means - np.array([(sums.sum() - sums) / others, _medians_of_others(means)])
+    found[present] = (gaps > limit * error).all(0).astype(int) - (-gaps > limit * error).all(0)
+    return found
+
+
+def _medians_of_others(values: np.ndarray) -> np.ndarray:
+    ordered, places = np.sort(values), values.argsort().argsort()
+    middles = ((len(values) - 2) // 2, (len(values) - 1) // 2)
+    return np.mean([ordered[middle + (places <= middle)] for middle in middles], axis=0)
+
+
+def least_accurate(classes: list[Row]) -> list[Row]:
+    """Those with too few `right` of their `count`, by Fisher's exact test against the rest."""
+    count, right = (np.array([row[name] for row in classes]) for name in ("count", "right"))
+    if len(classes) < 2:
+        return []
+    # Many classes have the same two counts, and SciPy's exact tail is slow.
+    pairs, owners = np.unique(np.column_stack([right, count]), axis=0, return_inverse=True)
+    chance = hypergeom.cdf(pairs[:, 0], count.sum(), right.sum(), pairs[:, 1])[owners.ravel()]
+    rest = (right.sum() - right) / (count.sum() - count)
+    return [
+        classes[n] | {"mean": float(right[n] / count[n]), "rest": float(rest[n])}
+        for n in np.argsort(right / count, kind="stable")
+        if chance[n] <= FALSE_ALARMS / len(classes)
+    ]
