@@ -3,6 +3,8 @@ cluster_name: orbit
 # `ray up` sends ~/.ray/auth_token to every node, and makes one if there is none.
 auth_mode: token
 max_workers: 24
+# Start all the nodes that a run asks for at once. Ray's default only doubles them in each round.
+upscaling_speed: 1000
 idle_timeout_minutes: 2
 
 provider:

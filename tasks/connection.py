@@ -8,7 +8,6 @@ import os
 import secrets
 import signal
 import socket
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +21,8 @@ from ray._private import ray_constants
 import orbitlib
 import tasks
 from orbitlib.errors import OrbitError
+from orbitlib.scratch import scratch_folder
+from tasks.mailbox import open_mailbox
 from tasks.workers.runtime import USER_HOME, import_torch
 
 _open = contextlib.ExitStack()
@@ -57,9 +58,10 @@ def is_private() -> bool:
     return _address == "local"
 
 
-def warm_up() -> None:
-    """Have a private Ray's first worker import torch, while the driver is still starting."""
-    if is_private():
+def warm_up(with_torch: bool = True) -> None:
+    """Start the mailbox, and have a private Ray's first worker import torch, in the background."""
+    open_mailbox()
+    if is_private() and with_torch:
         ray.remote(import_torch).remote()
 
 
@@ -76,9 +78,8 @@ def _private() -> Iterator[None]:
         os.environ["RAY_AUTH_TOKEN"] = (
             token.read_text().strip() if token.exists() else secrets.token_hex(32)
         )
-    # Ray's sockets live here, and a socket's path may have only about 100 characters.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
-    with tempfile.TemporaryDirectory("", "orbit", parent, ignore_cleanup_errors=True) as home:
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    with scratch_folder() as home:
         # Unless its home holds this file, Ray asks the cloud providers' metadata addresses
         # which of them it runs on, even with usage statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -132,8 +133,9 @@ def _joined(address: str) -> Iterator[None]:
             socket.create_connection((target.hostname, target.port), timeout=15).close()
         # Workers run the driver's own code, whichever release their nodes have installed.
         code = [str(Path(package.__path__[0])) for package in (orbitlib, tasks)]
-        environment = {"py_modules": code, "excludes": ["__pycache__"]}
-        with tempfile.TemporaryDirectory() as empty:
+        passed = {name: os.environ[name] for name in os.environ.keys() & {"TRITON_INTERPRET"}}
+        environment = {"py_modules": code, "excludes": ["__pycache__"], "env_vars": passed}
+        with scratch_folder() as empty:
             # `ray job submit` has set the workers' environment, and refuses a second one.
             in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
             _init(empty, address=address, runtime_env=None if in_job else environment)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from orbitlib.store.parts import read_part
 from tasks.placement import Compute, place
-from tasks.runs import Effort, stage
+from tasks.runs import ActiveRun, stage
 from tasks.shards import Stage
 from tasks.workers.ensembles import Sweep, sweep_cells
 
@@ -16,16 +16,16 @@ Cell = tuple[int, float]
 
 
 @stage
-def sweep_grid(effort: Effort, sweep: Sweep, cells: list[Cell], compute: Compute) -> int:
+def sweep_grid(active: ActiveRun, sweep: Sweep, cells: list[Cell], compute: Compute) -> int:
     """Returns how many cells an interrupted run had finished. The matrices are small: no GPU."""
     if pending := [cell for cell in cells if not sweep.part(*cell).exists()]:
         widest_first = sorted(pending, reverse=True)
         work = Stage[Cell]("Sweeping", "cells", sweep_cells, (sweep,), largest_size=4)
-        effort.run(work, widest_first, place(replace(compute, device="cpu")))
+        active.run(work, widest_first, place(replace(compute, device="cpu")))
     return len(cells) - len(pending)
 
 
 @stage
-def gather_cells(effort: Effort, sweep: Sweep, cells: list[Cell]) -> None:
+def gather_cells(active: ActiveRun, sweep: Sweep, cells: list[Cell]) -> None:
     table = pa.concat_tables(read_part(sweep.part(*cell)) for cell in cells)
-    effort.draft.write("ensemble", table)
+    active.draft.write("ensemble", table)

@@ -4,159 +4,176 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-import numpy as np
 import ray
 
 from orbitlib.errors import InputError, OrbitError
+from orbitlib.lyapunov.evaluator import TRIAL_IMAGES
+from orbitlib.lyapunov.jacobians.operators import Network
 from orbitlib.lyapunov.method import Method
-from orbitlib.lyapunov.operators import Network
-from orbitlib.readers.image_sets import Entry, Listing, Reject, sample_across_classes
-from orbitlib.store.layout import Run, Store
-from orbitlib.store.ledger import Ledger
-from orbitlib.store.parts import list_parts, read_part
-from orbitlib.store.schemas import table_of
-from orbitlib.store.summaries import summarise_images
+from orbitlib.readers.image_sets import Entry, Listing, Reject
+from orbitlib.store.image_index import Index, Partition, partition
+from orbitlib.store.image_rows import ImageRows, Recipe, reject_rows, vanished_images
+from orbitlib.store.summaries import summarise_images, summarise_rejects
 from tasks.placement import Compute, place
-from tasks.runs import Effort, Guards, Tally, stage
+from tasks.policy import Sizing
+from tasks.runs import ActiveRun, Guards, stage
 from tasks.shards import Stage
-from tasks.workers.archives import index_archives, index_name, read_index
+from tasks.workers.archives import index_archives
+from tasks.workers.feeding import READERS
 from tasks.workers.images import ImageWork, compute_images
-from tasks.workers.runtime import unseen
+from tasks.workers.runtime import Usage, unseen
 
+SIZING = {
+    "cuda": Sizing(64, 4096, TRIAL_IMAGES, per_worker=30_000, reads_ahead=True),
+    "cpu": Sizing(4, 4096, 1, per_worker=100, reads_ahead=True),
+}
 _log = logging.getLogger("orbitlib")
-
-
-@dataclass(frozen=True)
-class ImagePlan:
-    entries: list[Entry]
-    rejects: list[Reject]
-    method: Method
-    ledger: Ledger
-    known: np.ndarray
 
 
 @stage
 def list_inputs(
-    effort: Effort, listing: Listing, limit: int | None, seed: int, compute: Compute
-) -> Listing:
+    active: ActiveRun,
+    listing: Listing,
+    index: Index,
+    limit: int | None,
+    seed: int,
+    compute: Compute,
+) -> list[Partition]:
     """Open the archives that are new, on Ray, and draw the sample."""
-    folder = effort.draft.store.root / "_index" / effort.draft.job
-    indexed = {part.name for part in list_parts(folder)}
-    if new := [archive for archive in listing.archives if index_name(archive) not in indexed]:
+    if new := index.lacking(listing.archives):
         work = Stage[Entry](
-            "Listing", "archives", index_archives, (folder,), name_of=lambda e: e.path
+            "Listing",
+            "archives",
+            index_archives,
+            (index,),
+            largest_size=64,
+            name_of=lambda e: e.path,
         )
-        effort.run(work, new, place(replace(compute, device="cpu")))
-    entries, rejects = list(listing.entries), list(listing.rejects)
-    for archive in listing.archives:
-        members = read_index(archive, folder)
-        entries += members.entries
-        rejects += members.rejects
-    for name in indexed - {index_name(archive) for archive in listing.archives}:
-        (folder / name).remove()
-    if limit is not None and limit < len(entries):
-        return Listing(sample_across_classes(entries, limit, seed))
-    return Listing(entries, rejects=rejects)
+        denied = dict(active.run(work, new, place(replace(compute, device="cpu"))).results)
+        archives = [archive for archive in listing.archives if archive not in denied]
+        listing = Listing(listing.entries, archives, [*listing.rejects, *denied.values()])
+    partitions, rejects = partition(listing, index, limit, seed, save=True)
+    active.draft.write("rejects", reject_rows(rejects))
+    return partitions
 
 
 @stage
-def plan_shards(effort: Effort, listing: Listing, method: Method, recompute: bool) -> ImagePlan:
-    ledger = Ledger.of_job(effort.draft.store, effort.draft.job, method.fingerprints, recompute)
-    return ImagePlan(listing.entries, listing.rejects, method, ledger, ledger.known_hashes())
+def plan_shards(
+    active: ActiveRun, partitions: list[Partition], recipe: Recipe, recompute: bool
+) -> ImageRows:
+    draft = active.draft
+    return ImageRows(draft.store, draft.job, draft.earlier, partitions, recipe, recompute)
 
 
 @stage
 def compute_exponents(
-    effort: Effort, plan: ImagePlan, network: Network, compute: Compute
+    active: ActiveRun,
+    rows: ImageRows,
+    method: Method,
+    load: Callable[[], Network],
+    compute: Compute,
 ) -> list[Reject]:
     """Returns the rejects that only the driver can know of."""
-    pending = plan.ledger.unsettled(plan.entries)
-    if not pending:
+    if not (pending := rows.ledger.unsettled()):
         return []
-    placement = place(compute, len(pending))
-    _log.info("%s of %s files are new or changed; computing on %s.",
-              f"{len(pending):,}", f"{len(plan.entries):,}", placement.device)  # fmt: skip
+    network, placement = ray.cloudpickle.dumps(load()), place(compute, len(pending))
+    _log.info("%s of %s files are new or changed; computing on %s.", f"{len(pending):,}",
+              f"{rows.ledger.entries + rows.unchanged_rows:,}", placement.device)  # fmt: skip
+    images = ImageWork(method, ray.put(network), rows.shards, compute.readers, compute.decoders)
+    solved = rows.ledger.hashes(complete=False)
     work = Stage[Entry](
         "Computing",
         "images",
         compute_images,
-        (ImageWork(plan.method, ray.put(network), plan.ledger.shards), plan.known),
-        first_size=64 if placement.device == "cuda" else 4,
-        largest_size=4096,
+        (images, solved, rows.ledger.hashes(complete=True) if method.boundary else solved),
         name_of=lambda entry: entry.path,
         review=_judge_unread,
         may_reject=True,
+        sizing=replace(SIZING[placement.device], groups=pending.row_group_starts()),
     )
-    outcome = effort.run(work, pending, placement)
-    reason = "crashed: it kept killing its worker, or timing out"
+    outcome = active.run(work, pending, placement)
+    if placement.device == "cuda" and (advice := starvation(outcome.usage.values())):
+        _log.warning("%s", advice)
+    crashed = "crashed: it kept killing its worker, or timing out"
     return [reject for _, reject in outcome.results] + [
-        Reject(e.path, reason) for e in outcome.killers
+        Reject(e.path, crashed) for e in outcome.killers
     ]
 
 
+def starvation(usage: Iterable[Usage]) -> str | None:
+    """What to tell the user, if the GPUs waited for input for more than a twentieth of the time."""
+    waiting: Counter[str] = Counter()
+    seconds = 0.0
+    for worker in usage:
+        waiting.update(worker.waiting)
+        seconds += worker.computing + sum(worker.waiting.values())
+    if waiting.total() <= seconds / 20:
+        return None
+    advice = {
+        "readers": f"storage. Raise --readers, which is {READERS['cuda']} by default.",
+        "decoders": "decoding. Give each GPU more CPUs, or raise --decoders.",
+    }
+    return (
+        f"The GPUs waited for input {waiting.total() / seconds:.0%} of the time, mostly for "
+        + advice[waiting.most_common(1)[0][0]]
+    )
+
+
 def _judge_unread(entry: Entry, host: str) -> Reject:
-    """A file that a worker could not open is a reject only if the driver cannot open it either."""
+    """A file that a worker could not read is a reject only if the driver cannot read it either."""
     try:
-        entry.file.open().close()
+        entry.file.probe()
     except PermissionError:
-        return Reject(entry.path, "unreadable: Permission denied", entry.is_meant_as_image)
+        return Reject(entry.path, "unreadable: Permission denied")
     except FileNotFoundError:
         if not entry.file.parent.entries():
             raise OrbitError(
                 f"{entry.file.parent} has vanished during the run. Check that its storage is "
                 "mounted, and run again to resume."
             ) from None
-        return Reject(entry.path, "missing: deleted during the run", entry.is_meant_as_image)
+        return Reject(entry.path, "missing: deleted during the run")
     raise unseen(entry.file, host)
 
 
 @stage
-def gather_rows(
-    effort: Effort, plan: ImagePlan, late: list[Reject], guards: Guards, limit: int | None
-) -> Tally:
-    """Account for every input, and write the run's own copy of every row."""
-    draft, ledger = effort.draft, plan.ledger
-    ledger.read(list_parts(plan.ledger.shards))
-    entries = [entry for entry in plan.entries if ledger.hash_of(entry)]
-    rejects = [*plan.rejects, *late, *filter(None, map(ledger.reject_of, plan.entries))]
-    if lost := {e.path for e in ledger.unsettled(plan.entries)} - {r.source for r in late}:
-        raise OrbitError(f"The finished shard of {min(lost)} is not in the store. Run again.")
-    failed = [reject for reject in rejects if reject.is_meant_as_image]
-    example = "; ".join(f"{r.source}: {r.reason}" for r in (failed or rejects)[:1])
-    if not entries:
-        raise InputError(f"No image is usable ({example}).")
-    guards.check_rejected(len(failed), len(failed) + len(entries), example)
-    hashes = [str(ledger.hash_of(entry)) for entry in entries]
-    if draft.earlier and draft.earlier[-1].settings.get("limit") == limit:
-        present = {
-            *hashes,
-            *(e.path for e in plan.entries),
-            *(r.source for r in plan.rejects if not r.reason.startswith("missing")),
-        }
-        guards.check_vanished(
-            _vanished(draft.store, draft.earlier[-1], present), draft.earlier[-1].rows
-        )
-
-    for table in ledger.rows(entries, plan.method.features):
-        draft.write("lyapunov", table)
-    rejects.sort(key=lambda reject: reject.source)
-    draft.write("rejects", table_of("rejects", [reject._asdict() for reject in rejects]))
-    for kind, count in Counter(reject.reason.partition(":")[0] for reject in rejects).items():
-        _log.warning("Rejected, %s: %s", kind, f"{count:,}")
-    reused = int(np.isin(np.array(hashes, dtype="S64"), plan.known).sum())
-    return Tally(len(entries), reused, len(rejects), plan.method.fingerprint)
-
-
-def _vanished(store: Store, last: Run, present: set[str]) -> int:
-    """Images of the last run whose path is gone, and whose content is under no other."""
-    tables = (read_part(part, ["path", "sha256"]) for part in store.parts("lyapunov", last))
-    rows = (row for table in tables for row in table.to_pylist())
-    return sum(row["path"] not in present and row["sha256"] not in present for row in rows)
+def gather_rows(active: ActiveRun, rows: ImageRows, late: list[Reject]) -> tuple[int, int]:
+    """Account for every input. Returns the rows, and how many of them were reused."""
+    return rows.write(active.draft, late)
 
 
 @stage
-def summarise_classes(effort: Effort) -> None:
-    classes = summarise_images(list_parts(effort.draft.staged("lyapunov")))
-    effort.draft.write("lyapunov_classes", classes)
+def check_guards(
+    active: ActiveRun, partitions: list[Partition], images: int, guards: Guards, limit: int | None
+) -> int:
+    """`images` have rows. Returns how many inputs were rejected."""
+    draft = active.draft
+    kinds = summarise_rejects(draft.parts("rejects"))
+    failed = sum(kind["count"] for kind in kinds if kind["is_image"])
+    example = kinds[0]["example"] if kinds else "there is none"
+    if not images:
+        raise InputError(f"No image is usable ({example}).")
+    guards.check_rejected(failed, failed + images, example)
+    if draft.earlier and draft.earlier[-1].settings.get("limit") == limit:
+        guards.check_vanished(*vanished_images(draft, draft.earlier[-1], partitions))
+    for kind in kinds:
+        _log.warning("Rejected, %s: %s", kind["kind"], f"{kind['count']:,}")
+    return sum(kind["count"] for kind in kinds)
+
+
+@stage
+def summarise_classes(active: ActiveRun, is_mapped: bool) -> None:
+    """`is_mapped` says whether labels were mapped to the model's outputs."""
+    classes = summarise_images(active.draft.parts("lyapunov"))
+    active.draft.write("lyapunov_classes", classes)
+    rows = classes.to_pylist() if is_mapped else []
+    last = [row for row in rows if row["checkpoint"] == rows[-1]["checkpoint"]]
+    if unknown := [row for row in last if row["accuracy"] is None]:
+        _log.warning(
+            "%s images have a label that --classes lacks, so their correct is null: %s%s",
+            f"{sum(row['count'] + row['excluded'] for row in unknown):,}",
+            ", ".join(str(row["label"]) for row in unknown[:10]),
+            f" and {len(unknown) - 10:,} more" if unknown[10:] else "",
+        )

@@ -26,6 +26,8 @@ class Compute:
     workers: int | None = None
     shard_timeout: float = 600.0
     node_wait: float | None = None
+    readers: int | None = None
+    decoders: int | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Placement:
     compute: Compute
     device: Literal["cpu", "cuda"]
     threads: int
+    spares_gpu_nodes: bool = False
 
     @property
     def resources(self) -> dict[str, int]:
@@ -41,33 +44,43 @@ class Placement:
             {"num_gpus": 1, "num_cpus": 0} if self.device == "cuda" else {"num_cpus": self.threads}
         )
 
+    def barred(self) -> set[str]:
+        """The ids of the nodes that must get no worker."""
+        return {name for name, node in _nodes().items() if self._is_barred(node)}
+
     def capacity(self) -> int:
         """How many workers the nodes that are alive now can hold."""
         name, each = ("GPU", 1) if self.device == "cuda" else ("CPU", self.threads)
-        slots = sum(int(node.get(name, 0) // each) for node in _nodes())
+        usable = (node for node in _nodes().values() if not self._is_barred(node))
+        slots = sum(int(node.get(name, 0) // each) for node in usable)
         return min(slots, self.compute.workers or slots)
 
+    def _is_barred(self, node: dict[str, Any]) -> bool:
+        return self.spares_gpu_nodes and bool(node.get("GPU"))
 
-def _nodes() -> list[dict[str, Any]]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+def _nodes() -> dict[str, dict[str, Any]]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
-def _autoscaler_offers_gpus() -> bool:
+def _offers() -> list[dict[str, Any]]:
+    """The resources of each type of node that an autoscaler may start."""
     if ray.util.client.ray.is_connected():  # Ray Client cannot ask
-        return False
-    limits = ray._private.state.state.get_max_resources_from_cluster_config()
-    return bool(limits and limits.get("GPU"))
+        return []
+    config = ray._private.state.state.get_cluster_config()
+    groups = config.node_group_configs if config else ()
+    return [dict(group.resources) for group in groups if group.max_count]
 
 
 def place(compute: Compute, tasks: int | None = None) -> Placement:
     """Connect, and choose the device. With fewer `tasks` than cores, each gets more threads."""
     connect(compute.address)
-    nodes = _nodes()
+    nodes, offers = list(_nodes().values()), _offers()
     if compute.device != "cpu":
-        gpus = [node.get("CPU", 1) / node["GPU"] for node in nodes if node.get("GPU")]
+        gpus = any(node.get("GPU") for node in nodes + offers)
         awaited = compute.device == "cuda" and compute.node_wait and not is_private()
-        if gpus or awaited or _autoscaler_offers_gpus():
-            return Placement(compute, "cuda", int(min(max(min(gpus, default=4), 1), 16)))
+        if gpus or awaited:
+            return Placement(compute, "cuda", 1)  # each worker counts its own node's CPUs
         if compute.device == "cuda":
             raise InputError(
                 "--device cuda, but Ray has no GPU and no autoscaler offers one. Use --device cpu, "
@@ -75,9 +88,12 @@ def place(compute: Compute, tasks: int | None = None) -> Placement:
             )
         if not is_private():
             _log.warning("The cluster has no GPU and no autoscaler offers one: using its CPUs.")
-    nodes = [node for node in nodes if node.get("CPU", 0) >= 1]
+    # Work on its CPUs would keep an autoscaler from giving a GPU node back. Without an
+    # autoscaler, or one that has no other nodes, those CPUs may be most of what there is.
+    spares = any(offer.get("CPU") and not offer.get("GPU") for offer in offers)
+    nodes = [n for n in nodes if n.get("CPU", 0) >= 1 and not (spares and n.get("GPU"))]
     if not nodes:
-        return Placement(compute, "cpu", 1)
+        return Placement(compute, "cpu", 1, spares)
     cores = [int(node["CPU"]) for node in nodes]
     # One thread to a worker is fastest, as long as the node has the memory for that many.
     threads = max(
@@ -86,4 +102,4 @@ def place(compute: Compute, tasks: int | None = None) -> Placement:
     if wanted := min(filter(None, (compute.workers, tasks)), default=None):
         sharing = max(1, min(cores) // math.ceil(wanted / len(nodes)))
         threads = sharing if compute.workers else max(threads, sharing)
-    return Placement(compute, "cpu", max(1, min(threads, *cores)))
+    return Placement(compute, "cpu", max(1, min(threads, *cores)), spares)

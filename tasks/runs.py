@@ -7,7 +7,7 @@ import importlib.metadata
 import json
 import platform
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,6 +22,7 @@ from orbitlib.store.layout import Run
 from orbitlib.store.publishing import Draft
 from tasks.placement import Placement
 from tasks.shards import Item, Outcome, Stage, run_shards
+from tasks.workers.runtime import Usage
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -37,7 +38,8 @@ def stage(function: Callable[_P, _R]) -> Callable[_P, _R]:
         try:
             return function(*args, **kwargs)
         except SystemError as error:
-            # Ray's C code lets only Ctrl-C through as it is, and wraps Prefect's SIGTERM.
+            # Prefect turns SIGTERM into an exception. If that is raised inside Ray's C code, it
+            # comes out wrapped in a SystemError, which Prefect would take for a failure.
             if isinstance(error.__cause__, prefect.exceptions.TerminationSignal):
                 raise error.__cause__ from None
             raise
@@ -53,16 +55,18 @@ def stage(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 @dataclass
-class Effort:
-    """Who did a run's work."""
+class ActiveRun:
+    """A run that holds its job: what it has written, and which workers did the work."""
 
     draft: Draft
     device: str | None = None
     workers: set[tuple[str, int]] = field(default_factory=set)
+    usage: list[Usage] = field(default_factory=list)
 
     def run(self, stage: Stage[Item], items: Sequence[Item], placement: Placement) -> Outcome[Item]:
         outcome = run_shards(stage, items, placement, self.draft.note)
         self.workers |= outcome.workers
+        self.usage += outcome.usage.values()
         self.device = "cuda" if self.device == "cuda" else placement.device
         return outcome
 
@@ -75,6 +79,9 @@ class Tally:
     reused: int
     rejected: int
     fingerprint: str
+    left_out: int | None = None
+    settings_stamp: str | None = None
+    input_stamp: str | None = None
 
 
 @dataclass(frozen=True)
@@ -102,18 +109,24 @@ class Guards:
 
 
 @stage
-def publish(effort: Effort, tally: Tally, settings: dict[str, Any]) -> Run:
+def publish(active: ActiveRun, tally: Tally, settings: dict[str, Any]) -> Run:
     versions = {"orbitlib": orbitlib.__version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    return effort.draft.publish(
+    return active.draft.publish(
         **vars(tally),
         computed=tally.rows - tally.reused,
         settings=json.dumps(settings, ensure_ascii=False),
         versions=json.dumps(versions),
-        device=effort.device,
-        nodes=len({node for node, _ in effort.workers}),
-        workers=len(effort.workers),
+        device=active.device,
+        device_name=_listed(usage.device_name for usage in active.usage),
+        backend=_listed(name for usage in active.usage for name in usage.backends),
+        nodes=len({node for node, _ in active.workers}),
+        workers=len(active.workers),
     )
+
+
+def _listed(names: Iterable[str | None]) -> str | None:
+    return ", ".join(sorted(set(filter(None, names)))) or None
 
 
 def leave_artifact(run: Run, table: pa.Table) -> None:

@@ -1,55 +1,65 @@
-"""Drive Ray through a list of items, in shards, whatever happens to workers and nodes.
+"""Drive Ray through a list of items, whatever happens to workers and nodes.
 
-Ray retries a lost shard by itself. What is left to the driver is to say what a failure means:
-
-- a shard that keeps killing its worker is halved, until one item is left to blame;
-- a lost node or a storage error blames nothing: the shard goes again, or the run fails;
-- any other exception fails the run.
+`policy` decides who gets which items. This starts the workers, carries its decisions to them, and
+tells it how each ended. An exception that is no storage error fails the run.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import logging
 import math
+import os
+import pickle
+import signal
 import time
 import uuid
-from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import ray
 from ray import exceptions
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orbitlib.errors import OrbitError
 from orbitlib.locations import Location
+from tasks.mailbox import Letter, open_mailbox
 from tasks.placement import NODE_WAIT_SECONDS, Placement
+from tasks.policy import STRIKES, Policy, Sizing
 from tasks.progress import Meter
-from tasks.workers.runtime import SHARD_SECONDS, Context, Receipt, execute
+from tasks.workers.loop import HEARTBEAT_SECONDS, Heartbeat, Receipt, Work, serve, shard_by_shard
+from tasks.workers.runtime import Context, Usage
 
 Item = TypeVar("Item")
 
-_STRIKES = 3
-_MISHAPS = 6
+_TRIES = 6
+_LEAVING_SECONDS = 10
 _log = logging.getLogger("orbitlib")
-# Ray ends a GPU worker after each task unless told otherwise, and its model would go with it.
-_execute = ray.remote(max_calls=0)(execute)
+# Ray ends a GPU worker after each task unless told otherwise, and its model would go with it. It
+# retries a task that was killed for memory without limit, unless it may not retry at all.
+_serve = ray.remote(max_calls=0, max_retries=0)(serve)
 
 
-@ray.remote(max_calls=1)
-def _execute_once(*arguments: Any) -> Receipt:
-    return execute(*arguments)
+@ray.remote(num_cpus=0, max_retries=0)
+def _kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError):  # Ray may have got there first
+        os.kill(pid, signal.SIGKILL)
 
 
 @dataclass(frozen=True)
 class Stage(Generic[Item]):
-    """`work(items, context, *shared)` runs on a worker, and returns one result for each item
-    that it finished. It may finish only the first few; the rest are sent again."""
+    """`work(items, context, *shared)` runs on a worker, and returns one result for each item.
+
+    A `sizing` replaces the two sizes. If it reads ahead, the work takes an iterator of shards
+    instead, and yields results as it goes.
+    """
 
     title: str
     unit: str
-    work: Callable[..., Sequence[Any]]
+    work: Callable[..., Any]
     shared: tuple[Any, ...] = ()
     first_size: int = 1
     largest_size: int = 1
@@ -57,23 +67,26 @@ class Stage(Generic[Item]):
     review: Callable[[Item, Any], Any] = lambda item, result: result
     """Runs on the driver as each result arrives, and may end the stage by raising."""
     may_reject: bool = False
+    sizing: Sizing | None = None
 
 
 @dataclass
 class Outcome(Generic[Item]):
-    """`results` leaves out those that are None."""
+    """`results` leaves out those that are None. `workers` are each a node and a process."""
 
     results: list[tuple[Item, Any]] = field(default_factory=list)
     killers: list[Item] = field(default_factory=list)
     workers: set[tuple[str, int]] = field(default_factory=set)
+    usage: dict[str, Usage] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class _Shard(Generic[Item]):
-    items: Sequence[Item]
-    suspect: bool = False
-    strikes: int = 0
-    mishaps: int = 0
+@dataclass
+class _Worker:
+    """`heartbeat` is None while the task waits for a place on a node."""
+
+    task: Any
+    heartbeat: Heartbeat | None = None
+    heard: float = field(default_factory=time.monotonic)
 
 
 def run_shards(
@@ -90,152 +103,219 @@ class _Driver(Generic[Item]):
         stage: Stage[Item],
         items: Sequence[Item],
         placement: Placement,
-        beacon: Location | None,
+        marker: Location | None,
         meter: Meter,
     ) -> None:
-        self._stage, self._placement, self._meter = stage, placement, meter
-        self._items, self._taken, self._size = items, 0, stage.first_size
-        self._again: deque[_Shard[Item]] = deque()
-        self._flying: dict[Any, _Shard[Item]] = {}
+        self._stage, self._items, self._placement, self._meter = stage, items, placement, meter
+        sizing = stage.sizing or Sizing(stage.first_size, stage.largest_size)
+        self._policy = Policy(len(items), sizing)
         self._outcome: Outcome[Item] = Outcome()
-        self._shared = [ray.put(value) for value in stage.shared]
+        function = stage.work if sizing.reads_ahead else partial(shard_by_shard, stage.work)
+        self._work = ray.put(Work(function, stage.shared))
         timeout = placement.compute.shard_timeout
-        self._context = Context(placement.device, placement.threads, timeout, beacon)
-        self._patience = 2 * timeout
+        self._context = Context(placement.device, placement.threads, timeout, marker)
+        self._patience = max(2 * timeout, 10 * HEARTBEAT_SECONDS)
+        self._mailbox, self._address = open_mailbox(), uuid.uuid4().hex
+        self._letters: list[Letter] = []
+        self._workers: dict[str, _Worker] = {}
+        self._leaving: list[_Worker] = []
+        self._barred: set[str] = set()
+        self._warned: set[str] = set()
         self._capacity, self._counted = 0, -math.inf
-        self._last_news = time.monotonic()
         self._empty_since: float | None = None
+        self._false_starts = 0
 
     def run(self) -> Outcome[Item]:
         try:
-            while self._flying or self._again or self._taken < len(self._items):
-                self._watch_cluster()
-                self._fill()
-                for ready in ray.wait(list(self._flying), timeout=0.5)[0]:
-                    self._last_news = time.monotonic()
-                    self._collect(ready, self._flying.pop(ready))
+            while self._policy.remaining:
+                self._count_places()
+                self._hand_out()
+                self._start_workers()
+                # Tasks that have ended are noted first, so that their last receipts are read.
+                tasks = {worker.task: name for name, worker in self._workers.items()}
+                ended = ray.wait(list(tasks), num_returns=len(tasks) or 1, timeout=0)[0]
+                self._read_mail(0 if ended else 0.25)
+                for task in ended:
+                    self._bury(tasks[task])
+                self._end_frozen_workers()
+            self._hand_out()
+            self._read_mail(0)
+            self._see_off(_LEAVING_SECONDS, patience=0)
         finally:
-            self._cancel()
+            for worker in self._workers.values():
+                ray.cancel(worker.task, force=True)
         return self._outcome
 
-    def _cancel(self) -> None:
-        for reference in self._flying:
-            ray.cancel(reference, force=True)
-
-    def _watch_cluster(self) -> None:
+    def _count_places(self) -> None:
         now = time.monotonic()
         if now - self._counted > 2:
             self._capacity, self._counted = self._placement.capacity(), now
+            self._barred = self._placement.barred()
         if self._capacity:
             self._empty_since = None
-        else:
-            wait = self._placement.compute.node_wait or NODE_WAIT_SECONDS
-            kind = "a GPU" if self._placement.device == "cuda" else "a CPU"
-            if self._empty_since is None:
-                self._empty_since = now
-                _log.warning("Waiting up to %.0f s for a node with %s to join Ray.", wait, kind)
-            elif now - self._empty_since > wait:
-                raise OrbitError(
-                    f"No node with {kind} joined Ray in {wait:.0f} s. Check the autoscaler and "
-                    "its quota, or allow longer with --node-wait."
-                )
-            self._last_news = now
-        # Workers time themselves out, but a frozen process cannot.
-        if now - self._last_news > self._patience:
-            _log.warning("No shard has ended for %.0f s; sending them again.", self._patience)
-            self._cancel()
-            self._again.extend(self._flying.values())
-            self._flying.clear()
-            self._last_news, self._patience = now, 2 * self._patience
-
-    def _fill(self) -> None:
-        # Queued shards keep workers busy between results, and show an autoscaler the demand.
-        window = self._placement.compute.workers or max(2 * self._capacity, 2)
-        while len(self._flying) < window and (shard := self._next()):
-            context = replace(self._context, delay=2.0**shard.mishaps - 1)
-            task = self._task(shard)
-            self._flying[task.remote(self._stage.work, shard.items, context, *self._shared)] = shard
-
-    def _task(self, shard: _Shard[Item]) -> Any:
-        options: dict[str, Any] = {
-            **self._placement.resources,
-            "max_retries": 0 if shard.suspect else 2,
-            "name": self._stage.work.__name__,
-        }
-        if not shard.suspect or shard.strikes < _STRIKES - 1:
-            return _execute.options(**options)
-        # A used worker may die through no fault of the item, as when Ray offers it another GPU.
-        # So the last trial gets a new process, which is what an environment of its own forces.
-        own = {"env_vars": {"ORBIT_TRIAL": uuid.uuid4().hex}}
-        return _execute_once.options(**options, runtime_env=own)
-
-    def _next(self) -> _Shard[Item] | None:
-        if self._again:
-            return self._again.popleft()
-        # Shards shrink towards the end, so that all workers finish together.
-        share = (len(self._items) - self._taken) / (2 * max(self._capacity, 1))
-        size = min(self._size, math.ceil(share))
-        if size > self._stage.first_size:
-            size -= size % self._stage.first_size
-        items = self._items[self._taken : self._taken + size]
-        self._taken += len(items)
-        return _Shard(items) if items else None
-
-    def _collect(self, reference: Any, shard: _Shard[Item]) -> None:
-        try:
-            receipt: Receipt = ray.get(reference)
-        except exceptions.RayTaskError as error:
-            if isinstance(error.cause, OrbitError):
-                raise error.cause from None
-            if not isinstance(error.cause, OSError):
-                raise
-            if error.cause.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise error.cause from None
-            self._mishap(shard, error.cause)
-        except (exceptions.WorkerCrashedError, exceptions.OutOfMemoryError):
-            self._crash(shard)
-        except exceptions.RayError as error:
-            self._mishap(shard, error)
-        else:
-            done = len(receipt.results)
-            pairs = zip(shard.items, receipt.results, strict=False)
-            review = self._stage.review
-            self._outcome.results += [(i, review(i, r)) for i, r in pairs if r is not None]
-            self._outcome.workers.add(receipt.worker)
-            self._meter.advance(done)
-            if rest := shard.items[done:]:
-                self._again.extend(_Shard(rest[i : i + done]) for i in range(0, len(rest), done))
-            fitting = 0.6 * min(SHARD_SECONDS, self._context.timeout / 2) * done / receipt.seconds
-            self._size = max(1, int(min(fitting, 8 * self._size, self._stage.largest_size)))
-
-    def _mishap(self, shard: _Shard[Item], error: BaseException) -> None:
-        cause = str(error).strip().partition("\n")[0]
-        if shard.mishaps + 1 == _MISHAPS:
+            return
+        wait = self._placement.compute.node_wait or NODE_WAIT_SECONDS
+        kind = "a GPU" if self._placement.device == "cuda" else "a CPU"
+        if self._empty_since is None:
+            self._empty_since = now
+            _log.warning("Waiting up to %.0f s for a node with %s to join Ray.", wait, kind)
+        elif now - self._empty_since > wait:
             raise OrbitError(
-                f"{self._stage.title} failed {_MISHAPS} times at "
-                f"{self._stage.name_of(shard.items[0])} ({cause}). Run again to resume."
+                f"No node with {kind} joined Ray in {wait:.0f} s. Check the autoscaler and "
+                "its quota, or allow longer with --node-wait."
             )
-        _log.warning("A shard will be tried again: %s", cause)
-        self._again.append(replace(shard, mishaps=shard.mishaps + 1))
 
-    def _crash(self, shard: _Shard[Item]) -> None:
-        items, outcome = shard.items, self._outcome
-        if len(items) > 1:
-            halves = (items[: len(items) // 2], items[len(items) // 2 :])
-            self._again.extend(_Shard(half, suspect=True) for half in halves)
+    def _hand_out(self) -> None:
+        """A worker with nothing to do is sent home, so that its node can be given back."""
+        joined = {name: w.heartbeat.node for name, w in self._workers.items() if w.heartbeat}
+        usable = [name for name, node in joined.items() if node not in self._barred]
+        for name in [*usable, *usable]:  # all get one shard before any gets one to read ahead
+            if shard := self._policy.assign(name, self._capacity, time.monotonic()):
+                items = self._items[shard.start : shard.stop]
+                self._letters.append((name, ray.cloudpickle.dumps(items)))
+        for name in joined:
+            if not self._policy.holds(name):
+                self._policy.release(name)
+                self._letters.append((name, None))
+                self._leaving.append(self._workers.pop(name))
+
+    def _start_workers(self) -> None:
+        """Tasks that wait for a place show an autoscaler the demand."""
+        wanted = self._policy.workers_wanted(self._capacity, time.monotonic())
+        wanted = min(wanted, self._placement.compute.workers or wanted)
+        options: dict[str, Any] = {"name": self._stage.work.__name__, **self._placement.resources}
+        if self._barred:
+            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(sorted(self._barred))})"}
+        while len(self._workers) < wanted:
+            name, task = uuid.uuid4().hex, _serve.options(**options)
+            arguments = (name, self._address, self._mailbox, self._context, [self._work])
+            self._workers[name] = _Worker(task.remote(*arguments))
+        waiting = [name for name, worker in self._workers.items() if not worker.heartbeat]
+        for name in waiting[::-1][: max(len(self._workers) - max(wanted, self._capacity), 0)]:
+            ray.cancel(self._workers.pop(name).task, force=True)
+
+    def _read_mail(self, seconds: float) -> None:
+        letters, self._letters = self._letters, []
+        try:
+            asked = self._mailbox.exchange.remote(letters, self._address, seconds)
+            mail = ray.get(asked, timeout=3 * self._patience)
+        except exceptions.RayError as error:  # its process died, and the workers are cut off
+            self._mailbox, mail = open_mailbox(anew=True), []
+            self._note_false_start(error)
+            while self._workers:
+                name, cut_off = self._workers.popitem()
+                ray.cancel(cut_off.task, force=True)
+                self._policy.release(name)
+                self._leaving.append(cut_off)
+        for message in map(pickle.loads, mail):
+            if worker := self._workers.get(message.worker):
+                worker.heard = time.monotonic()
+                if isinstance(message, Heartbeat):
+                    worker.heartbeat = message
+                else:
+                    self._accept(message, worker)
+
+    def _accept(self, receipt: Receipt, worker: _Worker) -> None:
+        assert worker.heartbeat
+        outcome, results = self._outcome, receipt.results
+        done = self._policy.finish(receipt.worker, len(results), receipt.seconds)
+        for index, result in zip(done, results, strict=True):
+            if result is not None:
+                item = self._items[index]
+                outcome.results.append((item, self._stage.review(item, result)))
+        outcome.workers.add((worker.heartbeat.node, worker.heartbeat.pid))
+        outcome.usage[receipt.worker] = receipt.usage
+        self._meter.advance(len(results))
+        self._false_starts = 0
+        for warning in dict.fromkeys(receipt.warnings).keys() - self._warned:
+            self._warned.add(warning)
+            _log.warning("%s", warning)
+
+    def _bury(self, name: str) -> None:
+        """A worker ends by itself only if something went wrong."""
+        if not (worker := self._workers.pop(name, None)):
             return
-        # Only a death without Ray's retries counts, since those hide lost nodes among crashes.
-        strikes = shard.strikes + shard.suspect
-        if strikes < _STRIKES:
-            self._again.append(_Shard(items, True, strikes))
+        try:
+            ray.get(worker.task)
+        except exceptions.RayTaskError as error:
+            is_full = getattr(error.cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            if isinstance(error.cause, OrbitError) or is_full:
+                raise error.cause from None
+            if not isinstance(error.cause, OSError | exceptions.RayError):
+                raise
+            self._retry(name, error.cause)
+        except (exceptions.WorkerCrashedError, exceptions.OutOfMemoryError) as error:
+            self._crash(name, error)
+        except exceptions.RayError as error:  # such as a lost node
+            self._policy.release(name)
+            self._note_false_start(error)
+
+    def _retry(self, name: str, error: BaseException) -> None:
+        if not (shard := self._policy.retry(name, time.monotonic())):
+            self._note_false_start(error)
+        elif shard.retries < _TRIES:
+            _log.warning("A shard will be tried again: %s", _first_line(error))
+        else:
+            raise OrbitError(
+                f"{self._stage.title} failed {_TRIES} times at "
+                f"{self._stage.name_of(self._items[shard.start])} ({_first_line(error)}). "
+                "Run again to resume."
+            )
+
+    def _crash(self, name: str, error: BaseException) -> None:
+        if not self._policy.holds(name):
+            self._note_false_start(error)
+        if (index := self._policy.crash(name)) is None:
             return
-        outcome.killers.append(items[0])
-        nothing_works = not outcome.workers and len(outcome.killers) > _STRIKES
+        outcome, killer = self._outcome, self._stage.name_of(self._items[index])
+        outcome.killers.append(self._items[index])
+        nothing_works = not outcome.workers and len(outcome.killers) > STRIKES
         if nothing_works or not self._stage.may_reject:
             raise OrbitError(
-                f"{self._stage.title}: workers keep dying or timing out at "
-                f"{self._stage.name_of(items[0])}. Check their memory, use fewer --workers, or "
-                "raise --shard-timeout."
+                f"{self._stage.title}: workers keep dying or timing out at {killer}. Check their "
+                "memory, use fewer --workers, or raise --shard-timeout."
             )
-        _log.warning("%s keeps killing its worker, and is rejected.", self._stage.name_of(items[0]))
+        _log.warning("%s keeps killing its worker, and is rejected.", killer)
         self._meter.advance(1)
+
+    def _note_false_start(self, error: BaseException) -> None:
+        """Failures that no shard is blamed for must not go on for ever either."""
+        self._false_starts += 1
+        if self._false_starts > _TRIES * max(self._capacity, len(self._workers), 2):
+            raise OrbitError(
+                f"{self._stage.title}: workers keep ending before they finish anything "
+                f"({_first_line(error)}). Check the nodes' logs, and run again to resume."
+            )
+
+    def _end_frozen_workers(self) -> None:
+        """Workers time themselves out, but a frozen process can neither do that nor obey Ray."""
+        for name, worker in list(self._workers.items()):
+            if time.monotonic() - worker.heard < self._patience:
+                continue
+            # One that never joined may only be waiting for a place. Asking again does no harm.
+            ray.cancel(self._workers.pop(name).task, force=True)
+            if last := worker.heartbeat:
+                _log.warning("A worker sent no heartbeat for %.0f s, and is ended.", self._patience)
+                _end(last)
+                self._crash(name, TimeoutError("no heartbeat"))
+        self._see_off(0, self._patience)
+
+    def _see_off(self, seconds: float, patience: float) -> None:
+        """One that froze on its way out holds no shard, but still its place on a node."""
+        tasks = [worker.task for worker in self._leaving]
+        staying = set(ray.wait(tasks, num_returns=len(tasks) or 1, timeout=seconds)[1])
+        self._leaving, leaving = [], self._leaving
+        for worker in (worker for worker in leaving if worker.task in staying):
+            if time.monotonic() - worker.heard < patience:
+                self._leaving.append(worker)
+            elif worker.heartbeat:
+                _end(worker.heartbeat)
+
+
+def _end(worker: Heartbeat) -> None:
+    node = NodeAffinitySchedulingStrategy(worker.node, soft=False)
+    _kill.options(scheduling_strategy=node).remote(worker.pid)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -21,6 +21,7 @@ from orbitlib.locations import Location
 from orbitlib.manifold.moments import Moments
 from orbitlib.manifold.splits import split_of
 from orbitlib.readers.clouds import Chunk, Piece, read_piece
+from orbitlib.readers.clouds.table import WITHHELD
 from orbitlib.store.parts import write_part
 from orbitlib.store.schemas import SCHEMAS, conform
 from tasks.workers.runtime import Context, unseen
@@ -71,8 +72,8 @@ def read_pieces(
         if not piece.file.location.exists():
             raise unseen(piece.file.location)
         groups: list[Group] = []
-        rejected = {}
-        for index, chunks in enumerate(_bundled(read_piece(piece))):
+        rejected, left_out, withheld = {}, 0, 0
+        for index, chunks in enumerate(_bundled(read_piece(piece), context)):
             name = f"{number:06d}-{index:05d}"
             groups += _write_block(
                 name, chunks, blocks, np.random.default_rng([blocks.seed, number, index])
@@ -81,15 +82,19 @@ def read_pieces(
                 rejects = rejects.append_column("source", pa.repeat(piece.file.name, len(rejects)))
                 write_part(blocks.rejects(name), conform(rejects, SCHEMAS["rejects"]))
                 rejected[name] = len(rejects)
+                withheld += pc.sum(pc.equal(rejects["reason"], WITHHELD)).as_py()
+            left_out += sum(chunk.left_out for chunk in chunks)
             context.alive()
-        blocks.receipt(number).write(json.dumps({"groups": groups, "rejected": rejected}).encode())
+        counts = {"rejected": rejected, "left_out": left_out, "withheld": withheld}
+        blocks.receipt(number).write(json.dumps({"groups": groups, **counts}).encode())
     return [None] * len(pieces)
 
 
-def _bundled(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
+def _bundled(chunks: Iterator[Chunk], context: Context) -> Iterator[list[Chunk]]:
     held: list[Chunk] = []
     for chunk in chunks:
         held.append(chunk)
+        context.alive()
         rows = sum(len(chunk.rows) + len(chunk.rejects) for chunk in held)
         if rows >= _BLOCK_POINTS or rows * chunk.points.shape[1] >= _BLOCK_VALUES:
             yield held
@@ -170,8 +175,11 @@ class BlockStream:
 
     @cached_property
     def validation(self) -> np.ndarray:
-        most = min(_VALIDATION_POINTS, 2 * _BLOCK_VALUES // self.blocks.dimension)
-        return self._slice(1, 0, max(1, -(-sum(group.size for group in self._of(1)) // most)))
+        return self.sample(1, min(_VALIDATION_POINTS, 2 * _BLOCK_VALUES // self.blocks.dimension))
+
+    def sample(self, split: int, most: int) -> np.ndarray:
+        """Shuffled, and uniform over the split."""
+        return self._slice(split, 0, max(1, -(-sum(g.size for g in self._of(split)) // most)))
 
     def shard(self, index: int, /) -> np.ndarray:
         return self._slice(0, index, self.shards)

@@ -7,20 +7,37 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from threadpoolctl import threadpool_limits
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
-from orbitlib.manifold import OrbitManifold
+from orbitlib.manifold import OrbitAtlas, OrbitManifold, load_manifold
+from orbitlib.manifold.local_pca import local_pca_errors
 from orbitlib.manifold.splits import SPLITS
 from orbitlib.store.parts import list_column, read_part, write_part
 from orbitlib.store.schemas import SCHEMAS, conform
 from tasks.workers.clouds import Blocks, BlockStream, Group
 from tasks.workers.runtime import Context
+
+_Fit = TypeVar("_Fit", OrbitManifold, OrbitAtlas)
+_PLANE_POINTS = 131_072
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What a saved fit keeps of its cloud, so that it is applied only to the like."""
+
+    columns: Sequence[str]
+    crs: str | None
+
+    def named(self, fit: _Fit) -> _Fit:
+        fit.crs_ = self.crs
+        if len(self.columns) == fit.n_features_in_:
+            fit.feature_names_in_ = np.array(self.columns, dtype=object)
+        return fit
 
 
 @dataclass(frozen=True)
@@ -57,14 +74,14 @@ def fit_starts(
     context: Context,
     blocks: Blocks,
     orbit: OrbitManifold,
-    columns: Sequence[str],
+    naming: Naming,
 ) -> list[None]:
     """Each start leaves its model, and then a JSON note of how it did."""
     orbit.set_params(device=str(context.torch_device()))
     for start in starts:
         cloud = BlockStream(blocks, start.groups, context)
         try:
-            with warnings.catch_warnings(), threadpool_limits(context.threads):
+            with warnings.catch_warnings(), context.computing():
                 warnings.simplefilter("ignore")  # the driver reads `status_`, and warns the user
                 orbit.fit_stream(
                     cloud, start.number, _Checkpoint(start.file("checkpoint"), context)
@@ -74,30 +91,41 @@ def fit_starts(
                 raise
             start.file("json").write(json.dumps({"unfit": str(error)}).encode())
             continue
-        if len(columns) == blocks.dimension:
-            orbit.feature_names_in_ = np.array(columns, dtype=object)
-        orbit.save(start.file("safetensors"))
+        naming.named(orbit).save(start.file("safetensors"))
         start.file("json").write(json.dumps(describe(orbit)).encode())
     return [None] * len(starts)
 
 
-def describe(orbit: OrbitManifold) -> dict[str, Any]:
+def describe(fit: OrbitManifold | OrbitAtlas) -> dict[str, Any]:
     """What the `fits` table takes from a model."""
-    return {
-        "status": orbit.status_,
-        "dim": int(orbit.dim_),
-        "fields": orbit.fields,
-        "radius": orbit.radius_,
-        "validation_error": orbit.validation_error_,
-        "flow_error": orbit.flow_error_,
-        "history": [
-            dict(zip(("step", "train", "validation"), row, strict=True)) for row in orbit.history_
-        ],
+    row = {
+        "status": fit.status_,
+        "dim": int(fit.dim_),
+        "radius": fit.radius_,
+        "validation_error": fit.validation_error_,
+        "flow_error": fit.flow_error_,
     }
+    if isinstance(fit, OrbitAtlas):
+        return row | {"fields": "mlp", "charts": fit.n_charts_, "history": []}
+    history = [dict(zip(("step", "train", "validation"), r, strict=True)) for r in fit.history_]
+    return row | {"fields": fit.fields, "history": history}
+
+
+def measure_planes(
+    classes: Sequence[tuple[int, Sequence[Group]]], context: Context, blocks: Blocks
+) -> list[float | None]:
+    """Each item is a dimension and one class's groups. It gives local PCA's held-out error."""
+    errors: list[float | None] = []
+    for dim, groups in classes:
+        cloud, most = BlockStream(blocks, groups, context), 2**23 // blocks.dimension
+        train, test = (cloud.sample(split, min(_PLANE_POINTS, most)) for split in (0, 2))
+        with context.computing():
+            errors.append(float(local_pca_errors(train, test, dim).mean()) if len(test) else None)
+    return errors
 
 
 @dataclass(frozen=True)
-class Fit:
+class ClassModel:
     """`model` is None for a class that was too small to fit."""
 
     fit_id: str
@@ -110,11 +138,14 @@ class Fit:
 class Encoding:
     """`applied` manifolds were fitted to other points, and each point takes the nearest."""
 
-    fits: Sequence[Fit]
+    fits: Sequence[ClassModel]
     applied: bool
     by_class: bool
     full: bool
-    refine: bool
+    refine: bool | None
+
+    def model(self, fit: ClassModel, context: Context) -> OrbitManifold | OrbitAtlas:
+        return _load(fit.model, str(context.torch_device()), self.refine, str(context.marker))
 
     @staticmethod
     def part(blocks: Blocks, block: str) -> Location:
@@ -122,42 +153,44 @@ class Encoding:
 
 
 @lru_cache(maxsize=64)
-def _load(model: Location, device: str, refine: bool) -> OrbitManifold:
-    return OrbitManifold.load(model, device).set_params(refine=refine)
+def _load(model: Location, device: str, refine: bool | None, attempt: str) -> Any:
+    """`attempt` keeps a worker from serving a model that another run wrote to the same place."""
+    fit = load_manifold(model, device)
+    # A fit that was saved without landmarks is applied unrefined unless asked, as it always was.
+    if isinstance(fit, OrbitManifold) and (refine is not None or fit.refine):
+        fit.set_params(refine=refine)
+    return fit
 
 
 def encode_blocks(
     shard: Sequence[Sequence[Group]], context: Context, blocks: Blocks, encoding: Encoding
 ) -> list[None]:
     """Each item is all the groups of one block, and becomes one part of `points`."""
-    device = str(context.torch_device())
     for groups in shard:
         block = groups[0].block
         details = read_part(blocks.details(block))
         points = blocks.coordinates(block, 0, len(details))
         if encoding.applied:
-            owners = _nearest(points, encoding, device, context)
+            owners = _nearest(points, encoding, context)
         else:
             numbers = {fit.label: number for number, fit in enumerate(encoding.fits)}
             owners = np.repeat([numbers[g.label] for g in groups], [g.size for g in groups])
         tables = []
         for number in np.unique(owners):
-            rows = np.flatnonzero(owners == number)
-            with threadpool_limits(context.threads):
-                tables.append(
-                    _encode(
-                        details.take(rows), points[rows], encoding.fits[number], encoding, device
-                    )
-                )
-            context.alive()
+            own = np.flatnonzero(owners == number)
+            for rows in np.array_split(own, 1 + len(own) // 2**16):
+                with context.computing():
+                    fit = encoding.fits[number]
+                    tables.append(_encode(details.take(rows), points[rows], fit, encoding, context))
+                context.alive()
         write_part(encoding.part(blocks, block), pa.concat_tables(tables).sort_by("row"))
     return [None] * len(shard)
 
 
-def _nearest(points: np.ndarray, encoding: Encoding, device: str, context: Context) -> np.ndarray:
+def _nearest(points: np.ndarray, encoding: Encoding, context: Context) -> np.ndarray:
     owners, least = np.zeros(len(points), dtype=int), np.full(len(points), np.inf)
     for number, fit in enumerate(encoding.fits if encoding.fits[1:] else []):
-        errors = _load(fit.model, device, encoding.refine).reconstruction_error(points)
+        errors = encoding.model(fit, context).reconstruction_error(points)
         owners[errors < least] = number
         least = np.minimum(least, errors)
         context.alive()
@@ -165,7 +198,7 @@ def _nearest(points: np.ndarray, encoding: Encoding, device: str, context: Conte
 
 
 def _encode(
-    details: pa.Table, points: np.ndarray, fit: Fit, encoding: Encoding, device: str
+    details: pa.Table, points: np.ndarray, fit: ClassModel, encoding: Encoding, context: Context
 ) -> pa.Table:
     columns = {name: details[name] for name in details.column_names}
     columns["fit_id"] = pa.repeat(fit.fit_id, len(points))
@@ -175,11 +208,11 @@ def _encode(
         columns["nearest_class"] = pa.repeat(pa.scalar(fit.label, pa.string()), len(points))
     matrices = {"coordinates": points}
     if fit.model is not None:
-        orbit = _load(fit.model, device, encoding.refine)
-        matrices["times"] = orbit.transform(points)
-        matrices["reconstruction"] = orbit.inverse_transform(matrices["times"])
-        columns["error"] = np.linalg.norm(points - matrices["reconstruction"], axis=1)
-        columns["pca_error"] = orbit.pca_reconstruction_error(points)
+        found = (model := encoding.model(fit, context)).project(points)
+        matrices |= {"times": found.times, "reconstruction": found.nearest}
+        columns |= {"error": found.errors, "pca_error": model.pca_reconstruction_error(points)}
+        optional = {"chart": found.charts, "signed_error": found.signed_errors}
+        columns |= {name: values for name, values in optional.items() if values is not None}
     if encoding.full:
         columns |= {name: list_column(matrix) for name, matrix in matrices.items()}
     return conform(columns, SCHEMAS["points"])

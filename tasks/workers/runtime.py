@@ -1,18 +1,15 @@
-"""What every shard runs inside: a deadline, pinned threads, and a check that the store is there."""
+"""What a worker's code is told about where it runs. This imports no Ray."""
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import gc
 import importlib
-import os
 import socket
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
-
-import ray
 
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.locations import Location
@@ -21,17 +18,31 @@ if TYPE_CHECKING:
     import torch
 
 SHARD_SECONDS = 30.0
+"""About the most work that a crash can cost a worker."""
+
 USER_HOME = "ORBIT_USER_HOME"
-_first_gpus: list[Any] = []
+
+
+@dataclass
+class Usage:
+    """What one worker has used so far, and for how many seconds."""
+
+    backends: set[str] = field(default_factory=set)
+    device_name: str | None = None
+    computing: float = 0.0
+    waiting: dict[str, float] = field(default_factory=lambda: {"readers": 0.0, "decoders": 0.0})
+    """For input, by the setting that would shorten the wait."""
 
 
 @dataclass(frozen=True)
 class Context:
+    """`threads` are the CPUs that are this worker's. `marker` is a file in the store."""
+
     device: str
     threads: int
     timeout: float
-    beacon: Location | None
-    delay: float = 0.0
+    marker: Location | None
+    usage: Usage = field(default_factory=Usage)
 
     def alive(self) -> None:
         """Restart the timeout. The timer is a C thread, so it ends even a worker stuck in C."""
@@ -48,56 +59,27 @@ class Context:
                 f"Node {socket.gethostname()} declares a GPU to Ray, but torch finds none there. "
                 "Check its driver and its build of torch, or use --device cpu."
             )
+        self.usage.device_name = torch.cuda.get_device_name(0)
         return torch.device("cuda", 0)
 
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[torch.device]:
+        """Keep NumPy's and torch's threads to this worker's CPUs."""
+        from threadpoolctl import threadpool_limits
 
-@dataclass(frozen=True)
-class Receipt:
-    results: Sequence[Any]
-    worker: tuple[str, int]
-    seconds: float
+        device = self.torch_device()
+        with threadpool_limits(self.threads):
+            yield device
+
+
+def fetch(reference: Any) -> Any:
+    """Unlike `ray.get`, this does not lend the task's CPU to another worker while it waits."""
+    return reference.future().result()
 
 
 def import_torch() -> None:
     gc.set_threshold(100_000)  # the import is a third quicker without collections
     importlib.import_module("torch")
-
-
-def execute(
-    work: Callable[..., Sequence[Any]], items: Sequence[Any], context: Context, *shared: Any
-) -> Receipt:
-    time.sleep(context.delay)
-    if home := os.environ.get(USER_HOME):  # a private Ray has its own; credentials are in this one
-        os.environ["HOME"] = home
-    if context.device == "cuda":
-        _keep_to_one_gpu()
-    context.alive()
-    try:
-        if context.beacon:
-            _look_for(context.beacon)
-        started = time.monotonic()
-        results = work(items, context, *shared)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-    worker = (ray.get_runtime_context().get_node_id(), os.getpid())
-    return Receipt(results, worker, max(time.monotonic() - started, 1e-6))
-
-
-def _keep_to_one_gpu() -> None:
-    """CUDA binds a process to its first GPU for good, but Ray may lend it out with another.
-    Leaving frees the old one, and Ray runs the shard again in a new process."""
-    _first_gpus[:] = _first_gpus or ray.get_gpu_ids()
-    if _first_gpus != ray.get_gpu_ids():
-        os._exit(0)
-
-
-def _look_for(beacon: Location) -> None:
-    # A network file system may take a moment to show a new file.
-    for pause in (0, 1, 2, 4):
-        time.sleep(pause)
-        if beacon.exists():
-            return
-    raise unseen(beacon.at(beacon.path.rpartition("/_work/")[0]))
 
 
 def unseen(what: Location, host: str | None = None) -> OrbitError:

@@ -9,7 +9,7 @@ from cyclopts import CycloptsError
 from prefect.cli._app import _app as prefect_command
 from ray.scripts.scripts import cli as ray_command
 
-from flows.arguments import build_parser
+from flows.cli.arguments import build_parser
 from orbitlib.errors import InputError
 
 

@@ -61,7 +61,9 @@ def test_kubernetes_schemas_accept_every_pod_and_refuse_a_misspelling(load, pods
 def test_rays_autoscaler_finds_gpus_that_scale_to_zero(cluster):
     assert cluster["spec"]["enableInTreeAutoscaling"] is True
     cluster["metadata"]["namespace"] = "orbit"
-    types = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+    config = _derive_autoscaling_config_from_ray_cr(cluster)
+    assert config["upscaling_speed"] >= config["max_workers"]
+    types = config["available_node_types"]
     head = types.pop("headgroup")["resources"]
     assert (head["CPU"], head["GPU"]) == (0, 0)
     assert [node["resources"].get("GPU") for node in types.values()] == [1, None]

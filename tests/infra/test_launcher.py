@@ -36,6 +36,10 @@ def test_workers_are_spot_and_scale_to_zero_and_the_head_is_neither(config):
         assert node["min_workers"] == 0 < node["max_workers"]
 
 
+def test_every_node_that_is_asked_for_starts_in_the_first_round(config):
+    assert config["upscaling_speed"] >= config["max_workers"]
+
+
 def test_the_token_is_on_and_no_port_is_open(config):
     assert config["auth_mode"] == "token"
     assert config["provider"]["use_internal_ips"]

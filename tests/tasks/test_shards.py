@@ -1,12 +1,14 @@
 import errno
 import threading
 
+import psutil
 import pytest
 import torch
 
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.locations import Location
 from tasks.placement import Compute, Placement, place
+from tasks.policy import Policy, Sizing
 from tasks.shards import Stage, run_shards
 from tests.servers import wait_for
 from tests.tasks import works
@@ -30,6 +32,41 @@ def test_a_killer_is_isolated_and_a_storage_error_blames_nobody(tmp_path):
 def test_a_stuck_shard_times_out(tmp_path):
     with pytest.raises(OrbitError, match="timing out at stuck"):
         squares(tmp_path, ["stuck"], may_reject=False, shard_timeout=1.0)
+
+
+def test_a_frozen_worker_is_ended_and_one_on_a_long_shard_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr("tasks.shards.HEARTBEAT_SECONDS", 0.6)  # the driver's patience is ten
+    stage = Stage("Squaring", "items", works.square, (tmp_path,))
+    outcome = run_shards(stage, ["frozen", "long", 3], place(Compute(shard_timeout=2.0)))
+    assert (outcome.results, outcome.killers) == ([(3, 9)], [])
+    assert [works.attempts(tmp_path, item) for item in ("frozen", "long")] == [2, 1]
+    wait_for(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), 60)
+
+
+def test_a_worker_that_freezes_after_its_last_shard_is_ended_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("tasks.shards._LEAVING_SECONDS", 1)
+    sizing = Sizing(reads_ahead=True)
+    stage = Stage("Leaving", "items", works.freeze_on_leaving, (tmp_path,), sizing=sizing)
+    assert run_shards(stage, [3], place(Compute())).results == [(3, 3)]
+    wait_for(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), 60)
+
+
+def test_a_shard_that_rays_memory_monitor_kills_is_halved(cluster, tmp_path, monkeypatch):
+    """The one node with a GPU is always over its threshold, and looks every three seconds."""
+    monkeypatch.setattr("tasks.policy.STRIKES", 1)
+    with monkeypatch.context() as environment:
+        environment.setenv("RAY_memory_usage_threshold", "0.001")
+        environment.setenv("RAY_memory_monitor_refresh_ms", "3000")
+        node = cluster.add(num_gpus=1, num_cpus=0)
+    held, crash = [], Policy.crash
+    monkeypatch.setattr(Policy, "crash", lambda p, w: held.extend(p.holds(w)) or crash(p, w))
+    try:
+        with pytest.raises(OrbitError, match="dying or timing out at stuck"):
+            squares(tmp_path, ["stuck", 1, 2, 3], may_reject=False, device="cuda")
+        assert [(shard.start, shard.stop) for shard in held] == [(0, 2), (0, 1)]
+    finally:
+        cluster.kill(node)
+        wait_for(lambda: not Placement(Compute(), "cuda", 1).capacity())
 
 
 def test_a_full_disk_ends_the_run_at_once(tmp_path):

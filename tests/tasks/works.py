@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import time
 import uuid
 from collections import namedtuple
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import ray
 
-from tasks.workers import runtime
+from tasks.workers import loop
 
 Use = namedtuple("Use", "node pid gpu waited")
 
@@ -26,11 +27,26 @@ def square(items, context, folder):
             os._exit(1)
         if item == "stuck":
             time.sleep(3600)
+        if item == "frozen" and attempts(folder, item) == 1:
+            freeze(folder)
+        for _ in range(80 if item == "long" else 0):
+            time.sleep(0.1)
+            context.alive()
         if item == "flaky" and attempts(folder, item) == 1:
             raise OSError(errno.EIO, "the storage hiccuped")
         if item == "full":
             Path("/dev/full").write_text("a part")
     return [item**2 if isinstance(item, int) else None for item in items]
+
+
+def freeze(folder):
+    Path(folder, "pid").write_text(str(os.getpid()))
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def freeze_on_leaving(shards, context, folder):
+    yield from shards
+    freeze(folder)
 
 
 def meet(items, context, folder, workers):
@@ -46,7 +62,7 @@ def meet(items, context, folder, workers):
 def bind_to_another_gpu(items, context, folder, workers):
     """Leave that many workers for which any GPU that Ray offers is the wrong one."""
     uses = meet(items, context, folder, workers)
-    runtime._first_gpus[:] = ["another"]
+    loop._first_gpus[:] = ["another"]
     return uses
 
 

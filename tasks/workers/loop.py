@@ -1,0 +1,167 @@
+"""A worker's life: join the driver, work through the shards that it sends, and report on each."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import logging
+import os
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+import ray
+
+from orbitlib.locations import Location
+from tasks.workers.runtime import USER_HOME, Context, Usage, fetch, unseen
+
+HEARTBEAT_SECONDS = 2.0
+_first_gpus: list[Any] = []
+_log = logging.getLogger("orbitlib")
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    worker: str
+    node: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """One result for each of the next items that the worker holds."""
+
+    worker: str
+    results: Sequence[Any]
+    seconds: float
+    usage: Usage
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Work:
+    """`function(shards, context, *shared)` yields results, in order and never across shards."""
+
+    function: Callable[..., Iterator[Sequence[Any]]]
+    shared: tuple[Any, ...]
+
+
+def shard_by_shard(
+    work: Callable[..., Sequence[Any]], shards: Iterator[Sequence[Any]], *others: Any
+) -> Iterator[Sequence[Any]]:
+    """For work that takes one shard at a time, and may finish only the first of its items."""
+    for items in shards:
+        while len(items):
+            yield (results := work(items, *others))
+            items = items[len(results) :]
+
+
+def serve(name: str, driver: str, mailbox: Any, context: Context, work: list[Any]) -> None:
+    """The Ray task. `work` holds a reference, so that the worker joins before it imports torch."""
+    if home := os.environ.get(USER_HOME):  # a private Ray has its own; credentials are in this one
+        os.environ["HOME"] = home
+    gc.set_threshold(100_000)  # importing torch is a third quicker without collections
+    if context.device == "cuda":
+        _keep_to_one_gpu()
+        context = replace(context, threads=_cpus_for_each_gpu())
+    line = _Line(name, driver, mailbox, context)
+    _log.addHandler(line)
+    try:
+        if context.marker:
+            _look_for(context.marker)
+        loaded: Work = fetch(work[0])
+        for results in loaded.function(line.shards(), context, *loaded.shared):
+            line.report(results)
+    finally:
+        _log.removeHandler(line)
+        line.close()
+
+
+class _Line(logging.Handler):
+    """The worker's end of the mailbox. Warnings that are logged travel with the next receipt."""
+
+    def __init__(self, worker: str, driver: str, mailbox: Any, context: Context) -> None:
+        super().__init__(logging.WARNING)
+        self._worker, self._driver, self._mailbox, self._context = worker, driver, mailbox, context
+        self._inbox: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
+        self._warnings: list[str] = []
+        self._held, self._since, self._is_open = 0, 0.0, True
+        self._counting = threading.Lock()
+        heartbeat = Heartbeat(worker, ray.get_runtime_context().get_node_id(), os.getpid())
+        threading.Thread(target=self._listen, args=(heartbeat,), daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._warnings.append(record.getMessage())
+
+    def _listen(self, heartbeat: Heartbeat) -> None:
+        letters = [(self._driver, pickle.dumps(heartbeat))]
+        try:
+            while self._is_open:
+                asked = self._mailbox.exchange.remote(letters, self._worker, HEARTBEAT_SECONDS)
+                for message in fetch(asked):
+                    self._inbox.put(message)
+                    if message is None:
+                        return
+        except ray.exceptions.RayError as error:
+            self._inbox.put(error)
+
+    def shards(self) -> Iterator[Sequence[Any]]:
+        while (message := self._inbox.get()) is not None:
+            if isinstance(message, Exception):
+                raise message
+            items = pickle.loads(message)
+            with self._counting:
+                if not self._held and self._is_open:
+                    self._since = time.monotonic()
+                    self._context.alive()
+                self._held += len(items)
+            yield items
+
+    def report(self, results: Sequence[Any]) -> None:
+        with self._counting:
+            seconds, self._since = time.monotonic() - self._since, time.monotonic()
+            self._held -= len(results)
+            if self._held:
+                self._context.alive()
+            else:
+                faulthandler.cancel_dump_traceback_later()
+        warnings, self._warnings = self._warnings, []
+        receipt = Receipt(self._worker, results, seconds, self._context.usage, warnings)
+        fetch(self._mailbox.send.remote([(self._driver, ray.cloudpickle.dumps(receipt))]))
+
+    def close(self) -> None:
+        with self._counting:
+            self._is_open = False
+            faulthandler.cancel_dump_traceback_later()
+        self._inbox.put(None)
+        super().close()
+
+
+def _keep_to_one_gpu() -> None:
+    """CUDA binds a process to its first GPU for good, but in a later stage Ray may offer it
+    another. Leaving frees the old one, and the driver starts a worker in its place."""
+    _first_gpus[:] = _first_gpus or ray.get_gpu_ids()
+    if _first_gpus != ray.get_gpu_ids():
+        os._exit(0)
+
+
+def _cpus_for_each_gpu() -> int:
+    """A node may declare no CPUs to Ray, to keep other work off it, and still have them."""
+    here = ray.get_runtime_context().get_node_id()
+    (resources,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+    cpus = resources.get("CPU") or len(psutil.Process().cpu_affinity())
+    return max(1, int(cpus / resources.get("GPU", 1)))
+
+
+def _look_for(marker: Location) -> None:
+    # A network file system may take a moment to show a new file.
+    for pause in (0, 1, 2, 4):
+        time.sleep(pause)
+        if marker.exists():
+            return
+    raise unseen(marker.at(marker.path.rpartition("/_work/")[0]))

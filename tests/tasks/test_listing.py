@@ -1,0 +1,19 @@
+from types import SimpleNamespace
+
+import pytest
+
+from orbitlib.locations import Location
+from orbitlib.readers.image_sets import list_images
+from orbitlib.store.image_index import Index
+from tasks.workers.archives import index_archives
+from tests.pictures import picture, write_parquet, write_tar
+
+
+@pytest.mark.parametrize(("write", "name"), [(write_tar, "a.tar"), (write_parquet, "a.parquet")])
+def test_a_worker_gives_signs_of_life_inside_one_long_archive(tmp_path, write, name):
+    (archive,) = list_images(write(tmp_path / name, [("ant", picture(0))] * 600)).archives
+    index, signs = Index(Location.of(tmp_path / "index"), None), []
+    context = SimpleNamespace(alive=lambda: signs.append(index.part(archive).exists()))
+    assert index_archives([archive], context, index) == [None]
+    assert signs.count(False) > 3
+    assert len(index.members(archive)) == 600
