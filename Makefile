@@ -1,13 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-pipeline gpu
+.PHONY: demo test test-lowest soak lint bench bench-pipeline gpu
 
 demo: .venv/installed
 	$(BIN)/orbit demo
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+# The tests again, with the lowest version of each dependency. TESTS picks some.
+LOWEST ?= .venv/lowest
+test-lowest: .venv/installed-test
+	$(BIN)/python tests/lowest.py $(LOWEST)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST)/bin/python -m pytest -p xdist -n 2 --dist loadgroup $(TESTS)
+
+SEED ?= 1
+FAULTS ?= 1000
+soak: .venv/installed-test
+	$(BIN)/python -m tests.soak --seed $(SEED) --faults $(FAULTS)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
@@ -23,7 +34,8 @@ bench-pipeline: .venv/installed
 
 # For a machine that has torch, but no Ray, Prefect or network: it installs nothing.
 gpu:
-	$(PYTHON) -m benchmarks.gpu $(if $(WEIGHTS),--weights "$(WEIGHTS)")
+	$(PYTHON) -m benchmarks.gpu $(if $(WEIGHTS),--weights "$(WEIGHTS)") \
+		$(if $(RELEASED),--released "$(RELEASED)")
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

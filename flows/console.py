@@ -11,26 +11,32 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from decimal import Decimal
+from types import SimpleNamespace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from rich.cells import cell_len
+from rich.box import Box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
+from orbitlib.spreadsheets import guarded
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.parts import read_part
 
 TABLE_ROWS = 2000
-_FORMULA = re.compile(r"[=+\-@\t\r]")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_RULED = Box("    \n" * 2 + " -  \n" + "    \n" * 5, ascii=True)
+_CONTROL = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 _log = logging.getLogger("orbitlib")
 
 
 def printable(text: str) -> str:
-    """A label must not be able to move the cursor or recolour the terminal."""
+    """A label must not be able to move the cursor, recolour the terminal or reverse its text."""
     return _CONTROL.sub(lambda mark: mark[0].encode("unicode_escape").decode(), text)
 
 
@@ -50,15 +56,13 @@ def _rows(table: pa.Table) -> Iterable[Sequence[Any]]:
 
 
 def print_table(table: pa.Table) -> None:
-    lines = [[printable(name) for name in table.column_names]]
-    lines += [[_shown(value) for value in row] for row in _rows(table[:TABLE_ROWS])]
-    widths = [max(cell_len(line[i]) for line in lines) for i in range(table.num_columns)]
-    lines.insert(1, ["-" * width for width in widths])
-    numeric = [pa.types.is_integer(t) or pa.types.is_floating(t) for t in table.schema.types]
-    for line in lines:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        cells = zip(line, gaps, numeric, strict=True)
-        print("  ".join(gap + cell if right else cell + gap for cell, gap, right in cells).rstrip())
+    drawn = Table(box=_RULED, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for field in table.schema:
+        is_number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+        drawn.add_column(Text(printable(field.name)), justify="right" if is_number else "left")
+    for row in _rows(table[:TABLE_ROWS]):
+        drawn.add_row(*(Text(_shown(value)) for value in row))
+    Console(width=2**20).print(drawn)  # no cell is ever folded or cut
     if len(table) > TABLE_ROWS:
         _log.warning("Only %d rows are shown. orbit query --format csv gives all.", TABLE_ROWS)
 
@@ -76,8 +80,9 @@ def _plain(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime) else value
 
 
-def _json(value: Any) -> str:
-    return json.dumps(_plain(value), ensure_ascii=False, default=str)
+def to_json(value: Any) -> str:
+    text = json.dumps(_plain(value), ensure_ascii=False, default=str)
+    return _CONTROL.sub(lambda mark: f"\\u{ord(mark[0]):04x}", text)
 
 
 def print_result(pieces: Iterable[pa.Table], form: str, verbatim: bool = False) -> None:
@@ -102,7 +107,7 @@ def print_result(pieces: Iterable[pa.Table], form: str, verbatim: bool = False) 
         opening = "["
         for piece in pieces:
             for row in piece.to_pylist():
-                print(opening, _json(row), sep="\n", end="")
+                print(opening, to_json(row), sep="\n", end="")
                 opening = ","
         print("[]" if opening == "[" else "\n]")
     else:
@@ -110,31 +115,28 @@ def print_result(pieces: Iterable[pa.Table], form: str, verbatim: bool = False) 
 
 
 def _print_csv(names: list[str], pieces: Iterable[pa.Table], verbatim: bool) -> None:
-    guarded = 0
+    marked, is_terminal = 0, sys.stdout.isatty()
 
     def cell(value: Any) -> Any:
-        nonlocal guarded
+        nonlocal marked
         if isinstance(value, list | dict):
-            return _json(value)
-        if (
-            isinstance(value, str)
-            and not verbatim
-            and _FORMULA.match(value)
-            and not _NUMBER.fullmatch(value)
-        ):
-            guarded += 1
-            return f"'{value}"
-        return value
+            return to_json(value)
+        if isinstance(value, str) and not verbatim:
+            marked += (safe := guarded(value)) != value
+            value = safe
+        return printable(value) if isinstance(value, str) and is_terminal else value
 
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+    # The writer quotes a cell only for the characters of its own line ending, so that has both.
+    lines = SimpleNamespace(write=lambda line: sys.stdout.write(f"{line[:-2]}\n"))
+    writer = csv.writer(lines, lineterminator="\r\n")
     writer.writerow(map(cell, names))
     for piece in pieces:
         writer.writerows(map(cell, row) for row in _rows(piece))
-    if guarded:
+    if marked:
         _log.warning(
             "%d cells got a leading ' so that a spreadsheet will not run them as formulas. "
             "--verbatim leaves them as they are.",
-            guarded,
+            marked,
         )
 
 
@@ -145,12 +147,16 @@ def print_run(out: str, run: Run) -> None:
     store = Store(Location.of(out))
     print_table(class_table(store, run))
     columns = ["fit_id", "label", "status", "points", "dim", "radius", "test_error", "pca_error"]
+    optional = ["local_pca_error", "p95_error", "p99_error", "charts"]
     for part in store.parts("fits", run):
+        fits = read_part(part, columns + optional)
+        filled = [n for n in fits.column_names if n in columns or fits[n].null_count < len(fits)]
         print()
-        print_table(read_part(part, columns))
+        print_table(fits.select(filled))
+    left_out = f", {run.left_out:,} left out" if run.left_out else ""
     print(
         f"\nJob {run.job}, run {run.run_id}: {run.rows:,} rows ({run.computed:,} computed, "
-        f"{run.reused:,} reused), {run.rejected:,} rejected.",
+        f"{run.reused:,} reused), {run.rejected:,} rejected{left_out}.",
         flush=True,
     )
 

@@ -9,37 +9,29 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled
 
-from flows.settings import GuardedJob, Job
+from flows.jobs.inspection import Inspected
+from flows.jobs.settings import GuardedJob, Job
 from orbitlib.locations import Location
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.publishing import open_run
 from orbitlib.store.summaries import class_table
 from tasks.connection import ray_scope
 from tasks.placement import Compute
-from tasks.runs import Effort, Guards, leave_artifact
+from tasks.runs import ActiveRun, Guards, leave_artifact
 
-_Job = TypeVar("_Job", bound=Job)
-_Inputs = TypeVar("_Inputs")
 _CANCEL_POLL_SECONDS = 3
 _log = logging.getLogger("orbitlib")
 
-inspected: dict[Job, Any] = {}
-"""Inputs that the command looked at before Prefect started, for the flow to take over."""
-
-
-def inputs_of(job: _Job, inspect: Callable[[_Job], _Inputs]) -> _Inputs:
-    return inspected.pop(job) if job in inspected else inspect(job)
-
 
 def compute_of(job: Job) -> Compute:
-    return Compute(job.ray_address, job.device, job.workers, job.shard_timeout, job.node_wait)
+    return Compute(job.ray_address, **job.model_dump(include=set(Compute.__dataclass_fields__)))
 
 
 def guards_of(job: GuardedJob) -> Guards:
@@ -51,21 +43,31 @@ def recorded(job: Job) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def running(job: Job, kind: str) -> Iterator[Effort]:
+def running(job: Job, inspected: Inspected | None) -> Iterator[tuple[ActiveRun, Any]]:
+    """Hold the job, and give its inputs. The command looks at them before Prefect starts."""
+    inspected = inspected or Inspected(job)
     store = Store(Location.of(job.out))
     with (
         contextlib.redirect_stdout(sys.stderr),  # Ray prints its news of lost nodes
         stopping_on_cancel(),
         ray_scope(),
-        open_run(store, job.name, kind, job.keep) as draft,
+        open_run(store, job.name, job.kind, job.keep, job.grace, job.recompute) as draft,
     ):
-        yield Effort(draft)
+        # What was listed before another run's turn is older than what that run published.
+        if draft.lock.has_waited or inspected.latest != next(reversed(draft.earlier), None):
+            inspected = Inspected(job)
+        yield ActiveRun(draft), inspected.inputs
 
 
-def unchanged(effort: Effort, job: Job, fingerprint: str) -> Run | None:
+def unchanged(active: ActiveRun, job: Job, fingerprint: str) -> Run | None:
     """The job's latest run, if it had this input and these settings."""
-    earlier = effort.draft.earlier
-    if job.recompute or not earlier or earlier[-1].fingerprint != fingerprint:
+    earlier = active.draft.earlier
+    if (
+        job.recompute
+        or active.draft.follows_damage
+        or not earlier
+        or earlier[-1].fingerprint != fingerprint
+    ):
         return None
     _log.info("Nothing has changed since run %s, so nothing is published.", earlier[-1].run_id)
     return earlier[-1]

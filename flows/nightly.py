@@ -4,11 +4,10 @@ import logging
 
 from prefect import flow
 
-from flows import console, kinds
-from flows.dry_run import describe
-from flows.jobs_file import JobsFile, read_jobs
+from flows import console
+from flows.jobs.files import JobsFile, read_jobs
+from flows.jobs.inspection import describe, flow_of
 from flows.lifecycle import stopping_on_cancel
-from flows.settings import FitJob
 from orbitlib.errors import OrbitError
 from tasks.connection import ray_scope
 
@@ -22,14 +21,14 @@ def jobs_flow(jobs: JobsFile | str) -> None:
     failures: dict[str, str] = {}
     with stopping_on_cancel(), ray_scope():
         for job in file.jobs:
-            if isinstance(job, FitJob) and job.features_from in failures:
-                failures[job.name] = f"skipped, because {job.features_from} failed."
+            if job.depends_on in failures:
+                failures[job.name] = f"skipped, because {job.depends_on} failed."
                 continue
             try:
                 if job.dry_run:
                     print(describe(job))
                 else:
-                    console.print_run(job.out, kinds.flow_of(job)(job))
+                    console.print_run(job.out, flow_of(job)(job))
             except Exception as error:
                 is_known = isinstance(error, OrbitError | OSError)
                 _log.error("Job %s failed: %s", job.name, error, exc_info=not is_known)

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import socket
-import tempfile
 from typing import Any
 
 import prefect
@@ -15,9 +14,10 @@ from prefect.deployments.runner import DeploymentApplyError, RunnerDeployment
 from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
-from flows.jobs_file import JobsFile, Schedule
+from flows.jobs.files import JobsFile, Schedule
 from flows.nightly import jobs_flow
 from orbitlib.errors import InputError, OrbitError
+from orbitlib.scratch import scratch_folder
 from tasks.prefect_server import configured_api, local_server, require_reachable
 
 _USUAL_PORT = 4200
@@ -80,7 +80,7 @@ def serve(file: JobsFile, schedule: Schedule, port: int | None) -> None:
             print(f"Prefect's UI is at {address}", flush=True)
         # Each run is a new Python, which would look for the package in the working directory.
         os.environ["PYTHONSAFEPATH"] = "1"
-        stack.enter_context(contextlib.chdir(stack.enter_context(tempfile.TemporaryDirectory())))
+        stack.enter_context(contextlib.chdir(stack.enter_context(scratch_folder())))
         print(
             f"Serving {jobs_flow.name}/{file.name} at {schedule.cron} ({schedule.timezone}). "
             "Ctrl-C stops it.",

@@ -1,5 +1,6 @@
 import os
 import secrets
+import shutil
 import tempfile
 import urllib.request
 from pathlib import Path
@@ -11,6 +12,9 @@ from benchmarks import loopback
 # Two processes share the cores. A folder's conftest can import torch before any hook runs.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
+# Triton reads this when it is imported. Without a GPU, its kernels then run on CPU tensors.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_configure(config):
@@ -23,6 +27,7 @@ def pytest_configure(config):
     os.environ.update(
         loopback.QUIET,
         PREFECT_HOME=home.name,
+        PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW="ignore",
         RAY_TMPDIR=home.name,
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),

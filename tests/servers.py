@@ -52,7 +52,7 @@ def _answers(url):
 
 
 @contextlib.contextmanager
-def prefect_server():
+def prefect_server(*flags):
     from prefect.logging.handlers import APILogWorker
 
     port = free_port()
@@ -60,7 +60,7 @@ def prefect_server():
     command = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui"]
     settings = {"PREFECT_API_URL": address, "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3"}
     options = {"env": os.environ | settings, "stdout": subprocess.DEVNULL}
-    with started(sys.executable, "-m", *command, **options):
+    with started(sys.executable, "-m", *command, *flags, **options):
         wait_for(lambda: _answers(f"{address}/health"))
         yield address
         APILogWorker.drain_all(timeout=10)
@@ -77,13 +77,13 @@ def s3_server(port):
 class Nodes:
     """A Ray cluster whose processes have a home of their own."""
 
-    def __init__(self, home):
+    def __init__(self, home, **head):
         from ray.cluster_utils import Cluster
 
         self._home, self._cluster = home, Cluster()
         # A node dies with the thread that started it, so one thread starts them all.
         self._starter = ThreadPoolExecutor(1)
-        self.add(include_dashboard=False, temp_dir=home)
+        self.head = self.add(include_dashboard=False, temp_dir=home, **head)
         self.second = self.add()
         self.address = self._cluster.address
 

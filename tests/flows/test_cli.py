@@ -1,5 +1,6 @@
 """What the command does without Ray or Prefect."""
 
+import csv
 import io
 import os
 import subprocess
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from flows.jobs_file import read_jobs
+from flows.jobs.files import read_jobs
 from tests.pictures import samples, write_folders
 from tests.store.writers import publish
 
@@ -64,6 +65,8 @@ def test_reading_a_store_imports_nothing_heavy(tmp_path):
         ("lyapunov splits/train --topk 2", "--topk"),
         ("lyapunov s3://key:secret@lab/images", "credentials in a URI"),
         ("ensemble --variances nan", "--variances"),
+        ("fit --features-from a --dim 1 --columns x,y", "Leave out --columns and --labels"),
+        ("fit --features-from a --dim 1 --labels few.csv", "Leave out --columns and --labels"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_the_store_alone(
@@ -115,6 +118,11 @@ FIT = '[jobs.b]\nkind = "fit"\ndim = 1\nfeatures_from = "a"\n'
         (FIT, 'there is no job "a"'),
         ("[jobs.a", "not valid TOML"),
         ("", "it has no jobs"),
+        pytest.param(f"{JOB}mean = {'[' * 5000}{']' * 5000}", "nested more than 32", id="brackets"),
+        pytest.param(f"{JOB}seed = {'7' * 5000}", "more than 100 digits", id="digits"),
+        pytest.param(f"{JOB}{'a.' * 20_000}a = 1", "more than 32 parts", id="key"),
+        pytest.param("[" + '"a" . ' * 20_000 + "a]", "more than 32 parts", id="table"),
+        pytest.param(f"{JOB}# {'x' * 2**20}", "at most 1 MiB", id="size"),
     ],
 )
 def test_a_wrong_jobs_file_is_refused_before_anything_starts(bare_orbit, tmp_path, text, cause):
@@ -135,3 +143,23 @@ def test_output_is_utf8_in_an_ascii_locale(tmp_path):
     command = [sys.executable, "-m", "flows", "query", tmp_path, "SELECT 'caf' || chr(233) AS a"]
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert "café" in subprocess.check_output(command, env=environment).decode()
+
+
+def test_a_shared_tolerance_is_a_distance_only_in_a_file_of_fits(tmp_path):
+    fit = '[jobs.b]\nkind = "fit"\ndim = 2\nclouds = "[[[a.laz"\n'
+    for others, expected in ((JOB, None), ("", 0.01)):
+        (tmp_path / "jobs.toml").write_text(
+            f'out = "s"\ntolerance = 0.01\nmax_steps = 9\n{fit}{others}'
+        )
+        assert read_jobs(str(tmp_path / "jobs.toml")).jobs[0].tolerance == expected
+
+
+def test_a_label_can_neither_split_a_row_nor_steer_the_terminal(bare_orbit, tmp_path):
+    publish(tmp_path, 1.0)
+    sql = "SELECT 'a' || chr(13) || '=1+1' AS a, chr(8238) || chr(155) || '2J' AS b"
+    sheet = bare_orbit("query", tmp_path, sql, "--format", "csv").out
+    assert list(csv.reader(io.StringIO(sheet, newline="")))[1:] == [["a\r=1+1", "\u202e\x9b2J"]]
+    for form in ("table", "json"):
+        assert not set(bare_orbit("query", tmp_path, sql, "--format", form).out) & set(
+            "\r\u202e\x9b"
+        )

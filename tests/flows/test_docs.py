@@ -9,9 +9,9 @@ import laspy
 import numpy as np
 import pytest
 
-from flows.arguments import build_parser
-from flows.jobs_file import read_jobs
-from flows.settings import KINDS
+from flows.cli.arguments import build_parser
+from flows.jobs.files import read_jobs
+from flows.jobs.settings import KINDS
 from orbitlib.store.schemas import SCHEMAS
 from tests.pictures import samples, write_folders
 from tests.servers import ROOT
@@ -62,6 +62,7 @@ def test_recipes(orbit, small, scan, folder):
     orbit("fit", "tiles", *flags, "--out", "store", "--job", "scan")
     counts = [len(orbit.query("store", sql)) for sql in blocks("recipes.md", "sql")]
     assert counts == [2, 6, 4, 8, 1, 20]
+    shutil.copytree(ROOT / "tests/released/store", "store", dirs_exist_ok=True)
     run_python("recipes.md")
 
 

@@ -1,7 +1,9 @@
 import os
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -12,12 +14,15 @@ from prefect.states import Cancelling
 from sklearn.datasets import make_s_curve
 
 import orbitlib
-from flows import kinds, lifecycle
-from flows.settings import LyapunovJob
+from flows.jobs.inspection import Inspected, flow_of
+from flows.jobs.settings import LyapunovJob
 from orbitlib.locations import Location
-from orbitlib.lyapunov.preprocessing import Preprocessing
+from orbitlib.lyapunov.models.preprocessing import Preprocessing
+from orbitlib.manifold.model import archive
+from orbitlib.store.locks import JobLock
 from orbitlib.store.parts import read_part
-from tests.pictures import samples, write_folders
+from tests.faulty_s3 import FaultyS3
+from tests.pictures import picture, samples, write_folders, write_tar
 from tests.servers import is_running, wait_for
 
 COUNT = 100
@@ -119,34 +124,39 @@ def test_a_fit_resumes_from_its_checkpoint(orbit, spawn, cluster, prefect_api, t
     (checkpoint,) = wait_for(lambda: list(out.rglob("*.checkpoint")))
     driver.kill()
     wait_for(lambda: not cluster.busy("fit_starts"))
-    os.utime(checkpoint, (1, checkpoint.stat().st_mtime))
-    with checkpoint.open("rb") as held:
-        ending = orbit(*command)
-        assert os.fstat(held.fileno()).st_atime > 1, "the checkpoint was never read"
+    # Only a fit that takes this over can have these counts of steps on its learning curve.
+    header, arrays = archive.unpack("orbit checkpoint", checkpoint.read_bytes())
+    header["steps"] = dict.fromkeys(header["steps"], 299)
+    checkpoint.write_bytes(archive.pack("orbit checkpoint", header, arrays))
+    ending = orbit(*command)
+    assert orbit.query(out, "SELECT history[1].step FROM fits") == [(299,)]
     assert "Reading" not in ending.err
     assert orbit.query(out, "SELECT count(*), count(DISTINCT row) FROM points") == [(1500, 1500)]
 
 
 def test_an_image_that_hangs_its_worker_is_rejected(orbit, small, weights, tmp_path, monkeypatch):
-    monkeypatch.setattr("tasks.shards._STRIKES", 1)  # each costs a new worker's start
+    monkeypatch.setattr("tasks.policy.STRIKES", 1)  # each costs a new worker's start
     images, out = write_folders(tmp_path / "in", samples(3)), tmp_path / "out"
     orbit("lyapunov", images, *small, "--out", out)
     (images / "bee" / "001.png").write_bytes(b"changed")
     model = {"model": "resnet18", "weights": weights, "image_size": 16}
     job = LyapunovJob(images=images, out=out, shard_timeout=1, **model)
-    lifecycle.inspected[job] = kinds.inspect(job)
+    inspected = Inspected(job)
     # Opening a pipe that nobody writes to never returns.
     (images / "bee" / "001.png").unlink()
     os.mkfifo(images / "bee" / "001.png")
-    kinds.flow_of(job)(job)
+    flow_of(job)(job, inspected)
     ((source, reason),) = orbit.query(out, "SELECT source, reason FROM rejects")
     assert (source, reason[:7]) == ("bee/001.png", "crashed")
     assert orbit.last_run(out) == (2, 0, 2, 1)
 
 
-def test_sigterm_ends_a_private_ray_and_leaves_no_process(spawn, small, images, tmp_path):
+def test_sigterm_ends_a_private_ray_and_leaves_no_process(
+    spawn, small, images, tmp_path, monkeypatch
+):
     out = tmp_path / "out"
     flags = ["--out", out, "--image-size", 96, "--batch-size", 1]
+    monkeypatch.delenv("RAY_AUTH_MODE")
     driver = spawn("lyapunov", images, *small, *flags, PREFECT_HOME=str(tmp_path / "prefect"))
     wait_for(lambda: shards(out) or driver.poll() is not None)
     family = driver.children(recursive=True)
@@ -156,8 +166,11 @@ def test_sigterm_ends_a_private_ray_and_leaves_no_process(spawn, small, images, 
         for connection in _connections(process)
         if connection.status == psutil.CONN_LISTEN
     }
+    (home,) = {Path(p.environ()["HOME"]) for p in family if p.name() == "gcs_server"}
+    assert {p.environ()["RAY_AUTH_MODE"] for p in family if p.name() == "raylet"} == {"token"}
     driver.terminate()
     assert driver.wait(120) == 128 + signal.SIGTERM, driver.log.read_text()
+    assert not home.exists()
     assert listening == {"127.0.0.1"}
     assert len(family) > 3
     wait_for(lambda: not any(map(is_running, family)), 5)
@@ -201,3 +214,84 @@ def test_a_prefect_cancel_stops_the_ray_work(
         assert client.read_flow_run(run.id).state.is_cancelled()
     wait_for(lambda: not cluster.busy("compute_images"), 30)
     assert not (tmp_path / "out" / "runs").exists()
+
+
+@pytest.fixture
+def few(orbit, small, tmp_path):
+    """Six images, a store, and a function that runs a night and gives its counts."""
+    images, out = write_folders(tmp_path / "in", samples(6)), tmp_path / "out"
+
+    def night(*flags):
+        orbit("lyapunov", images, *small, "--out", out, "--job", "night", *flags)
+        return orbit.last_run(out)
+
+    return images, out, night
+
+
+@pytest.mark.parametrize(
+    ("table", "kept", "flags"),
+    [
+        ("lyapunov", 0, []),
+        ("lyapunov", 99, []),
+        ("lyapunov", 99, ["--recompute"]),
+        ("runs", 99, []),
+    ],
+)
+def test_the_next_run_recomputes_a_deleted_or_truncated_part(orbit, few, table, kept, flags):
+    _, out, night = few
+    night()
+    before = rows(orbit, out)
+    (part,) = out.glob(f"{table}/*/*/*.parquet")
+    os.truncate(part, kept) if kept else part.unlink()
+    assert night(*flags) == (6, 6, 0, 0)
+    assert rows(orbit, out) == [pytest.approx(row, abs=5e-3) for row in before]
+    assert orbit.query(out, "SELECT count(path) FROM lyapunov_history") == [(6,)]
+    orbit("verify", out)
+
+
+def test_an_unchanged_night_links_its_parts_and_outlives_the_first(orbit, few):
+    _, out, night = few
+    assert [night(), night()] == [(6, 6, 0, 0), (6, 0, 6, 0)]
+    before, (first, second) = rows(orbit, out), sorted(out.glob("lyapunov/*/*/*.parquet"))
+    assert first.samefile(second)
+    for folder in list(out.glob(f"*/*/{first.parent.name}")):
+        shutil.rmtree(folder)
+    assert rows(orbit, out) == before
+    orbit("verify", out)
+
+
+def test_a_run_that_waited_at_the_lock_lists_its_images_again(few, caplog):
+    images, out, night = few
+
+    def rival():
+        with JobLock(Location.of(out / "_work/night/lock"), "rival"):
+            holding.set()
+            wait_for(lambda: "Waiting for run rival" in caplog.text)
+            (images / "ant" / "late.png").write_bytes(picture(99))
+
+    with ThreadPoolExecutor(1) as pool:
+        holding = threading.Event()
+        pool.submit(rival)
+        assert holding.wait(60)
+        assert night() == (7, 7, 0, 0)
+
+
+@pytest.mark.parametrize("denied", ["ant/000.png", "shard-0.tar"])
+def test_one_objects_403_is_a_reject_until_it_can_be_read(orbit, small, tmp_path, denied):
+    images, out, closed = tmp_path / "in", tmp_path / "out", []
+    if denied.endswith(".png"):
+        write_folders(images, samples(3))
+    for number, pair in enumerate(samples(3) if denied.endswith(".tar") else ()):
+        write_tar(images / f"shard-{number}.tar", [pair])
+    with FaultyS3().door(lambda r: "403" if r.path.endswith(tuple(closed)) else None) as uri:
+        for file in images.rglob("*.*"):
+            Location.of(uri(f"in/{file.relative_to(images)}")).write(file.read_bytes())
+        command = ["lyapunov", uri("in"), *small, "--out", out]
+        closed.append(denied)
+        orbit(*command)
+        reason = "unreadable: Permission denied"
+        assert orbit.query(out, "SELECT source, reason FROM rejects") == [(denied, reason)]
+        assert "1 of 3 inputs" in orbit(*command, "--max-rejected", 0.1, status=1).err
+        closed.clear()
+        orbit(*command)
+    assert orbit.last_run(out) == (3, 1, 2, 0)

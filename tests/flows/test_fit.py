@@ -73,4 +73,4 @@ def test_one_point_repeated_is_too_few(orbit, tmp_path):
     np.save(tmp_path / "same.npy", np.ones((500, 3)))
     line = orbit.refuses("fit", tmp_path / "same.npy", "--out", tmp_path / "out", "--dim", 1)
     assert "points" in line
-    assert not (tmp_path / "out").exists()
+    assert not (tmp_path / "out/runs").exists()

@@ -1,14 +1,22 @@
 import json
 import os
+import re
 
 import pandas as pd
 import pytest
+import timm
+import torch
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import ArtifactFilter
+from safetensors.torch import save_file
 
 import orbitlib
+from benchmarks.bucket import served
 from orbitlib.locations import Location
-from orbitlib.lyapunov.preprocessing import Preprocessing
+from orbitlib.lyapunov.models.preprocessing import Preprocessing
+from tasks.lyapunov import starvation
+from tasks.workers.runtime import Usage
+from tests.networks import randomised
 from tests.pictures import picture, samples, write_folders, write_parquet, write_tar
 
 LABELS = ["007", "7", "a b", 'say "hi"', "it's", "=1+1", "café", "NULL", "<b>x|y"]
@@ -143,3 +151,44 @@ def test_explain_draws_a_figure(bare_orbit, small, tmp_path):
     (tmp_path / "one.png").write_bytes(picture(0))
     bare_orbit("explain", tmp_path / "one.png", *small, "--output", tmp_path / "figure.png")
     assert orbitlib.read_image(tmp_path / "figure.png").std() > 0.05
+
+
+@pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="the cluster has no GPU")
+def test_triton_gives_torchs_rows_from_a_tar_on_s3_and_shares_them(orbit, tmp_path, bucket):
+    Location.of(f"{bucket}/a.tar").write(write_tar(tmp_path / "a.tar", samples(2)).read_bytes())
+    torch.manual_seed(0)
+    weights, out = tmp_path / "weights.safetensors", tmp_path / "out"
+    save_file(randomised(timm.create_model("resnet18")).state_dict(), weights)
+    flags = ["--model", "timm/resnet18", "--weights", weights, "--image-size", 8, "--out", out]
+    command = ["lyapunov", f"{bucket}/a.tar", *flags, "--max-iterations", 2]
+    sql = "SELECT label, log_growth, perturbation_exponent FROM lyapunov ORDER BY path"
+    orbit(*command, "--backend", "triton")
+    assert orbit.last_run(out, "backend, device, computed") == ("triton", "cpu", 2)
+    rows = orbit.query(out, sql)
+    orbit(*command, "--backend", "torch")
+    assert orbit.last_run(out, "backend, reused") == (None, 2)
+    ending = orbit(*command, "--backend", "triton", "--tolerance", 1e-4)
+    assert ending.err.count("triton cannot serve this model") == 1
+    assert orbit.last_run(out, "backend, computed") == ("torch", 2)
+    assert orbit.query(out, sql) == [pytest.approx(row, abs=5e-3) for row in rows]
+
+
+def test_a_run_downloads_an_archive_about_twice_at_most(orbit, small, tmp_path):
+    pairs = [(label, content + bytes(20_000)) for label, content in samples(60)]
+    file = write_tar(tmp_path / "in" / "a.tar", pairs)
+    with served(file.parent) as counted:
+        orbit("lyapunov", counted.uri("a.tar"), *small, "--out", tmp_path / "out")
+        requests, sent = counted.traffic()
+    assert orbit.last_run(tmp_path / "out") == (60, 60, 0, 0)
+    assert requests < 40
+    assert sent < 2.2 * file.stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("waiting", "words"),
+    [((0.1, 0.1), None), ((3, 1), "29% of the time.*--readers"), ((0, 10), "50%.*--decoders")],
+)
+def test_a_starved_gpu_is_reported_with_the_setting_to_raise(waiting, words):
+    usage = Usage(computing=10, waiting=dict(zip(("readers", "decoders"), waiting, strict=True)))
+    advice = starvation([usage, usage])
+    assert re.search(words, advice) if words else advice is None

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import cast
 
-from flows import commands
-from flows.arguments import build_parser
+from flows.cli import commands
+from flows.cli.arguments import build_parser
 from flows.console import log_to_stderr, printable
 from orbitlib.errors import InputError, OrbitError
 

@@ -6,11 +6,11 @@ import argparse
 from typing import Literal, NoReturn, get_args, get_origin
 
 import orbitlib
-from flows.settings import KINDS, ExplainJob, GuardedJob, Settings
+from flows.jobs.settings import KINDS, ExplainJob, GuardedJob, Settings
 from orbitlib.errors import InputError
 
 _POSITIONAL = {"images": None, "image": None, "clouds": "*"}
-_LISTS = ("mean", "std", "widths", "variances")
+_LISTS = ("mean", "std", "widths", "variances", "model_args")
 _SHARED = ("device", "workers", "ray_address", "seed", "recompute", "dry_run")
 
 
@@ -22,11 +22,13 @@ class _Parser(argparse.ArgumentParser):
 def _add_flags(parser: argparse.ArgumentParser, model: type[Settings], names: list[str]) -> None:
     for name in names:
         field, flag = model.model_fields[name], f"--{name.replace('_', '-')}"
-        about = field.description or ""
+        about = (field.description or "").replace("%", "%%")
         if name in _POSITIONAL:
             parser.add_argument(name, metavar=name.upper(), nargs=_POSITIONAL[name], help=about)
         elif field.annotation is bool:
             parser.add_argument(flag, action="store_true", help=about)
+        elif field.annotation == bool | None:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=about)
         else:
             choices = (
                 get_args(field.annotation) if get_origin(field.annotation) is Literal else None
@@ -34,8 +36,10 @@ def _add_flags(parser: argparse.ArgumentParser, model: type[Settings], names: li
             if field.default is not None and not field.is_required():
                 about += f" (default: {field.default})"
             nargs = "+" if name in _LISTS else None
+            action = "extend" if name == "model_args" else "store"
+            required = field.is_required()
             parser.add_argument(
-                flag, choices=choices, nargs=nargs, required=field.is_required(), help=about
+                flag, action=action, choices=choices, nargs=nargs, required=required, help=about
             )
 
 
@@ -63,7 +67,9 @@ def build_parser() -> argparse.ArgumentParser:
     for name, model in models.items():
         names = [field for field in model.model_fields if field != "kind"]
         names.sort(key=lambda field: field != "out" and field in GuardedJob.model_fields)
-        _add_flags(command(name, model.__doc__), model, names)
+        _add_flags(added := command(name, model.__doc__), model, names)
+        if name in KINDS:
+            added.set_defaults(command="job", kind=name)
 
     run = command("run", "Run the jobs of a file.", file="JOBS.toml")
     run.add_argument("--job", action="append", help="run only this job; may be repeated")
@@ -79,7 +85,6 @@ def build_parser() -> argparse.ArgumentParser:
 
     store = "the store"
     query = command("query", "Run SQL on a store.", dir=store, sql="DuckDB's dialect")
-    query.add_argument("--format", choices=("table", "csv", "json", "parquet"), default="table")
     query.add_argument(
         "--verbatim",
         action="store_true",
@@ -89,14 +94,28 @@ def build_parser() -> argparse.ArgumentParser:
     runs = command("runs", "List a store's runs, unfinished ones too.", dir=store)
     report = command("report", "Write a store's report as one HTML file.", dir=store)
     report.add_argument("--output", default=None, help="the file (default: DIR/report.html)")
-    for reader in (query, runs, report):
+    verify = command("verify", "Read every file of a store, and name the damaged ones.", dir=store)
+    for reader in (query, runs, report, verify):
         reader.add_argument("--job", default=None, help="look at this job alone")
-    either = "a run's id, or a job for its latest run"
-    command(
+    export = command("export", "Write a fit's points with their errors, or its surface.", dir=store)
+    export.add_argument("--job", default=None, help="or a run's id (default: the store's only fit)")
+    export.add_argument("--output", required=True, help="a .laz, .las, .ply or .csv file")
+    export.add_argument(
+        "--mesh", action="store_true", default=False, help="the surface, as .ply or .obj"
+    )
+    either = "a run's id, or a job for its latest run; add @STEP for a checkpoint"
+    compare = command(
         "compare",
         "Compare two Lyapunov runs, image by image.",
         dir=store,
         first=either,
         second=either,
     )
+    compare.add_argument(
+        "--show", choices=("classes", "overall", "moved", "flipped"), help="print this table alone"
+    )
+    for reader in (query, compare):
+        reader.add_argument(
+            "--format", choices=("table", "csv", "json", "parquet"), default="table"
+        )
     return parser

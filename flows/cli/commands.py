@@ -9,28 +9,21 @@ from typing import Any
 import pyarrow as pa
 
 from flows import console
-from flows.jobs_file import read_jobs
-from flows.launch import launch_file, launch_job
-from flows.settings import EnsembleJob, ExplainJob, FitJob, LyapunovJob, parse
-from orbitlib.errors import InputError
+from flows.cli.launch import launch_file, launch_job
+from flows.jobs.files import read_jobs
+from flows.jobs.settings import KINDS, ExplainJob, parse
+from orbitlib.errors import InputError, OrbitError
 from orbitlib.locations import Location
 from orbitlib.store.layout import Store
 
 
-def lyapunov(**flags: Any) -> None:
-    launch_job(parse(LyapunovJob, flags))
-
-
-def fit(**flags: Any) -> None:
-    launch_job(parse(FitJob, flags))
-
-
-def ensemble(**flags: Any) -> None:
-    launch_job(parse(EnsembleJob, flags))
+def job(kind: str, **flags: Any) -> None:
+    """Each kind of job is a command of its own name."""
+    launch_job(parse(KINDS[kind], flags))
 
 
 def demo(out: str, **flags: Any) -> None:
-    from flows.demo import demo_jobs
+    from flows.cli.demo import demo_jobs
 
     launch_file(demo_jobs(Location.of(out), flags))
 
@@ -77,7 +70,7 @@ def runs(dir: str, job: str | None) -> None:
     from orbitlib.store.publishing import unfinished_runs
 
     store = Store.existing(dir)
-    rows = [asdict(run) | {"state": "finished"} for run in store.runs()]
+    rows = [vars(run) | {"state": "finished"} for run in store.runs()]
     rows += [asdict(run) for run in unfinished_runs(store)]
     if job and not (rows := [row for row in rows if row["job"] == job]):
         store.find(job)
@@ -87,7 +80,21 @@ def runs(dir: str, job: str | None) -> None:
     console.print_table(table[max(0, len(rows) - console.TABLE_ROWS) :])
     for row in rows:
         if row.get("error"):
-            print(f"\n{row['run_id']} failed: {console.printable(row['error'])}")
+            print(f"\n{row['run_id']} {row['state']}: {console.printable(row['error'])}")
+
+
+def verify(dir: str, job: str | None) -> None:
+    from orbitlib.store import upkeep
+
+    store = Store.existing(dir)
+    count, faults = upkeep.verify(store, job)
+    if job and not count:
+        store.find(job)
+    for fault in faults:
+        print(console.printable(str(fault)))
+    if faults:
+        raise OrbitError(f"{store.root} has {len(faults):,} faults in its {count:,} runs.")
+    print(f"All {count:,} runs of {store.root} are whole.")
 
 
 def report(dir: str, output: str | None, job: str | None) -> None:
@@ -101,28 +108,34 @@ def report(dir: str, output: str | None, job: str | None) -> None:
     print(file)
 
 
-def compare(dir: str, first: str, second: str) -> None:
+def export(dir: str, job: str | None, output: str, mesh: bool) -> None:
+    from orbitlib.store.query import naming_damage
+    from orbitlib.writers.export import export_fit
+
+    store, file = Store.existing(dir), Location.of(output)
+    with naming_damage(store):
+        count = export_fit(store, job, file, mesh)
+    print(f"{console.printable(str(file))}: {count:,} {'triangles' if mesh else 'points'}.")
+
+
+def compare(
+    dir: str, first: str, second: str, format: str = "table", show: str | None = None
+) -> None:
+    from flows.cli.comparison import print_comparison
     from orbitlib.store.comparison import compare_runs
+    from orbitlib.store.query import naming_damage
 
     store = Store.existing(dir)
     before, after = store.find(first), store.find(second)
-    found = compare_runs(store, before, after)
-    console.print_table(found.classes)
-    print(f"\nDifferences are relative_log_growth in {after.run_id} less that in {before.run_id}.")
-    print(
-        f"{sum(found.classes['shifted'].to_pylist()):,} of {len(found.classes):,} classes shifted. "
-        f"{found.paired:,} images were paired; {found.only_first:,} are only in the first run and "
-        f"{found.only_second:,} only in the second."
-    )
-    for name, (old, new) in found.settings.items():
-        print(console.printable(f"Setting {name}: {old} → {new}"))
+    with naming_damage(store):
+        print_comparison(compare_runs(store, before, after), before, after, format, show)
 
 
 def explain(**flags: Any) -> None:
     job = parse(ExplainJob, flags)
     stem = posixpath.splitext(Location.of(job.image).name)[0]
     output = Location.of(job.output or f"{stem}-explained.png")
-    from flows.inspection import open_model
+    from flows.jobs.models import open_model
     from orbitlib.readers.images import read_image
     from orbitlib.report.explain import explain_image
 

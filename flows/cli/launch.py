@@ -2,35 +2,31 @@
 
 from __future__ import annotations
 
-from flows import console, kinds
-from flows.dry_run import describe
-from flows.jobs_file import JobsFile
-from flows.settings import AnyJob
-from orbitlib.locations import Location
-from orbitlib.store.layout import Store
+from flows import console
+from flows.jobs.files import JobsFile
+from flows.jobs.inspection import Inspected, describe, flow_of
+from flows.jobs.settings import Job
+from orbitlib.kinds import KINDS
 
 
-def launch_job(job: AnyJob) -> None:
+def launch_job(job: Job) -> None:
     if job.dry_run:
         print(describe(job))
         return
-    inputs = kinds.inspect(job)
+    inspected = Inspected(job)
 
     from tasks.prefect_server import prefect_api
 
     def start_ray() -> None:
         """A first run is sure to need Ray; a later one may find nothing to do."""
-        if job.recompute or not Store(Location.of(job.out)).latest(job.name):
+        if job.recompute or not inspected.latest:
             connect(job.ray_address)
-            if job.kind != "ensemble":
-                warm_up()
+            warm_up(KINDS[job.kind].needs_torch)
 
-    from flows import lifecycle
     from tasks.connection import connect, ray_scope, warm_up
 
-    lifecycle.inspected[job] = inputs
     with ray_scope(), prefect_api(meanwhile=start_ray):
-        console.print_run(job.out, kinds.flow_of(job)(job))
+        console.print_run(job.out, flow_of(job)(job, inspected))
 
 
 def launch_file(file: JobsFile) -> None:

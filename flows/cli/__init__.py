@@ -1,0 +1,5 @@
+"""The `orbit` command."""
+
+from flows.cli.entry import main, run
+
+__all__ = ["main", "run"]

@@ -1,0 +1,1 @@
+"""What a job is: its settings, the files that list jobs, their inputs, and their schedules."""
