@@ -2,13 +2,21 @@
 
 import argparse
 
-from benchmarks import lyapunov_speed, manifold_accuracy, manifold_speed, startup
+from benchmarks import startup
+from benchmarks.lyapunov import fragility
+from benchmarks.lyapunov import speed as lyapunov_speed
+from benchmarks.manifold import accuracy as manifold_accuracy
+from benchmarks.manifold import atlas
+from benchmarks.manifold import speed as manifold_speed
 from benchmarks.table import print_table
 
 PARTS = {
     "lyapunov": lyapunov_speed.rows,
+    "models": lyapunov_speed.general_rows,
+    "fragility": fragility.rows,
     "flows": manifold_speed.rows,
     "fits": manifold_accuracy.rows,
+    "atlases": atlas.rows,
     "startup": startup.rows,
     "seeds": manifold_accuracy.seed_rows,
 }

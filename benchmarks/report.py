@@ -1,8 +1,9 @@
-"""Time and size of the report on a large synthetic store.
+"""Time and size of the report on a large synthetic store, and its rate of false alarms.
 
     python -m benchmarks.report points     # one fit of 10 million points
     python -m benchmarks.report features   # a fit per class: 1,000 classes in 2,048 dimensions
     python -m benchmarks.report history    # 365 runs of 1,000 classes, each with new images
+    python -m benchmarks.report alarms     # how often a report names a class, rightly or not
 
 The store is built in a temporary folder. The report is written by a new process, so its time
 includes Python's start and every import.
@@ -24,6 +25,7 @@ import pyarrow as pa
 
 from orbitlib.locations import Location
 from orbitlib.manifold.estimator import OrbitManifold
+from orbitlib.report.page import describe_jobs
 from orbitlib.store.layout import Store
 from orbitlib.store.parts import list_column, list_parts, write_part
 from orbitlib.store.publishing import open_run
@@ -115,6 +117,41 @@ def build_history(store: Store, runs: int, classes: int) -> None:
         write("runs", pa.table({name: np.array([value]) for name, value in run.items()}))
 
 
+def named_classes(classes: int, each: int, shift: float, seed: int) -> set[str]:
+    """Those in the answers on a store of skewed exponents, of which 80% are classified rightly.
+
+    Class 0 is `shift` standard deviations above the others, which do not differ.
+    """
+    rng, labels = np.random.default_rng(seed), np.repeat(np.arange(classes), each)
+    columns = {
+        "path": np.arange(len(labels)),
+        "label": labels,
+        "depth": np.full(len(labels), 50),
+        "converged": np.ones(len(labels), bool),
+        "exponent": 0.1 + 0.01 * (rng.gamma(4, 0.5, len(labels)) + shift * (labels == 0)),
+        "correct": rng.random(len(labels)) < 0.8,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        store = Store(Location.of(folder))
+        with open_run(store, "photos", "lyapunov") as draft:
+            draft.write("lyapunov", pa.table(columns))
+            draft.write("lyapunov_classes", summarise_images(draft.parts("lyapunov")))
+            draft.publish(settings="{}", rows=len(labels))
+        results = describe_jobs(store)[0]["results"]
+    named = [results["standouts"][side] for side in ("above", "below")]
+    return {row["label"] for rows in (*named, results["accuracy"]["below"]) for row in rows}
+
+
+def count_alarms(stores: int) -> None:
+    for classes, each, shift in ((3, 6, 3), (10, 40, 1), (102, 5, 3)):
+        false = sum(bool(named_classes(classes, each, 0, seed)) for seed in range(stores))
+        found = sum("0" in named_classes(classes, each, shift, seed) for seed in range(stores // 4))
+        print(
+            f"{classes} classes of {each}: {false} of {stores} reports name a class when none "
+            f"differs; {found} of {stores // 4} name one that is {shift} deviations higher"
+        )
+
+
 CASES = {
     "points": lambda store: build_fit(store, 10_000_000, 3, 10, per_class=False),
     "features": lambda store: build_fit(store, 20_000, 2048, 1000, per_class=True),
@@ -124,9 +161,13 @@ CASES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("case", choices=CASES, nargs="?", default="points")
+    parser.add_argument("case", choices=[*CASES, "alarms"], nargs="?", default="points")
     parser.add_argument("--output", type=Path, help="keep the page here")
+    parser.add_argument("--stores", type=int, default=200, help="of each shape, for alarms")
     arguments = parser.parse_args()
+    if arguments.case == "alarms":
+        count_alarms(arguments.stores)
+        return
     with tempfile.TemporaryDirectory() as folder:
         root, page = Path(folder, "store"), arguments.output or Path(folder, "report.html")
         CASES[arguments.case](Store(Location.of(root)))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib.resources import files
 
 from benchmarks.loopback import QUIET, ray_home
-from benchmarks.lyapunov_speed import MODEL
+from benchmarks.lyapunov.speed import MODEL
 from benchmarks.table import Row, fastest
 from orbitlib.locations import Location
 from orbitlib.store.layout import Store

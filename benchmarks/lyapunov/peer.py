@@ -1,18 +1,26 @@
 """The peer: SciPy's `eigsh` on JᵀJ, over `torch.func` products."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-_STAGES = ("conv1", "bn1", "act1", "maxpool", "layer1", "layer2", "layer3", "layer4")
+
+def _body(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    """From the input to the hidden state, of a timm or a Hugging Face model."""
+    if hasattr(model, "forward_features"):
+        return model.forward_features
+    return lambda x: model.base_model(x).last_hidden_state
 
 
+@sdpa_kernel(SDPBackend.MATH)  # fused attention has no forward derivative
 def peer_log_spectrum(model: nn.Module, image: Tensor, k: int) -> np.ndarray:
-    """ln σ₁ to ln σₖ at one input (3, H, W) of a timm ResNet."""
-    body = nn.Sequential(*(getattr(model, name) for name in _STAGES))
-    point = image[None]
+    """ln σ₁ to ln σₖ at one input (3, H, W)."""
+    body, point = _body(model), image[None]
     _, pull_back = torch.func.vjp(body, point)
 
     def gram(v: np.ndarray) -> np.ndarray:

@@ -13,28 +13,33 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import resnet101
 
 import orbitlib
-from benchmarks.lyapunov_peer import peer_log_spectrum
+from benchmarks.lyapunov.peer import peer_log_spectrum
 from benchmarks.table import Row, fastest, timed
-from orbitlib.lyapunov.batches import batch_size
-from orbitlib.lyapunov.exponents import exact_float32
-from orbitlib.lyapunov.networks import as_network
+from orbitlib.lyapunov.batches import Batch, batch_size
+from orbitlib.lyapunov.estimates import Options
+from orbitlib.lyapunov.evaluator import Evaluator, exact_float32
+from orbitlib.lyapunov.models.networks import as_network
 
 MODEL = "timm/resnet50.a1_in1k"
+_GENERAL = {
+    "ViT-B/16": "hf/google/vit-base-patch16-224",
+    "ConvNeXt-T": "timm/convnext_tiny.fb_in1k",
+}
 _TURN = 4
 """The two sides take turns of this many images on a CPU, so that both meet the same load."""
 
 
-def photographs(count: int) -> tuple[Tensor, str]:
+def photographs(count: int, model: nn.Module | None = None) -> tuple[Tensor, str]:
     """Caltech images spread over the classes if ORBIT_TEST_DATA has them; and what they are."""
     files = sorted(Path(os.environ.get("ORBIT_TEST_DATA", ""), "caltech101").glob("*/*.jpg"))
     if files:
         chosen = np.linspace(0, len(files) - 1, count).astype(int)
         images = [orbitlib.read_image(files[index]) for index in chosen]
-        return orbitlib.prepare_images(images), f"{count} Caltech images"
+        return orbitlib.prepare_images(images, model), f"{count} Caltech images"
     whole = [torch.tensor(image).permute(2, 0, 1) / 255 for image in load_sample_images().images]
     corners = np.random.default_rng(0).integers(0, (127, 340), (count, 2))
     crops = [whole[n % 2][:, y : y + 300, x : x + 300] for n, (y, x) in enumerate(corners)]
-    return orbitlib.prepare_images(crops), f"{count} crops of two photographs"
+    return orbitlib.prepare_images(crops, model), f"{count} crops of two photographs"
 
 
 def seeded_resnet101(batch: Tensor) -> nn.Module:
@@ -55,15 +60,23 @@ def rows(device: str, quick: bool, weights: str | None = None) -> Iterator[Row]:
     yield peer_row(model, 1 if quick else 4, 8)
 
 
-def peer_row(model: nn.Module, count: int, k: int) -> Row:
+def general_rows(device: str, quick: bool) -> Iterator[Row]:
+    for title, name in _GENERAL.items():
+        model = orbitlib.load_model(name).to(device).requires_grad_(False)
+        yield peer_row(model, 1 if quick else 4, 1, title=title)
+
+
+def peer_row(
+    model: nn.Module, count: int, k: int, backend: str = "torch", title: str = "ResNet-50"
+) -> Row:
     network = as_network(model)
-    batch, source = photographs(count)
+    batch, source = photographs(count, model)
     batch = batch.to(network.device)
     ours, theirs, seconds = [], [], np.zeros(2)
+    evaluator = Evaluator(network, Options(k, backend=backend))
 
-    def kernel(images: Tensor, **options: float) -> np.ndarray:
-        result = orbitlib.lyapunov_exponents(network, images, k, **options)
-        return (result.spectrum * result.depth).numpy()
+    def kernel(images: Tensor) -> np.ndarray:
+        return evaluator(Batch.of(images, 0))["spectrum"].numpy() * network.depth
 
     def take_turns(images: Tensor) -> list[float]:
         return [
@@ -71,15 +84,17 @@ def peer_row(model: nn.Module, count: int, k: int) -> Row:
             timed(lambda: theirs.extend(peer_log_spectrum(model, each, k) for each in images)),
         ]
 
-    truth = kernel(batch, tolerance=1e-4, seed=1)
+    tight = orbitlib.lyapunov_exponents(network, batch, k, tolerance=1e-4, seed=1, backend="torch")
+    truth = tight.spectrum.numpy() * network.depth
+    kernel(batch[:1])
     with exact_float32():
-        peer_log_spectrum(model, batch[0, :, :32, :32], 1)
+        model(batch[:1])
         for images in batch.split(len(batch) if batch.is_cuda else _TURN):
             seconds += take_turns(images)
     gaps = [np.abs(np.array(found) - truth).max(axis=1) for found in (ours, theirs)]
     each = seconds / count
     return Row(
-        f"{'λ₁' if k == 1 else f'Top {k}'}, ResNet-50, {source}: {each[0]:.3g} s each",
+        f"{'λ₁' if k == 1 else f'Top {k}'}, {title}, {source}: {each[0]:.3g} s each",
         f"SciPy `eigsh`: {each[1]:.3g} s",
         f"{each[1] / each[0]:.1f}×",
         "ln σ off by {:.0e} against {:.0e} at the median; {:.0e} against {:.0e} at worst".format(
@@ -117,24 +132,3 @@ def product_row(device: str) -> Row:
         f"{rate / peak:.0%}",
         f"{(found - truth).norm() / truth.norm():.0e} from `torch.func`, relative",
     )
-
-
-def precision_rows(device: str, count: int) -> Iterator[Row]:
-    """Images a second under each `--precision`."""
-    batch, source = photographs(count)
-    network = as_network(seeded_resnet101(batch[:8]).to(device))
-    results, seconds = {}, {}
-
-    def solve(precision: str) -> None:
-        results[precision] = orbitlib.lyapunov_exponents(network, batch, precision=precision)
-
-    for precision in ("float32", "float16", "bfloat16"):
-        (seconds[precision],) = fastest([partial(solve, precision)], 2)
-        result = results[precision]
-        gap = (result.log_growth - results["float32"].log_growth).abs().max()
-        yield Row(
-            f"λ₁ in {precision}, seeded ResNet-101, {source}: {count / seconds[precision]:.3g}/s",
-            f"float32: {count / seconds['float32']:.3g}/s",
-            f"{seconds['float32'] / seconds[precision]:.1f}×",
-            f"ln σ₁ within {gap:.0e}; {result.iterations.double().mean():.1f} rounds",
-        )

@@ -1,10 +1,10 @@
-"""Relative error of orbits, beside PCA and beside the autoencoder peer given the same time."""
+"""Relative error of orbits, beside PCA and an autoencoder."""
 
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.manifold_clouds import DIMS, available, cloud, embedded
-from benchmarks.manifold_peer import peer_error
+from benchmarks.manifold.clouds import DIMS, available, cloud, embedded
+from benchmarks.manifold.peer import trained_peer
 from benchmarks.table import Row, timed
 from orbitlib.manifold import OrbitManifold
 
@@ -12,20 +12,23 @@ _EXACT_ORBITS = ("helix", "sphere", "torus")
 
 
 def _times(ratio: float) -> str:
-    return f"{float(f'{ratio:.3g}'):,g}×"
+    return f"{float(f'{ratio:.2g}'):,g}×"
 
 
 def rows(device: str, quick: bool) -> Iterator[Row]:
     cases = [(name, "mlp") for name in available()] + [(name, "affine") for name in _EXACT_ORBITS]
+    peers = {}
     for name, fields in cases[:: 3 if quick else 1]:
         orbit = OrbitManifold(DIMS[name], fields=fields, device=device)
         points = cloud(name, 0)
         seconds = timed(partial(orbit.fit, points))
         error = orbit.test_error_ / orbit.radius_
-        peer = peer_error(points, DIMS[name], 0, seconds, device)
+        if name not in peers:
+            peers[name] = trained_peer(points, DIMS[name], 0, device)
+        peer, peer_seconds = peers[name]
         yield Row(
             f"Error on the {name}, {fields} fields: {error:.2g} in {seconds:.0f} s",
-            f"the autoencoder: {peer:.2g}",
+            f"the autoencoder: {peer:.2g} in {peer_seconds:.0f} s",
             f"{_times(peer / error)} lower" if error < peer else f"{_times(error / peer)} higher",
             f"PCA {orbit.pca_error_ / orbit.radius_:.2f}; "
             f"flow error {orbit.flow_error_ / orbit.radius_:.0e}",

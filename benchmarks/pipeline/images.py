@@ -1,11 +1,9 @@
-"""The pipeline's overhead, scaling and memory, on a private Ray and this machine's CPUs."""
+"""Lyapunov jobs: the pipeline's overhead, scaling and memory."""
 
-import argparse
 import multiprocessing
 import os
-import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,14 +17,14 @@ from safetensors.torch import save_file
 
 import orbitlib
 from benchmarks.loopback import QUIET
-from benchmarks.lyapunov_speed import photographs, seeded_resnet101
-from benchmarks.manifold_clouds import cloud
-from benchmarks.processes import orbit
+from benchmarks.lyapunov.speed import photographs, seeded_resnet101
+from benchmarks.pipeline.processes import orbit
 from benchmarks.table import timed
 from orbitlib.locations import Location
-from orbitlib.lyapunov.networks import as_network
+from orbitlib.lyapunov.models.networks import as_network
+from orbitlib.readers.image_sets import Entry
+from orbitlib.readers.image_sets.tables import EntryTable, entries_table
 from orbitlib.store.layout import Store
-from orbitlib.store.query import connect
 
 _MODEL = "timm/resnet18.a1_in1k"
 _CORES = len(os.sched_getaffinity(0))
@@ -79,12 +77,16 @@ def memory(folder: Path) -> Iterator[str]:
         yield f"{count} images, seeded ResNet-101: the largest worker has {usage.others:.2f} GB"
 
 
-def scaling(folder: Path) -> Iterator[str]:
-    """The model is a tiny network on 8×8 pixels, stopped after one round."""
+def trivial_model(folder: Path) -> list[object]:
+    """The flags for a tiny network on 8×8 pixels, stopped after one round."""
     name, weights = "test_resnet.r160_in1k", folder / "tiny.safetensors"
     save_file(timm.create_model(name).state_dict(), weights)
     flags = ["--model", f"timm/{name}", "--weights", weights, "--image-size", 8, "--depth", 1]
-    flags += ["--max-iterations", 1]
+    return [*flags, "--max-iterations", 1]
+
+
+def scaling(folder: Path) -> Iterator[str]:
+    flags = trivial_model(folder)
     for count in (10_000, 100_000):
         images = _write_images(folder / f"{count}", range(count), 16)
         for state in ("new", "unchanged"):
@@ -92,55 +94,32 @@ def scaling(folder: Path) -> Iterator[str]:
             yield f"{count:,} {state} images: {usage.seconds:.0f} s, driver {usage.driver:.2f} GB"
 
 
-def _nothing(items: list[object], context: object) -> list[None]:
+def _nothing(items: Sequence[object], context: object) -> list[None]:
     return [None] * len(items)
 
 
-def shards(folder: Path) -> Iterator[str]:
-    """The driver's own processor time, for shards that list many images and do no work."""
+def shard_seconds(folder: Path) -> list[float]:
+    """The driver's own processor time for a shard of 1 image and of 4,096, which do no work."""
     os.environ.update(QUIET)
-    from orbitlib.readers.image_sets import Entry
     from tasks.connection import ray_scope
     from tasks.placement import Compute, place
+    from tasks.policy import Sizing
     from tasks.shards import Stage, run_shards
 
-    root = Location.of(folder)
+    root, seconds = Location.of(folder), []
     entries = [Entry(f"a/{n}.jpg", "a", f"{n:024}", root / f"a/{n}.jpg", 1) for n in range(4096)]
     with ray_scope():
         placement = place(Compute("local", "cpu"))
         for size in (1, 4096):
-            stage = Stage("Idling", "shards", _nothing)
-            items = [entries[:size]] * 200
-            run_shards(stage, items[:20], placement)
+            stage = Stage("Idling", "images", _nothing, sizing=Sizing(size, size, size))
+            items = EntryTable(pa.concat_tables([entries_table(entries[:size])] * 500))
+            run_shards(stage, items[: 20 * size], placement)
             started = time.process_time()
             run_shards(stage, items, placement)
-            each = (time.process_time() - started) / len(items)
-            yield f"A shard of {size:,} images costs the driver {1e3 * each:.1f} ms"
+            seconds.append((time.process_time() - started) / 500)
+    return seconds
 
 
-def points(folder: Path) -> Iterator[str]:
-    for millions in (1, 10):
-        file = folder / f"{millions}.parquet"
-        parts = [cloud("Swiss roll", seed, 1_000_000) for seed in range(millions)]
-        pq.write_table(pa.table(dict(zip("xyz", np.concatenate(parts).T, strict=True))), file)
-        usage = orbit(folder, "fit", file, "--dim", 2, "--job", f"roll{millions}")
-        with connect(folder / "store", f"roll{millions}") as store:
-            ((error,),) = store.sql("SELECT test_error / radius FROM fits").fetchall()
-        yield (
-            f"{millions} million points: {usage.seconds:.0f} s, relative error {error:.2g}, "
-            f"driver {usage.driver:.2f} GB, other processes at most {usage.others:.2f} GB"
-        )
-
-
-def main() -> None:
-    cases = {case.__name__: case for case in (throughput, memory, scaling, shards, points)}
-    parser = argparse.ArgumentParser("python -m benchmarks.pipeline", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))
-    for name in parser.parse_args().only:
-        with tempfile.TemporaryDirectory() as folder:
-            for line in cases[name](Path(folder)):
-                print(line, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def shards(folder: Path) -> Iterator[str]:
+    for size, seconds in zip((1, 4096), shard_seconds(folder), strict=True):
+        yield f"A shard of {size:,} images costs the driver {1e3 * seconds:.1f} ms"

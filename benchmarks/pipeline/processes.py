@@ -22,6 +22,8 @@ class Usage:
     driver: float
     others: float
     log: str
+    driver_seconds: float
+    """The driver's own processor time."""
 
 
 def orbit(folder: Path, *words: object) -> Usage:
@@ -30,11 +32,13 @@ def orbit(folder: Path, *words: object) -> Usage:
     command = [sys.executable, "-m", "flows", *words, "--out", folder / "store"]
     command += ["--ray-address", "local", "--device", "cpu"]
     peaks: dict[int, float] = defaultdict(float)
+    busy = 0.0
     log, started = folder / "log", time.perf_counter()
     with log.open("w") as file:
         driver = psutil.Popen(list(map(str, command)), env=environment, stdout=file, stderr=file)
         while driver.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
+                busy = sum(driver.cpu_times()[:2])
                 for process in [driver, *driver.children(recursive=True)]:
                     peaks[process.pid] = max(peaks[process.pid], _peak(process.pid))
             with contextlib.suppress(psutil.TimeoutExpired):
@@ -42,9 +46,8 @@ def orbit(folder: Path, *words: object) -> Usage:
     if driver.returncode:
         raise subprocess.SubprocessError(log.read_text())
     own = peaks.pop(driver.pid)
-    return Usage(
-        time.perf_counter() - started, own, max(peaks.values(), default=0), log.read_text()
-    )
+    others = max(peaks.values(), default=0)
+    return Usage(time.perf_counter() - started, own, others, log.read_text(), busy)
 
 
 def _peak(pid: int) -> float:

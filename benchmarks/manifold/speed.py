@@ -1,10 +1,9 @@
-"""A training step, and a million reconstructions, against torchdiffeq's dopri5.
+"""A million reconstructions, against torchdiffeq's dopri5.
 
-Both sides run the same fitted model in float32, with the same encoder and optimiser. dopri5 gets
+Both sides run the same fitted model in float32, with the same encoder. dopri5 gets
 the loosest tolerance at which its flows are as accurate as ours, and its fastest batch size.
 """
 
-import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -12,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.manifold_clouds import DIMS, available, cloud
+from benchmarks.manifold.clouds import DIMS, available, cloud
 from benchmarks.table import Row, fastest
 from orbitlib.manifold import OrbitManifold
-from orbitlib.manifold.descent import BATCH, Adam, risk
-from orbitlib.manifold.model import Model
+from orbitlib.manifold.model.orbit import Model
 
 _CLOUDS = ("Swiss roll", "torus", "bunny")
 _TOLERANCES = 10 ** -np.arange(1, 7.1, 0.25)
@@ -24,39 +22,12 @@ _PEER_BATCHES = (2048, 8192, 32_768, 131_072)
 
 
 def rows(device: str, quick: bool) -> Iterator[Row]:
-    """Two rows for each cloud. `quick` takes one cloud, and a fifth of the points."""
+    """A row for each cloud. `quick` takes one cloud, and a fifth of the points."""
     for name in [name for name in _CLOUDS if name in available()][: 1 if quick else None]:
         points = cloud(name, 0)
         orbit = OrbitManifold(DIMS[name], device=device).fit(points)
         many = np.resize(points, (200_000 if quick else 1_000_000, points.shape[1]))
-        yield training_row(name, orbit, points)
         yield reconstruction_row(name, orbit, many)
-
-
-def training_row(name: str, orbit: OrbitManifold, points: np.ndarray) -> Row:
-    model = orbit._model
-    encoder, decoder = copy.deepcopy(model.encoder), copy.deepcopy(model.decoder)
-    batches = model.tensor(model.frame.lower(points[: 8 * BATCH])).split(BATCH)
-    reach = encoder(torch.cat(batches)).detach().abs().amax(dim=0)
-    decoder.steps = (reach.cpu() / torch.tensor(model.strides)).ceil().int().tolist()
-    gap = _gap_meter(model, points[: 8 * BATCH], BATCH)
-    ours = gap(decoder)
-    tolerance, theirs = _matched(lambda t: gap(partial(decoder.adaptive, tolerance=t)), ours)
-    adam, heights = Adam(encoder, decoder), batches[0].new_zeros(BATCH)
-
-    def steps(decode: Callable[[Tensor], Tensor]) -> None:
-        for batch in batches:
-            # At a rate of zero the step does all its work, and both sides keep the same model.
-            adam.step(risk(encoder, decode, batch, heights), 0.0)
-
-    adaptive = partial(decoder.adaptive, tolerance=tolerance)
-    fast, slow = fastest([partial(steps, decoder), partial(steps, adaptive)], 5)
-    return Row(
-        f"One orbit training step, {name}: {1e3 * fast / len(batches):.2f} ms",
-        f"torchdiffeq dopri5: {1e3 * slow / len(batches):.1f} ms",
-        f"{slow / fast:.1f}×",
-        f"flow error {ours:.1e} against {theirs:.1e}",
-    )
 
 
 def reconstruction_row(name: str, orbit: OrbitManifold, points: np.ndarray) -> Row:
