@@ -12,7 +12,7 @@ from orbitlib import InputError, OrbitAtlas, OrbitManifold
 from orbitlib.manifold import ToleranceWarning, load_manifold, split_of
 from orbitlib.manifold.atlas import plan
 from orbitlib.manifold.local_pca import local_pca_errors
-from tests.manifold.cases import CORNER, hills, terrain
+from tests.manifold.cases import CORNER, hills, saddle, terrain
 
 
 def ball(count, seed=0):
@@ -175,10 +175,19 @@ def test_one_orbit_brings_no_point_back_farther_than_its_nearest_training_points
     assert excess.max() < 1e-3
 
 
-def test_a_default_fit_does_not_refine_for_a_slight_gain():
-    points = ball(3000) * np.random.default_rng(1).normal(1, 0.03, (3000, 1))
+def scores_by_default_plain_and_refined(points):
+    """On the validation points. A gain near 5% would leave the choice to rounding."""
     orbit = OrbitManifold(max_steps=30).fit(points)
-    default, plain, refined = (
-        orbit.set_params(refine=refine).score(points) for refine in (None, False, True)
-    )
+    validation = points[split_of(points, 0) == 1]
+    return [orbit.set_params(refine=refine).score(validation) for refine in (None, False, True)]
+
+
+def test_a_default_fit_does_not_refine_for_a_slight_gain():
+    points = saddle() + np.random.default_rng(1).normal(0, 0.05, saddle().shape)
+    default, plain, refined = scores_by_default_plain_and_refined(points)
     assert default == plain < refined < 0.95 * plain
+
+
+def test_a_default_fit_refines_for_a_large_gain():
+    default, plain, refined = scores_by_default_plain_and_refined(ball(3000))
+    assert default == refined > 0.95 * plain
