@@ -93,7 +93,8 @@ def test_shapes_that_disagree_are_refused(compiler):
         nearest(torch.zeros(5, 3), torch.zeros(2, 4))
 
 
-def test_a_compilers_error_is_shown(tmp_path, caplog):
+def test_a_compilers_error_is_shown(tmp_path, caplog, monkeypatch):
+    monkeypatch.setenv("CC", "cc")  # the last `compiler` lasts until the module's end
     (tmp_path / "broken.c").write_text("int flow( {")
     assert compiled(tmp_path / "broken.c", "manifolds") is None
     assert "broken.c did not compile" in caplog.text
