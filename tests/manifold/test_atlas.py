@@ -95,8 +95,10 @@ def test_samples_and_far_points_land_on_the_data(ground):
     assert tree.query(ground.project(far).nearest)[0].max() < 5
 
 
-def test_a_tolerance_is_met_with_more_charts_as_it_tightens():
-    points = terrain(8000) * [1, 1, 1] + np.outer(np.sin(terrain(8000)[:, 0] / 1.2), [0, 0, 0.3])
+@pytest.mark.parametrize("seed", [0, 4, 8])
+def test_a_tolerance_is_met_with_more_charts_as_it_tightens(seed):
+    points = terrain(8000, seed)
+    points[:, 2] += 0.3 * np.sin(points[:, 0] / 1.2)
     with warnings.catch_warnings(action="error", category=ToleranceWarning):
         loose, tight = (OrbitAtlas(tolerance=t).fit(points) for t in (0.3, 0.02))
     assert loose.p95_error_ <= 0.3

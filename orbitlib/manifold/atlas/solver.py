@@ -22,9 +22,11 @@ from torch.nn.utils.rnn import pad_sequence
 from orbitlib.manifold.atlas import basis
 from orbitlib.manifold.atlas.cells import Cell, principal_axes
 from orbitlib.manifold.atlas.chart import Chart
+from orbitlib.manifold.atlas.rounding import rounded
 from orbitlib.manifold.splits import point_hashes
 
 REFINED_POINTS = 2048
+_ROUNDED_POINTS = 512
 _MOST_HEIGHTS = 12
 _MOST_GRID_CELLS = 2**14
 _BATCH_VALUES = {"cpu": 2**20, "cuda": 2**26}
@@ -169,28 +171,22 @@ class Solver:
         self._alive()
 
     def verify(self, patch: Patch) -> Chart:
-        terms, prior = (
+        prior = self._prior[: len(patch.coefficients), None]
+        times = self._tensor(patch.local[:_ROUNDED_POINTS, : self.dim])
+        polynomial, weights, step = rounded(
+            self._features(times, patch.units) / prior.T,
+            patch.coefficients * prior,
             basis.polynomial_terms(self.dim),
-            self._prior[: len(patch.coefficients), None],
         )
-        exact = patch.coefficients * prior
-        step = float(np.float32(float(exact[terms:].abs().max()) / 32767)) or 1.0
-        rounded = torch.cat(
-            [exact[:terms], (exact[terms:] / step).round().clamp(-32767, 32767) * step]
-        )
-        # Most of what the rounding moves is smooth, and the quadratic takes it back.
-        sample = self._features(self._tensor(patch.local[:256, : self.dim]), patch.units) / prior.T
-        smooth = sample[:, :terms]
-        gram = smooth.T @ smooth + 1e-9 * torch.eye(terms).to(smooth)
-        rounded[:terms] += torch.linalg.solve(gram, smooth.T @ (sample @ (exact - rounded)))
+        saved = self._tensor(np.concatenate([polynomial, step * weights]))
         return Chart(
             centre=patch.centre,
             axes=patch.axes.astype(np.float32),
             half=patch.half.astype(np.float32),
-            polynomial=rounded[:terms].float().cpu().numpy(),
-            weights=(rounded[terms:] / step).round().short().cpu().numpy(),
+            polynomial=polynomial,
+            weights=weights,
             step=step,
-            domain=self._domain(patch, rounded / prior),
+            domain=self._domain(patch, saved / prior),
             count=int(patch.is_own.sum()),
             digest=digest_of(patch.cell),
         )
