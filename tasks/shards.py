@@ -142,9 +142,16 @@ class _Driver(Generic[Item]):
             self._read_mail(0)
             self._see_off(_LEAVING_SECONDS, patience=0)
         finally:
-            for worker in self._workers.values():
-                ray.cancel(worker.task, force=True)
+            for name in list(self._workers):
+                self._dismiss(name)
+            self._mailbox.send.remote(self._letters)
         return self._outcome
+
+    def _dismiss(self, name: str) -> _Worker:
+        """Ray drops the cancel of a task that is just starting. That one finds this letter."""
+        self._letters.append((name, None))
+        ray.cancel((worker := self._workers.pop(name)).task, force=True)
+        return worker
 
     def _count_places(self) -> None:
         now = time.monotonic()
@@ -192,7 +199,7 @@ class _Driver(Generic[Item]):
             self._workers[name] = _Worker(task.remote(*arguments))
         waiting = [name for name, worker in self._workers.items() if not worker.heartbeat]
         for name in waiting[::-1][: max(len(self._workers) - max(wanted, self._capacity), 0)]:
-            ray.cancel(self._workers.pop(name).task, force=True)
+            self._dismiss(name)
 
     def _read_mail(self, seconds: float) -> None:
         letters, self._letters = self._letters, []
@@ -202,11 +209,9 @@ class _Driver(Generic[Item]):
         except exceptions.RayError as error:  # its process died, and the workers are cut off
             self._mailbox, mail = open_mailbox(anew=True), []
             self._note_false_start(error)
-            while self._workers:
-                name, cut_off = self._workers.popitem()
-                ray.cancel(cut_off.task, force=True)
+            for name in list(self._workers):
                 self._policy.release(name)
-                self._leaving.append(cut_off)
+                self._leaving.append(self._dismiss(name))
         for message in map(pickle.loads, mail):
             if worker := self._workers.get(message.worker):
                 worker.heard = time.monotonic()
@@ -293,7 +298,7 @@ class _Driver(Generic[Item]):
             if time.monotonic() - worker.heard < self._patience:
                 continue
             # One that never joined may only be waiting for a place. Asking again does no harm.
-            ray.cancel(self._workers.pop(name).task, force=True)
+            self._dismiss(name)
             if last := worker.heartbeat:
                 _log.warning("A worker sent no heartbeat for %.0f s, and is ended.", self._patience)
                 _end(last)

@@ -1,8 +1,10 @@
+import contextlib
 import errno
 import threading
 
 import psutil
 import pytest
+import ray
 import torch
 
 from orbitlib.errors import InputError, OrbitError
@@ -49,6 +51,21 @@ def test_a_worker_that_freezes_after_its_last_shard_is_ended_too(tmp_path, monke
     stage = Stage("Leaving", "items", works.freeze_on_leaving, (tmp_path,), sizing=sizing)
     assert run_shards(stage, [3], place(Compute())).results == [(3, 3)]
     wait_for(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), 60)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_spare_worker_leaves_even_if_ray_drops_its_cancel(tmp_path, monkeypatch, fails):
+    """Ray does when the task is just starting. The worker would keep its place for ever."""
+    cancel, cancelled = ray.cancel, []
+    monkeypatch.setattr(ray, "cancel", lambda task, force: cancelled.append(task))
+    try:
+        with pytest.raises(OSError, match="No space") if fails else contextlib.nullcontext():
+            squares(tmp_path, ["full" if fails else 0, *range(1, 12)])
+        assert cancelled
+        assert not ray.wait(cancelled, num_returns=len(cancelled), timeout=60)[1]
+    finally:
+        for task in cancelled:
+            cancel(task, force=True)
 
 
 def test_a_shard_that_rays_memory_monitor_kills_is_halved(cluster, tmp_path, monkeypatch):
