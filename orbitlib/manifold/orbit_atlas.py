@@ -201,7 +201,7 @@ def shortfall(
     if tolerance is None or p95 is None or p95 <= tolerance:
         return None
     is_capped = most is not None and charts >= 0.9 * most
-    cause = "Allow more charts." if is_capped else "More charts would only follow the noise."
+    cause = "Allow more charts." if is_capped else "The rest is probably noise."
     return (
         f"The tolerance of {tolerance:g} is out of reach: with {charts:,} charts, 95% of held-out "
         f"points lie within {p95:.3g}. {cause}"
