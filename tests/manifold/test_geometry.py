@@ -65,6 +65,14 @@ def test_tangents_are_the_derivative_of_the_decoder(surface):
     np.testing.assert_allclose(surface.tangents(times), np.stack(slopes, axis=1), atol=5e-3)
 
 
+def test_an_orbit_signs_its_errors_outward_and_upward(sphere, surface):
+    offsets = np.resize([0.05, -0.05], 400)
+    signed = sphere.signed_error(cloud("sphere", 1, 400) * (1 + offsets[:, None]))
+    assert (np.sign(signed) == np.sign(offsets)).mean() > 0.98  # a pole has no normal
+    lifted = saddle(400, seed=1) + offsets[:, None] * [0, 0, 1]
+    assert (np.sign(surface.signed_error(lifted)) == np.sign(offsets)).mean() > 0.98
+
+
 def test_equal_fields_make_no_immersion():
     same = rotation(0, 1).requires_grad_(False)
     orbit = OrbitManifold(2, fields=[same, same], max_steps=1).fit(cloud("sphere", 0, 100))

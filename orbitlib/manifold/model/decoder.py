@@ -43,16 +43,20 @@ class Decoder(nn.Module):
         return here
 
     @torch.no_grad()
-    def linearise(self, times: Tensor) -> tuple[Tensor, Tensor]:
+    def linearise(self, times: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Points (n, k) and, to half the digits of their type, the tangents ∂g/∂t (n, m, k).
 
         ∂g/∂t_j is f_j carried by the later flows, so a nudged twin of each point rides along.
+        `first` is where the first flow ends, for a caller that has its curve.
         """
         count, dim = times.shape
         nudge = _NUDGES[times.dtype]
         here = self.origin.expand(count, -1)
         for index, (field, steps) in enumerate(zip(self.fields, self.steps, strict=True)):
-            here = flow(field, here, times[:, index].repeat(index + 1), steps)
+            if index == 0 and first is not None:
+                here = first
+            else:
+                here = flow(field, here, times[:, index].repeat(index + 1), steps)
             here = torch.cat([here, here[:count] + nudge * field(here[:count])])
         twins = here.reshape(dim + 1, count, len(self.origin))
         return twins[0], ((twins[1:] - twins[0]) / nudge).transpose(0, 1)

@@ -158,11 +158,15 @@ class Model:
 
         return self._in_batches(batch, times)
 
+    @torch.no_grad()
     def rough_tangents(self, times: np.ndarray) -> np.ndarray:
         """The same to three digits, in a small part of the time."""
-        return self._in_batches(
-            lambda t: self.decoder.linearise(self.tensor(t))[1].cpu().numpy(), times
-        )
+
+        def batch(rows: np.ndarray) -> np.ndarray:
+            clamped = self.tensor(rows).clamp(*self.limits)
+            return self.decoder.linearise(clamped, self._first_flow(clamped[:, 0]))[1].cpu().numpy()
+
+        return self._in_batches(batch, times)
 
     @torch.no_grad()
     def reference(self, times: np.ndarray) -> np.ndarray:
