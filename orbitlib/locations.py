@@ -25,6 +25,10 @@ MOST_CONNECTIONS = 512
 _LOCAL = fs.LocalFileSystem()
 _LOOKS = 5
 _S3_TRIES = 7
+_BUCKET = "{}"
+_SECRET_OPTION = re.compile(r"(^|&)(sig|client_secret|\w*(password|token|_key))=", re.IGNORECASE)
+_ATOMIC_WRITES = ("s3", "gcs")
+"""These show an object only when it is closed, and need no folder for it."""
 
 
 @cache
@@ -39,10 +43,30 @@ def _connect(bucket: str) -> fs.FileSystem:
         # A URI cannot ask for more than three tries. The pauses between them double, up to 20 s.
         (options,) = storage.__reduce__()[1]
         return fs.S3FileSystem(**options, retry_strategy=fs.AwsStandardS3RetryStrategy(_S3_TRIES))
-    except pa.ArrowInvalid as error:
+    except (ValueError, ImportError, pa.ArrowNotImplementedError) as error:
         raise InputError(f"{bucket.partition('?')[0]}: {error}") from None
     finally:
         pa.set_io_thread_count(threads)
+
+
+def _split_uri(scheme: str, rest: str) -> tuple[str, str]:
+    """The path as pyarrow's file system takes it, and the URI with a slot for that path's first
+    part. pyarrow could tell the path, but only by connecting, and it would unquote the keys."""
+    authority, slash, below = rest.partition("/")
+    user, at, host = authority.rpartition("@")
+    if scheme in ("hdfs", "viewfs"):
+        return f"/{below}", f"{scheme}://{authority}{_BUCKET}"
+    if scheme in ("abfs", "abfss") and user and ".dfs." in host:  # container@account
+        return f"{user}{slash}{below}", f"{scheme}://{_BUCKET}@{host}"
+    if scheme in ("abfs", "abfss") and re.search(r"[.:]", host):  # the container follows the host
+        return below, f"{scheme}://{authority}/{_BUCKET}"
+    if scheme.startswith("fsspec+") or scheme == "mock":
+        try:
+            path = fs.FileSystem.from_uri(f"{scheme}://{rest}")[1]
+        except (ValueError, ImportError) as error:
+            raise InputError(f"{scheme}://{rest}: {error}") from None
+        return path, f"{scheme}://{rest.removesuffix(path) * rest.endswith(path)}{_BUCKET}"
+    return f"{host}{slash}{below}", f"{scheme}://{user}{at}{_BUCKET}"
 
 
 def is_storage_error(error: BaseException) -> bool:
@@ -86,11 +110,12 @@ def _flush(folder: Location) -> None:
 class Location:
     """A path and the storage that it is on.
 
+    `storage` is the start of its URI, such as "s3://{}", with a slot for the path's first part.
     It holds only text, so each process that receives one finds its own credentials.
     """
 
     path: str
-    scheme: str = ""
+    storage: str = ""
     options: str = ""
 
     @classmethod
@@ -104,36 +129,45 @@ class Location:
         scheme, _, rest = text.partition("://")
         if scheme.lower() == "file":
             return cls.of(unquote(rest.removeprefix("localhost")))
-        if "@" in rest.partition("/")[0]:
+        # A key may hold "#" and "?". Only `?name=value` at its end is the storage's options.
+        rest, options = (*re.split(r"\?(?=\w+=[^?]*$)", rest, maxsplit=1), "")[:2]
+        user = rest.partition("/")[0].rpartition("@")[0]
+        if ":" in user or (user and scheme.lower() == "s3") or _SECRET_OPTION.search(options):
             raise InputError(
                 f"{scheme}://…: credentials in a URI would be recorded with the run. "
                 "Put them in the environment or in the storage's own configuration file."
             )
-        # A key may hold "#" and "?". Only `?name=value` at its end is the storage's options.
-        path, options = (*re.split(r"\?(?=\w+=[^?]*$)", rest, maxsplit=1), "")[:2]
-        return cls(path.rstrip("/"), scheme.lower(), options)
+        path, storage = _split_uri(scheme.lower(), rest.rstrip("/"))
+        return cls(path, storage, options)
 
     def __str__(self) -> str:
         if self.is_local:
             return self.path
-        return f"{self.scheme}://{self.path}" + (f"?{self.options}" if self.options else "")
+        first, slash, below = self.path.partition("/")
+        uri = self.storage.replace(_BUCKET, first) + slash + below
+        return f"{uri}?{self.options}" if self.options else uri
 
     def __truediv__(self, name: str) -> Location:
         return self.at(posixpath.join(self.path, name))
 
     def at(self, path: str) -> Location:
         """Another full path on the same storage."""
-        return Location(path, self.scheme, self.options)
+        return Location(path, self.storage, self.options)
 
     @property
     def is_local(self) -> bool:
-        return not self.scheme
+        return not self.storage
 
     @property
     def filesystem(self) -> fs.FileSystem:
         if self.is_local:
             return _LOCAL
-        return _connect(str(self.at(self.path.partition("/")[0])))
+        return _connect(str(self.bucket))
+
+    @property
+    def bucket(self) -> Location:
+        """The bucket or container that it is in, or else the root folder."""
+        return self.at(self.path.partition("/")[0] or "/")
 
     @property
     def name(self) -> str:
@@ -204,16 +238,33 @@ class Location:
     def writing(self) -> Iterator[pa.NativeFile]:
         """A stream whose bytes appear under this name all at once, or not at all."""
         if not self.is_local:
-            # An object store shows an object only when it is closed, but closing after an error
-            # would show half of one.
-            buffer = pa.BufferOutputStream()
+            buffer = pa.BufferOutputStream()  # a stream that is closed after an error keeps half
             yield buffer
-            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-                stream.write(buffer.getvalue())
+            with self._uploading() as path, self.filesystem.open_output_stream(path, None) as out:
+                out.write(buffer.getvalue())
             return
         with self.drafting() as draft, pa.OSFile(str(draft), "wb") as stream:
             yield stream
             os.fsync(stream.fileno())
+
+    @contextlib.contextmanager
+    def _uploading(self) -> Iterator[str]:
+        """The path to upload to. HDFS and Azure show a file from its first byte on."""
+        if self.filesystem.type_name in _ATOMIC_WRITES:
+            yield self.path
+            return
+        self._make_parent()
+        yield (draft := self._draft()).path
+        draft.move_to(self)
+
+    def _draft(self) -> Location:
+        return self.parent / f".{uuid.uuid4().hex}.draft"
+
+    def _make_parent(self) -> None:
+        if self.is_local:
+            _make_folder(Path(self.parent.path))
+        elif self.filesystem.type_name not in _ATOMIC_WRITES:
+            self.filesystem.create_dir(self.parent.path)
 
     @contextlib.contextmanager
     def on_disk(self) -> Iterator[Path]:
@@ -231,10 +282,11 @@ class Location:
         if not self.is_local:
             with scratch_folder() as folder:
                 yield Path(folder, "draft")
-                fs.copy_files(f"{folder}/draft", self.path, destination_filesystem=self.filesystem)
+                with self._uploading() as path:
+                    fs.copy_files(f"{folder}/draft", path, destination_filesystem=self.filesystem)
             return
-        _make_folder(Path(self.parent.path))
-        draft = Path(self.parent.path, f".{uuid.uuid4().hex}.draft")
+        self._make_parent()
+        draft = Path(self._draft().path)
         try:
             yield draft
             draft.replace(self.path)
@@ -247,8 +299,8 @@ class Location:
 
     def move_to(self, target: Location) -> None:
         """One rename where the storage has it; object by object where it does not."""
+        target._make_parent()
         if self.is_local:
-            _make_folder(Path(target.parent.path))
             Path(self.path).rename(target.path)
             _flush(target.parent)
         elif self.is_folder():
@@ -256,13 +308,17 @@ class Location:
             with ThreadPoolExecutor(16) as pool:
                 list(pool.map(Location.move_to, moves, moves.values()))
         else:
-            self.filesystem.move(self.path, target.path)
+            try:
+                self.filesystem.move(self.path, target.path)
+            except NotImplementedError:  # Azure, without a hierarchical namespace
+                self.filesystem.copy_file(self.path, target.path)
+                self.filesystem.delete_file(self.path)
 
     def link_to(self, target: Location) -> None:
         """Give the file a second name without moving its bytes: a hard link, or a copy that the
         server makes. Deleting either name leaves the other."""
+        target._make_parent()
         if self.is_local:
-            _make_folder(Path(target.parent.path))
             with contextlib.suppress(OSError):  # not every file system has links
                 return os.link(self.path, target.path)
         return self.filesystem.copy_file(self.path, target.path)

@@ -50,7 +50,7 @@ def check_destination(job: Job) -> None:
         nearest = next(path for path in (Path(out.path), *Path(out.path).parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"{out}: {nearest} is not a folder that can be written. Change --out.")
-    elif out.info().is_file or not out.at(out.path.partition("/")[0]).exists():
+    elif out.info().is_file or not out.bucket.exists():
         raise InputError(f"{out}: no such bucket, or the name is a file's. Change --out.")
     last = Store(out).latest(job.name)
     if last and last.kind != job.kind:

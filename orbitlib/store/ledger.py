@@ -112,7 +112,7 @@ class Ledger:
             "SELECT * EXCLUDE (partition, place) FROM entries "
             "ANTI JOIN verdicts USING (path, stamp) ORDER BY place"
         ):
-            for name in ("label", "stamp", "file", "scheme", "options"):  # an archive's repeat
+            for name in ("label", "stamp", "file", "storage", "options"):  # an archive's repeat
                 column = table[name].dictionary_encode()
                 table = table.set_column(table.column_names.index(name), name, column)
             tables.append(table)

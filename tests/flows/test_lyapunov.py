@@ -139,6 +139,16 @@ def test_folders_tar_and_parquet_give_equal_rows_locally_and_on_s3(orbit, small,
     assert os.environ["AWS_SECRET_ACCESS_KEY"] not in logs + stored + page
 
 
+def test_a_remote_storage_with_true_folders_holds_the_inputs_and_the_store(orbit, small, tmp_path):
+    """As HDFS has them, whose client needs Hadoop."""
+    images, out = (f"fsspec+file://{tmp_path}/{name}" for name in ("in", "out"))
+    write_folders(tmp_path / "in", samples(4))
+    for counts in [(4, 4, 0, 0), (4, 0, 4, 0)]:
+        orbit("lyapunov", images, *small, "--out", out)
+        assert orbit.last_run(out) == counts
+    orbit("verify", tmp_path / "out")
+
+
 def test_a_trial_does_not_replace_the_nightly_result(orbit, small, tmp_path):
     images, out = write_folders(tmp_path / "in", samples(9, "abc")), tmp_path / "out"
     orbit("lyapunov", images, *small, "--out", out)

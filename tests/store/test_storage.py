@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from pyarrow import fs
 
+from orbitlib.errors import InputError
 from orbitlib.locations import Location
 from tests.servers import ROOT, started
 
@@ -14,6 +16,47 @@ from tests.servers import ROOT, started
 def test_marks_in_a_key_are_part_of_it(bucket, name):
     (Location.of(bucket) / name).write(b"content")
     assert Location.of(f"{bucket}/{name}").read() == b"content"
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "s3://lab/a/b.png?region=eu-west-1",
+        "gs://anonymous@lab/a/b.png",
+        "abfss://lab@account.dfs.core.windows.net/a/b.png",
+        "abfs://account.blob.core.windows.net/lab/a/b.png",
+        "abfs://account@127.0.0.1:9/lab/a/b.png?enable_tls=false",
+        "abfs://account@lab/a/b.png",
+        "fsspec+memory:///a/b.png",
+    ],
+)
+def test_a_uri_has_pyarrows_own_path_and_keeps_its_text(uri):
+    """Making these clients sends nothing."""
+    (storage, path), location = fs.FileSystem.from_uri(uri), Location.of(uri)
+    assert (location.path, location.filesystem.type_name) == (path, storage.type_name)
+    assert str(location) == uri
+    assert str(location.parent / "c") == uri.replace("b.png", "c")
+
+
+@pytest.mark.parametrize("start", ["hdfs://me@host:8020", "hdfs://", "viewfs://cluster"])
+def test_a_name_node_is_no_part_of_the_path(start):
+    location = Location.of(f"{start}/a/b?replication=1")
+    assert (location.path, str(location.bucket)) == ("/a/b", f"{start}/?replication=1")
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "s3://key:hush@lab/a",
+        "abfs://account:hush@lab/a",
+        "abfs://account@lab/a?sv=2024&sig=hush",
+        "abfs://account@lab/a?tenant_id=t&client_id=c&client_secret=hush",
+    ],
+)
+def test_a_secret_in_a_uri_is_refused_and_not_repeated(uri):
+    with pytest.raises(InputError, match="credentials in a URI") as caught:
+        Location.of(uri)
+    assert "hush" not in str(caught.value)
 
 
 def test_a_bucket_that_asks_to_slow_down_is_asked_again(faulty_s3):

@@ -63,7 +63,7 @@ def list_files(sources: Sequence[Location], labels: Location | None) -> tuple[Cl
 
 
 def _names(locations: list[Location]) -> list[str]:
-    if len({(location.scheme, location.options) for location in locations}) > 1:
+    if len({(location.storage, location.options) for location in locations}) > 1:
         return [str(location) for location in locations]
     shared = posixpath.commonpath([location.parent.path for location in locations])
     return [location.path.removeprefix(shared).lstrip("/") for location in locations]

@@ -15,7 +15,7 @@ from orbitlib.readers.image_sets.entries import Entry
 _TEXT, _INT = pa.string(), pa.int64()
 ENTRIES = pa.schema(
     {
-        **dict.fromkeys(("path", "label", "stamp", "file", "scheme", "options"), _TEXT),
+        **dict.fromkeys(("path", "label", "stamp", "file", "storage", "options"), _TEXT),
         **dict.fromkeys(("size", "offset", "group"), _INT),
         "is_image": pa.bool_(),
     }.items()
@@ -24,7 +24,7 @@ ENTRIES = pa.schema(
 
 def entries_table(entries: Sequence[Entry]) -> pa.Table:
     rows = (
-        (*e[:3], e.file.path, e.file.scheme, e.file.options, *e[4:], e.is_meant_as_image)
+        (*e[:3], e.file.path, e.file.storage, e.file.options, *e[4:], e.is_meant_as_image)
         for e in entries
     )
     columns = list(zip(*rows, strict=True)) or [()] * len(ENTRIES)
@@ -38,7 +38,7 @@ def members_table(archive: Entry, members: pa.Table, classes: dict[str | None, s
     labels = pc.coalesce(
         members["label"], named.take(folders.indices), pa.scalar(archive.label, _TEXT)
     )
-    shared = (archive.stamp, archive.file.path, archive.file.scheme, archive.file.options)
+    shared = (archive.stamp, archive.file.path, archive.file.storage, archive.file.options)
     columns = [
         pc.binary_join_element_wise(archive.path, members["member"], ""),
         labels,
