@@ -1,7 +1,7 @@
 """The real shard policy on an imagined cluster of spot GPUs, in simulated time.
 
-Only the driver's cost for a shard and the start of a worker's process are measured. Every figure
-of a GPU, a cloud or a bucket is an assumption.
+Only the driver's cost for a shard, the start of a worker's process and the compiling of its kernels
+are measured. Every figure of a GPU, a cloud or a bucket is an assumption.
 """
 
 import heapq
@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks.lyapunov.compiling import compile_seconds
 from benchmarks.pipeline.images import shard_seconds
 from tasks.lyapunov import SIZING
 from tasks.policy import Policy, Shard
@@ -24,18 +25,19 @@ _START = "import tasks.workers.loop, tasks.workers.images, torchvision as v; v.m
 
 @dataclass(frozen=True)
 class World:
-    """Times are in seconds. The first three are measured."""
+    """Times are in seconds. The first four are measured."""
 
     per_shard: float
     per_image: float
     process_start: float
+    compiling: float
     rate: float
     images: int = 14_000_000
     gpus: int = 256
     node_start: tuple[float, float] = (120, 180)
     lost_each_hour: float = 0.05
     noticing: float = 20
-    gpu_start: float = 20
+    gpu_start: float = 10
     first_read: float = 1
     write: float = 0.15
     batch: int = 64
@@ -106,7 +108,7 @@ class Night:
         self._driver_free = max(self._driver_free, self.now) + cost
         began = max(node.busy_until, self._driver_free)
         computing = max(began, self._driver_free + world.first_read)
-        computing += 0 if node.is_warm else world.process_start + world.gpu_start
+        computing += 0 if node.is_warm else world.process_start + world.compiling + world.gpu_start
         computing += max(len(shard), world.batch) / (world.rate * node.speed)
         node.is_warm, node.busy_until = True, computing + world.write
         seconds = node.busy_until - began
@@ -143,8 +145,12 @@ def simulation(folder: Path) -> Iterator[str]:
         f"Measured: a shard costs the driver {1e3 * one:.1f} to {1e3 * full:.1f} ms, and a "
         f"worker's process starts in {start:.1f} s"
     )
+    compiled = {capability: compile_seconds(capability) for capability in (86, 90)}
+    for capability, (kernels, seconds) in compiled.items():
+        yield f"Measured: {kernels} kernels compile for sm_{capability} in {seconds:.0f} s"
+    compiling = max(seconds for _, seconds in compiled.values())
     for rate in (10, 30, 100, 300, 1000):
-        world = World(one, max(full - one, 0) / SIZING["cuda"].largest, start, rate)
+        world = World(one, max(full - one, 0) / SIZING["cuda"].largest, start, compiling, rate)
         nights = [Night(world, random.Random(seed)) for seed in range(5)]
         ideal, present = zip(*(night.run() for night in nights), strict=True)
         minutes = statistics.median(night.now - night.nodes[0].arrived for night in nights) / 60

@@ -14,17 +14,20 @@ from weakref import WeakKeyDictionary
 import torch
 
 from orbitlib.errors import InputError
+from orbitlib.locations import Location
 from orbitlib.lyapunov.batches import Batch, batch_size, in_batches
 from orbitlib.lyapunov.estimates import Columns, Options, estimate, estimate_boundary
-from orbitlib.lyapunov.jacobians.backends import BACKENDS, triton_obstacle
-from orbitlib.lyapunov.jacobians.frozen import FrozenResNet
+from orbitlib.lyapunov.jacobians.backends import BACKENDS, candidate, is_cuda_fault, triton_obstacle
 from orbitlib.lyapunov.jacobians.operators import Lineariser, Network, Unsupported
 
 EQUAL_WITHIN = 5e-3
 """Rows are equal if every ln σ agrees this closely."""
 
 TRIAL_IMAGES = 32
-"""`auto` tries Triton on this many. Fewer would not repay compiling its kernels."""
+"""`auto` tries Triton on this many, or on a whole batch if that is smaller."""
+
+REPAYS_TUNING_SECONDS = 1000.0
+"""A backlog this long repays the 100 s of tuning Triton's tiles, if that gains a tenth."""
 
 _verdicts: WeakKeyDictionary[Network, str] = WeakKeyDictionary()
 _log = logging.getLogger("orbitlib")
@@ -35,9 +38,11 @@ def exact_float32() -> Iterator[None]:
     """No TF32 or autocast, which keep too few digits, and no inference mode, in which
     `torch.func` can return zeros."""
     backends: Any = torch.backends
-    switches = [backends.cudnn.conv, backends.cuda.matmul]
+    switches = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
     before = [switch.fp32_precision for switch in switches]
     try:
+        # `cudnn.flags`, which a model may call, raises unless the old switch agrees with the new.
+        backends.cudnn.allow_tf32 = False
         for switch in switches:
             switch.fp32_precision = "ieee"
         with (
@@ -48,6 +53,7 @@ def exact_float32() -> Iterator[None]:
         ):
             yield
     finally:
+        backends.cudnn.allow_tf32 = before[0] == "tf32"
         for switch, precision in zip(switches, before, strict=True):
             switch.fp32_precision = precision
 
@@ -62,26 +68,24 @@ def joined(parts: list[Columns]) -> Columns:
 
 
 class Evaluator:
-    """`backend` names the one in use, which under `auto` may change at the first full batch."""
+    """`backend` names the one in use, which under `auto` may change at the first batch.
 
-    def __init__(self, network: Network, options: Options) -> None:
-        self.network, self.options = network, options
+    Triton's tuned tiles are kept in the folder `tiles`, by default in the user's cache.
+    """
+
+    def __init__(self, network: Network, options: Options, tiles: Location | None = None) -> None:
+        self.network, self.options, self._tiles = network, options, tiles
         self.backend = "torch"
         self._lineariser: Lineariser = network
-        self._fitted: dict[
-            int, int
-        ] = {}  # by lineariser, the batch that running out of memory left
-        self._awaits_trial = options.backend == "auto" and (
-            network.device.type == "cuda"
-            and isinstance(network, FrozenResNet)
-            and not triton_obstacle(network.device)
-        )
+        # By lineariser, the batch that running out of memory left.
+        self._fitted: dict[int, int] = {}
+        self._seconds_each: list[float] = []
+        self._untried = None
         require_backend(options.backend, network.device)
-        if options.backend != "auto":
-            self._use(options.backend)
-        elif self._awaits_trial and network in _verdicts:
-            self._awaits_trial = False
-            self._use(_verdicts[network])
+        if options.backend != "auto" or network in _verdicts:
+            self._use(_verdicts[network] if options.backend == "auto" else options.backend)
+        else:
+            self._untried = candidate(network.device)
 
     def batch_size(self, values: int) -> int:
         """How many inputs of that many values each to compute together."""
@@ -90,12 +94,20 @@ class Evaluator:
             self.network, values, options.top_k, self._lineariser
         )
 
-    def __call__(self, batch: Batch, boundary_only: bool = False) -> Columns:
-        if self._awaits_trial and len(batch) >= TRIAL_IMAGES:
-            self._awaits_trial = False
-            self.try_backend("triton", batch[:TRIAL_IMAGES])
-            _verdicts[self.network] = self.backend
+    def __call__(self, batch: Batch, boundary_only: bool = False, backlog: float = 0) -> Columns:
+        """`backlog` is about how many inputs are still to come."""
+        if self._untried:
+            # A short first batch is repeated, since its time would be that of the launches alone.
+            size = min(TRIAL_IMAGES, self.batch_size(batch.inputs[0].numel()))
+            self.try_backend(self._untried, batch[torch.arange(size) % len(batch)])
+            _verdicts[self.network], self._untried = self.backend, None
+        if self.backend == "triton":
+            # The first batch's time is mostly compiling, so the faster of two is taken.
+            seconds = backlog * min(self._seconds_each) if self._seconds_each[1:] else 0
+            self._choose_tiles(tune=seconds > REPAYS_TUNING_SECONDS)
+        started = perf_counter()
         columns = self._compute(self._lineariser, batch, boundary_only)
+        self._seconds_each = [*self._seconds_each[-1:], (perf_counter() - started) / len(batch)]
         if len(unsure := self._unsure(columns)):
             _log.warning(
                 "Some images left float16's range on the %s back end, and were computed again on "
@@ -112,6 +124,8 @@ class Evaluator:
             self._use(name)
             fault = self._fault(sample) if self.backend == name else None
         except Exception as error:  # a compiler or a driver can raise anything
+            if is_cuda_fault(error):  # torch would fail too, in this process
+                raise
             fault = f"it failed ({type(error).__name__}: {str(error).strip()[:200]})"
         if fault:
             _log.warning("Using the torch back end instead of %s: %s.", name, fault)
@@ -119,7 +133,7 @@ class Evaluator:
 
     def _fault(self, sample: Batch) -> str | None:
         def timed(lineariser: Lineariser) -> tuple[Columns, float]:
-            self._compute(lineariser, sample)  # the first call compiles and tunes
+            self._compute(lineariser, sample)  # the first call compiles
             started = perf_counter()
             return self._compute(lineariser, sample), perf_counter() - started
 
@@ -133,6 +147,10 @@ class Evaluator:
 
     def _use(self, name: str) -> None:
         try:
+            if name == "triton":
+                if obstacle := triton_obstacle(self.network.device):
+                    raise Unsupported(obstacle)
+                self._choose_tiles(tune=False)
             with exact_float32():
                 self._lineariser = BACKENDS[name].prepare(self.network, self.options.tolerance)
             self.backend = name
@@ -140,6 +158,11 @@ class Evaluator:
             _log.warning(
                 "Using the torch back end: %s cannot serve this model, as %s.", name, reason
             )
+
+    def _choose_tiles(self, tune: bool) -> None:
+        from orbitlib.lyapunov.jacobians.fused import tiles  # this imports Triton
+
+        tiles.choose(self.network.device, self._tiles, tune)
 
     def _compute(
         self, lineariser: Lineariser, batch: Batch, boundary_only: bool = False

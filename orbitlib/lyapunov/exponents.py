@@ -78,7 +78,7 @@ def lyapunov_exponents(
     The work is done on the model's device and in its float type, and the model is left as it
     was. `at` and `depth` apply to a module; a network from `as_network` already has its own.
     `precision` is the float type of a ResNet's tangents on the torch back end; the result is
-    checked in the model's. On a GPU, `backend="auto"` compares the back ends on the first 32
+    checked in the model's. On a GPU, `backend="auto"` compares the back ends on the first
     inputs: once for a network, but at every call for a module.
     """
     if batch.ndim < 2 or not batch.numel() or not batch.is_floating_point():
@@ -104,5 +104,8 @@ def lyapunov_exponents(
             network = model
         evaluator = Evaluator(network, options)
         chunks = batch.detach().split(evaluator.batch_size(batch[0].numel()))
-        parts = [evaluator(each) for each in staged(stage, chunks, network.device)]
+        parts = [
+            evaluator(each, backlog=len(batch) - number * len(chunks[0]))
+            for number, each in enumerate(staged(stage, chunks, network.device))
+        ]
     return LyapunovResult(depth=network.depth, backend=evaluator.backend, **joined(parts))

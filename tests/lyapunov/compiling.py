@@ -9,12 +9,10 @@ import json
 import re
 import sys
 from collections import defaultdict
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
+from benchmarks.lyapunov.compiling import pretend_gpu
 from orbitlib.lyapunov.jacobians.fused import kernels, tiles
 from orbitlib.lyapunov.jacobians.fused.calibration import Probe
 from orbitlib.lyapunov.jacobians.fused.resnet import FusedResNet
@@ -55,12 +53,7 @@ def launches():
 
 
 def main(capability, every_tile):
-    absent_gpu = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-    )
-    triton.runtime.driver.set_active(absent_gpu)
+    pretend_gpu(capability)
     turns = defaultdict(itertools.count)
     for (name, _, is_stem, *_), (kernel, named) in launches():
         is_trajectory = named.get("peaks") is not None

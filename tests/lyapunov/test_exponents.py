@@ -214,3 +214,15 @@ def test_the_resize_is_the_defined_one():
     plain = orbitlib.prepare_images([image], image_size=8, mean=[0] * 3, std=[1] * 3)
     assert plain.shape == (1, 3, 8, 8)
     assert float(plain.mean()) == pytest.approx(float(image.mean()), abs=1e-2)
+
+
+def test_a_model_may_set_cudnns_flags_and_finds_them_as_they_were():
+    class Flagged(torch.nn.Linear):
+        def forward(self, x):
+            with torch.backends.cudnn.flags(enabled=False):
+                return super().forward(x)
+
+    model, before = Flagged(3, 2), torch.backends.cudnn.allow_tf32
+    found = lyapunov_exponents(model, torch.ones(1, 3), depth=1).log_growth
+    assert found.item() == pytest.approx(torch.linalg.svdvals(model.weight)[0].log().item(), 1e-4)
+    assert torch.backends.cudnn.allow_tf32 == before

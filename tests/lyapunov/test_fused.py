@@ -1,5 +1,6 @@
 """The Triton back end against the torch one: on a GPU if there is one, else in the interpreter."""
 
+import itertools
 import json
 import logging
 import os
@@ -215,6 +216,54 @@ def test_a_back_end_on_trial_must_be_equal_and_faster(factory, seconds, words, m
     assert [words in message for message in caplog.messages] == [True] * bool(words)
 
 
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (narrow_resnet, "instead of candidate: its rows differ"),
+        (lambda: narrow_resnet(act_layer=torch.nn.SiLU), "triton cannot serve this model"),
+    ],
+)
+def test_auto_tries_even_a_batch_of_one_and_says_why_not(make, words, monkeypatch, caplog):
+    """The first back end stands for a GPU's Triton, whose interpreter would take a minute."""
+    monkeypatch.setitem(backends.BACKENDS, "candidate", backends.Backend(f"{__name__}:too_steep"))
+    name = "candidate" if "candidate" in words else "triton"
+    monkeypatch.setattr("orbitlib.lyapunov.evaluator.candidate", lambda device: name)
+    assert lyapunov_exponents(make().to(DEVICE), noise(1, 3, 8, 8)).backend == "torch"
+    assert words in caplog.text
+
+
+def poisoning(network):
+    raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+
+def test_a_cuda_fault_on_trial_is_not_taken_for_a_fault_of_the_back_end(monkeypatch):
+    monkeypatch.setitem(backends.BACKENDS, "candidate", backends.Backend(f"{__name__}:poisoning"))
+    evaluator = Evaluator(as_network(narrow_resnet().to(DEVICE)), Options())
+    with pytest.raises(torch.AcceleratorError):
+        evaluator.try_backend("candidate", Batch.of(noise(2, 3, 8, 8), 0))
+
+
+def test_tiles_are_tuned_only_for_a_backlog_that_repays_it(monkeypatch, tmp_path):
+    chosen, folder = [], Location.of(tmp_path)
+    monkeypatch.setitem(backends.BACKENDS, "triton", backends.Backend(f"{__name__}:same"))
+    monkeypatch.setattr(tiles, "choose", lambda device, *choice: chosen.append(choice))
+    monkeypatch.setattr("orbitlib.lyapunov.evaluator.perf_counter", itertools.count().__next__)
+    network, batch = as_network(narrow_resnet().to(DEVICE)), Batch.of(noise(2, 3, 8, 8), 0)
+    evaluator = Evaluator(network, Options(backend="triton"), folder)
+    for backlog in (1e6, 1e6, 1900, 2100):  # half a second each, once two batches are timed
+        evaluator(batch, backlog=backlog)
+    assert chosen == [(folder, False)] * 4 + [(folder, True)]
+
+
+@pytest.mark.cuda
+def test_tuned_tiles_give_the_default_tiles_rows_and_are_kept(tmp_path):
+    network, batch = as_network(narrow_resnet().cuda()), Batch.of(noise(8, 3, 64, 64), 0)
+    evaluator = Evaluator(network, Options(backend="triton"), Location.of(tmp_path))
+    growths = [evaluator(batch, backlog=1e12)["log_growth"] for _ in range(3)]
+    assert torch.allclose(growths[0], growths[2], atol=5e-3)
+    assert list(tmp_path.glob("tiles-*.json"))
+
+
 @pytest.mark.cuda
 def test_auto_takes_triton_on_a_gpu_and_repeats_exactly():
     torch.manual_seed(0)
@@ -235,6 +284,7 @@ def test_tiles_are_tuned_once_and_shared_through_their_file(tmp_path):
 
     assert first.tune("a", list(tiles.TANGENT_TILES), seconds) == tiles.Tile(128, 256, 64, 8)
     second.tune("b", [tile.within(96, 32) for tile in tiles.TANGENT_TILES], seconds)
+    assert second.tune("a", list(tiles.TANGENT_TILES), None) == first.get("a")
     later = tiles.TileCache(file)
     assert [later.get(kind) for kind in "abc"] == [first.get("a"), tiles.Tile(128, 32, 32), None]
 

@@ -40,6 +40,24 @@ BACKENDS = {
 }
 
 
+def candidate(device: torch.device) -> str | None:
+    """The back end that `auto` tries against torch on this device."""
+    return "triton" if device.type == "cuda" else None
+
+
+def is_cuda_fault(error: BaseException) -> bool:
+    """Whether CUDA has failed in this process. cuDNN and Triton raise plain errors for that, so
+    the device is asked."""
+    if isinstance(error, torch.AcceleratorError):
+        return True
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 def triton_obstacle(device: torch.device) -> str | None:
     """Why Triton cannot run on this device, if it cannot."""
     if not find_spec("triton"):

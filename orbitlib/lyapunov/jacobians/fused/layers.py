@@ -87,13 +87,16 @@ class Filter:
     def _tile(self, x: Maps, y: Maps, onto: Maps | None, bits: Tensor | None) -> Tile:
         outputs, _, _, channels = self.high.shape
         area = math.prod(self._extent(y))
-        if not x.values.is_cuda:
+        if tiles.is_interpreted():
             return tiles.interpreter_tile(len(x.rows) * area).within(outputs, channels)
         cache = tiles.tile_cache(x.values.device)
         kind = f"{x.values.dtype} {tuple(self.high.shape)} {self.stride} {self.step}"
         kind += f"{' add' * (onto is not None)}{' mask' * (bits is not None)}"
-        if tile := cache.get(kind):
+        if cache and (tile := cache.get(kind)):
             return tile
+        if not (cache and cache.may_tune):
+            tile = tiles.DEFAULT_TRAJECTORY_TILE if x.is_trajectory else tiles.DEFAULT_TANGENT_TILE
+            return tile.within(outputs, channels)
         # Copies, since y may be `onto`, and enough of them to fill the GPU as a whole batch does.
         images = torch.arange(-(-_TUNING_PIXELS // area), device=x.rows.device) % len(x.rows)
         launch = partial(
@@ -262,7 +265,7 @@ def max_pool_transposed(narrow: Maps, chosen: Tensor, size: Size) -> Maps:
 
 def _launch_pool(kernel: Any, wide: Maps, narrow: Maps, chosen: Tensor) -> None:
     pixels, channels = narrow.values.shape[:3].numel(), chosen.shape[3]
-    tile = tiles.POOL_TILE if chosen.is_cuda else tiles.interpreter_tile(pixels)
+    tile = tiles.interpreter_tile(pixels) if tiles.is_interpreted() else tiles.POOL_TILE
     width = math.gcd(tile.channels, channels)
     kernel[triton.cdiv(pixels, tile.pixels), channels // width](
         *(wide.values, narrow.values, chosen, wide.rows),

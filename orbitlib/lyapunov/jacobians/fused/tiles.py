@@ -1,4 +1,4 @@
-"""How much of a convolution one Triton program takes: tuned once for each GPU model, and cached."""
+"""How much of a convolution one Triton program takes: a default, or what was tuned for the GPU."""
 
 from __future__ import annotations
 
@@ -49,7 +49,14 @@ TRAJECTORY_TILES = (
 )
 """The trajectory holds two sums and float32 operands, so its tiles are smaller."""
 
+DEFAULT_TANGENT_TILE, DEFAULT_TRAJECTORY_TILE = TANGENT_TILES[0], TRAJECTORY_TILES[0]
+"""One tile that divides all of a ResNet's widths needs the fewest compilations."""
+
 POOL_TILE = Tile(32, 64, 64)
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def interpreter_tile(pixels: int) -> Tile:
@@ -61,7 +68,7 @@ class TileCache:
     """The fastest tile for each kind of convolution, kept in a file."""
 
     def __init__(self, file: Location) -> None:
-        self._file = file
+        self._file, self.may_tune = file, False
         self._tiles = self._stored()
 
     def _stored(self) -> dict[str, Tile]:
@@ -74,30 +81,41 @@ class TileCache:
         return self._tiles.get(kind)
 
     def tune(self, kind: str, tiles: list[Tile], seconds: Callable[[Tile], float]) -> Tile:
+        if tuned := self._stored().get(kind):  # by another worker, since this one started
+            self._tiles[kind] = tuned
+            return tuned
         times = {}
         for tile in dict.fromkeys(tiles):
             with contextlib.suppress(triton.OutOfResources):
                 times[tile] = seconds(tile)
         best = min(times, key=times.__getitem__)
-        # Other workers on this node write the file too.
+        # Other workers write the file too.
         self._tiles = self._tiles | self._stored() | {kind: best}
-        with contextlib.suppress(OSError):  # without a writable home, each process tunes again
+        with contextlib.suppress(OSError):  # without a writable folder, each process tunes again
             self._file.write(json.dumps(self._tiles, indent=0).encode())
         return best
 
 
+_chosen: dict[torch.device, TileCache] = {}
+
+
+def choose(device: torch.device, folder: Location | None, tune: bool) -> None:
+    """From now on take the tiles that `folder` has for this GPU model, and `tune` any it lacks."""
+    if device.type == "cuda":
+        home = Location.of(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+        _chosen[device] = _cache_in(folder or home / "orbitlib", torch.cuda.get_device_name(device))
+        _chosen[device].may_tune = tune
+
+
+def tile_cache(device: torch.device) -> TileCache | None:
+    return _chosen.get(device)
+
+
 @cache
-def tile_cache(device: torch.device) -> TileCache:
+def _cache_in(folder: Location, gpu: str) -> TileCache:
     source = Path(kernels.__file__).read_text("utf-8")
-    name = fingerprint(
-        torch.cuda.get_device_name(device),
-        triton.__version__,
-        source,
-        TANGENT_TILES,
-        TRAJECTORY_TILES,
-    )
-    home = Location.of(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return TileCache(home / "orbitlib" / f"tiles-{name}.json")
+    name = fingerprint(gpu, triton.__version__, source, TANGENT_TILES, TRAJECTORY_TILES)
+    return TileCache(folder / f"tiles-{name}.json")
 
 
 def gpu_seconds(launch: Callable[[Tile], None], tile: Tile) -> float:
