@@ -31,7 +31,8 @@ def fit_flow(job: FitJob, inspected: Any = None) -> Run:
 
 
 def _fit(active: ActiveRun, job: FitJob, inputs: CloudInputs) -> Run:
-    compute, applied = lifecycle.compute_of(job), inputs.orbit is None
+    # No GPU has been measured on a fit, whose small float64 steps probably run faster on a CPU.
+    compute, applied = lifecycle.compute_of(job).on_cpus_unless_asked(), inputs.orbit is None
     folder = active.draft.work / f"{inputs.fingerprint}-{inputs.files}"
     blocks = Blocks(folder, inputs.plan.dimension, job.per_class and not applied, job.seed)
     cloud = stages.read_sources(active, inputs.plan, blocks, lifecycle.guards_of(job), compute)

@@ -27,6 +27,8 @@ available_node_types:
   head:
     # Drivers run here, and no shard may compete with them.
     resources: {CPU: 0}
+    # Ray does not tell a driver what its autoscaler can start. This makes `auto` ask for GPUs.
+    labels: {orbitlib/scales-gpus: "true"}
     node_config:
       <<: &machine
         # Ubuntu with Docker, NVIDIA's container toolkit and a driver for CUDA 13.
@@ -45,6 +47,8 @@ available_node_types:
     min_workers: 0
     max_workers: 16
     resources: {CPU: 4, GPU: 1}
+    # CPU jobs stay off these nodes, which can then be given back.
+    labels: {orbitlib/gpu-work-only: "true"}
     docker:
       worker_run_options: ["--gpus all"]
     node_config:
@@ -53,7 +57,7 @@ available_node_types:
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: YOUR-WORKER-PROFILE}
 
-  # Without this type, a job on the CPU would start GPU nodes for their cores.
+  # CPU jobs run here. If you remove this type, remove the GPU nodes' label too.
   spot-cpu:
     min_workers: 0
     max_workers: 8

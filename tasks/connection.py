@@ -28,6 +28,9 @@ from tasks.workers.runtime import USER_HOME, import_torch
 _open = contextlib.ExitStack()
 _address: str | None = None
 _scopes = 0
+_STARTS = 3
+_STARTING_TIMEOUTS = ("RAY_gcs_server_port_wait_time_s", "RAY_worker_register_timeout_seconds")
+_log = logging.getLogger("orbitlib")
 
 
 @contextlib.contextmanager
@@ -50,8 +53,25 @@ def connect(address: str | None) -> None:
     if ray.is_initialized() and _address in (None, address):
         return
     _disconnect()
-    _open.enter_context(_private() if address == "local" else _joined(address))
+    if address == "local":
+        _start_private()
+    else:
+        _log.info("Connecting to Ray at %s.", address)
+        _open.enter_context(_joined(address))
     _address = address
+
+
+def _start_private() -> None:
+    """Ray gives a node 30 s to start, which no setting changes, and a busy host can need more."""
+    for attempt in range(_STARTS):
+        _log.info("Starting Ray again." if attempt else "Starting Ray.")
+        try:
+            return _open.enter_context(_private())
+        except Exception as error:  # Ray's own is a bare Exception
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+    raise OrbitError(
+        f"Ray did not start in {_STARTS} tries ({cause}). If this machine is busy, run again later."
+    )
 
 
 def is_private() -> bool:
@@ -88,6 +108,7 @@ def _private() -> Iterator[None]:
             USER_HOME: str(Path.home()),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds 127.0.0.1, on Linux too
         }
+        private |= {name: os.environ.get(name, "300") for name in _STARTING_TIMEOUTS}
         before = set(psutil.Process().children(recursive=True))
         was_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import pyarrow as pa
 
 from orbitlib.store.parts import read_part
@@ -21,7 +19,7 @@ def sweep_grid(active: ActiveRun, sweep: Sweep, cells: list[Cell], compute: Comp
     if pending := [cell for cell in cells if not sweep.part(*cell).exists()]:
         widest_first = sorted(pending, reverse=True)
         work = Stage[Cell]("Sweeping", "cells", sweep_cells, (sweep,), largest_size=4)
-        active.run(work, widest_first, place(replace(compute, device="cpu")))
+        active.run(work, widest_first, place(compute.on_cpus()))
     return len(cells) - len(pending)
 
 

@@ -118,7 +118,7 @@ def read_sources(
         work = Stage[tuple[int, Piece]](
             "Reading", "pieces", read_pieces, (blocks,), name_of=lambda item: item[1].file.name
         )
-        active.run(work, pending, place(replace(compute, device="cpu")))
+        active.run(work, pending, place(compute.on_cpus()))
     receipts = [json.loads(blocks.receipt(number).read()) for number, _ in pieces]
     left_out, withheld = (sum(r[name] for r in receipts) for name in ("left_out", "withheld"))
     cloud = ReadCloud(
@@ -187,7 +187,7 @@ def measure_local_pca(
         largest_size=64,
         name_of=lambda item: f"class {item[1][0].label}",
     )
-    outcome = active.run(work, items, place(replace(compute, device="cpu"), len(items)))
+    outcome = active.run(work, items, place(compute.on_cpus(), len(items)))
     errors = {own[0].label: error for (_, own), error in outcome.results}
     return [
         replace(fit, description=fit.description | {"local_pca_error": errors.get(fit.label)})

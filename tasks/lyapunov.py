@@ -10,7 +10,6 @@ from dataclasses import replace
 import ray
 
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.lyapunov.evaluator import TRIAL_IMAGES
 from orbitlib.lyapunov.jacobians.operators import Network
 from orbitlib.lyapunov.method import Method
 from orbitlib.readers.image_sets import Entry, Listing, Reject
@@ -27,7 +26,7 @@ from tasks.workers.images import ImageWork, compute_images
 from tasks.workers.runtime import Usage, unseen
 
 SIZING = {
-    "cuda": Sizing(64, 4096, TRIAL_IMAGES, per_worker=30_000, reads_ahead=True),
+    "cuda": Sizing(64, 4096, 32, per_worker=30_000, reads_ahead=True),
     "cpu": Sizing(4, 4096, 1, per_worker=100, reads_ahead=True),
 }
 _log = logging.getLogger("orbitlib")
@@ -52,7 +51,7 @@ def list_inputs(
             largest_size=64,
             name_of=lambda e: e.path,
         )
-        denied = dict(active.run(work, new, place(replace(compute, device="cpu"))).results)
+        denied = dict(active.run(work, new, place(compute.on_cpus())).results)
         archives = [archive for archive in listing.archives if archive not in denied]
         listing = Listing(listing.entries, archives, [*listing.rejects, *denied.values()])
     partitions, rejects = partition(listing, index, limit, seed, save=True)
@@ -82,7 +81,10 @@ def compute_exponents(
     network, placement = ray.cloudpickle.dumps(load()), place(compute, len(pending))
     _log.info("%s of %s files are new or changed; computing on %s.", f"{len(pending):,}",
               f"{rows.ledger.entries + rows.unchanged_rows:,}", placement.device)  # fmt: skip
-    images = ImageWork(method, ray.put(network), rows.shards, compute.readers, compute.decoders)
+    tiles = active.draft.store.root / "_tiles"
+    images = ImageWork(
+        method, ray.put(network), rows.shards, tiles, compute.readers, compute.decoders
+    )
     solved = rows.ledger.hashes(complete=False)
     work = Stage[Entry](
         "Computing",
@@ -92,10 +94,11 @@ def compute_exponents(
         name_of=lambda entry: entry.path,
         review=_judge_unread,
         may_reject=True,
-        sizing=replace(SIZING[placement.device], groups=pending.row_group_starts()),
+        sizing=replace(SIZING["cpu"], groups=(groups := pending.row_group_starts())),
+        gpu_sizing=replace(SIZING["cuda"], groups=groups),
     )
     outcome = active.run(work, pending, placement)
-    if placement.device == "cuda" and (advice := starvation(outcome.usage.values())):
+    if outcome.devices == {"cuda"} and (advice := starvation(outcome.usage.values())):
         _log.warning("%s", advice)
     crashed = "crashed: it kept killing its worker, or timing out"
     return [reject for _, reject in outcome.results] + [

@@ -70,6 +70,15 @@ class Policy:
         self._workers: dict[Hashable, _Worker] = {}
         self._per_worker = float(sizing.per_worker)
 
+    def resize(self, sizing: Sizing) -> None:
+        """The rest of the list is for workers of another kind."""
+        self._sizing, self._per_worker = sizing, float(sizing.per_worker)
+        self._again = [
+            replace(shard, start=start, stop=min(start + sizing.first, shard.stop))
+            for shard in self._again
+            for start in range(shard.start, shard.stop, sizing.first)
+        ]
+
     def holds(self, worker: Hashable) -> Sequence[Shard]:
         return self._workers[worker].held if worker in self._workers else ()
 

@@ -67,7 +67,7 @@ class ActiveRun:
         outcome = run_shards(stage, items, placement, self.draft.note)
         self.workers |= outcome.workers
         self.usage += outcome.usage.values()
-        self.device = "cuda" if self.device == "cuda" else placement.device
+        self.device = "cuda" if "cuda" in {self.device, *outcome.devices} else "cpu"
         return outcome
 
 

@@ -27,10 +27,18 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from orbitlib.errors import OrbitError
 from orbitlib.locations import Location
 from tasks.mailbox import Letter, open_mailbox
-from tasks.placement import NODE_WAIT_SECONDS, Placement
+from tasks.placement import NODE_WAIT_SECONDS, Placement, place
 from tasks.policy import STRIKES, Policy, Sizing
 from tasks.progress import Meter
-from tasks.workers.loop import HEARTBEAT_SECONDS, Heartbeat, Receipt, Work, serve, shard_by_shard
+from tasks.workers.loop import (
+    HEARTBEAT_SECONDS,
+    GpuFault,
+    Heartbeat,
+    Receipt,
+    Work,
+    serve,
+    shard_by_shard,
+)
 from tasks.workers.runtime import Context, Usage
 
 Item = TypeVar("Item")
@@ -68,6 +76,11 @@ class Stage(Generic[Item]):
     """Runs on the driver as each result arrives, and may end the stage by raising."""
     may_reject: bool = False
     sizing: Sizing | None = None
+    gpu_sizing: Sizing | None = None
+
+    def sizing_on(self, device: str) -> Sizing:
+        sizing = self.sizing or Sizing(self.first_size, self.largest_size)
+        return self.gpu_sizing or sizing if device == "cuda" else sizing
 
 
 @dataclass
@@ -78,6 +91,7 @@ class Outcome(Generic[Item]):
     killers: list[Item] = field(default_factory=list)
     workers: set[tuple[str, int]] = field(default_factory=set)
     usage: dict[str, Usage] = field(default_factory=dict)
+    devices: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -107,19 +121,19 @@ class _Driver(Generic[Item]):
         meter: Meter,
     ) -> None:
         self._stage, self._items, self._placement, self._meter = stage, items, placement, meter
-        sizing = stage.sizing or Sizing(stage.first_size, stage.largest_size)
+        sizing = stage.sizing_on(placement.device)
         self._policy = Policy(len(items), sizing)
         self._outcome: Outcome[Item] = Outcome()
         function = stage.work if sizing.reads_ahead else partial(shard_by_shard, stage.work)
         self._work = ray.put(Work(function, stage.shared))
         timeout = placement.compute.shard_timeout
-        self._context = Context(placement.device, placement.threads, timeout, marker)
+        self._marker, self._faults = marker, placement.compute.faults
         self._patience = max(2 * timeout, 10 * HEARTBEAT_SECONDS)
         self._mailbox, self._address = open_mailbox(), uuid.uuid4().hex
         self._letters: list[Letter] = []
         self._workers: dict[str, _Worker] = {}
         self._leaving: list[_Worker] = []
-        self._barred: set[str] = set()
+        self._failed_nodes: set[str] = set()
         self._warned: set[str] = set()
         self._capacity, self._counted = 0, -math.inf
         self._empty_since: float | None = None
@@ -156,8 +170,10 @@ class _Driver(Generic[Item]):
     def _count_places(self) -> None:
         now = time.monotonic()
         if now - self._counted > 2:
+            if self._placement.gpus_are_spent():
+                self._move_to_cpus()
             self._capacity, self._counted = self._placement.capacity(), now
-            self._barred = self._placement.barred()
+            self._failed_nodes = self._placement.failed_nodes()
         if self._capacity:
             self._empty_since = None
             return
@@ -172,14 +188,37 @@ class _Driver(Generic[Item]):
                 "its quota, or allow longer with --node-wait."
             )
 
+    def _move_to_cpus(self) -> None:
+        compute = self._placement.compute
+        if compute.device == "cuda":
+            raise OrbitError(
+                f"{self._faults.last}, and no other GPU works. Check the nodes' driver and build "
+                "of torch, or use --device cpu."
+            )
+        _log.warning("No GPU works, so the rest is computed on CPUs.")
+        for name in list(self._workers):
+            self._policy.release(name)
+            self._dismiss(name)
+        self._placement = place(compute.on_cpus(), self._policy.remaining)
+        self._policy.resize(self._stage.sizing_on("cpu"))
+
+    def _idle_on_retired_gpus(self) -> set[str]:
+        """Ray cannot be told to avoid one GPU of a node, so a worker occupies it, without work."""
+        retired = {card for card in self._faults.retired if card[0] not in self._failed_nodes}
+        beats = (worker.heartbeat for worker in self._workers.values() if worker.heartbeat)
+        return {beat.worker for beat in beats if (beat.node, beat.gpu) in retired}
+
     def _hand_out(self) -> None:
         """A worker with nothing to do is sent home, so that its node can be given back."""
-        joined = {name: w.heartbeat.node for name, w in self._workers.items() if w.heartbeat}
-        usable = [name for name, node in joined.items() if node not in self._barred]
+        idle = self._idle_on_retired_gpus() if self._policy.remaining else set()
+        joined = {n: w.heartbeat for n, w in self._workers.items() if w.heartbeat and n not in idle}
+        retired = self._faults.retired
+        usable = [name for name, beat in joined.items() if (beat.node, beat.gpu) not in retired]
+        backlog = self._policy.remaining / max(self._capacity, 1)
         for name in [*usable, *usable]:  # all get one shard before any gets one to read ahead
             if shard := self._policy.assign(name, self._capacity, time.monotonic()):
                 items = self._items[shard.start : shard.stop]
-                self._letters.append((name, ray.cloudpickle.dumps(items)))
+                self._letters.append((name, ray.cloudpickle.dumps((items, backlog))))
         for name in joined:
             if not self._policy.holds(name):
                 self._policy.release(name)
@@ -188,17 +227,36 @@ class _Driver(Generic[Item]):
 
     def _start_workers(self) -> None:
         """Tasks that wait for a place show an autoscaler the demand."""
+        placement, idle = self._placement, len(self._idle_on_retired_gpus())
         wanted = self._policy.workers_wanted(self._capacity, time.monotonic())
-        wanted = min(wanted, self._placement.compute.workers or wanted)
-        options: dict[str, Any] = {"name": self._stage.work.__name__, **self._placement.resources}
-        if self._barred:
-            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(sorted(self._barred))})"}
-        while len(self._workers) < wanted:
-            name, task = uuid.uuid4().hex, _serve.options(**options)
-            arguments = (name, self._address, self._mailbox, self._context, [self._work])
-            self._workers[name] = _Worker(task.remote(*arguments))
-        waiting = [name for name, worker in self._workers.items() if not worker.heartbeat]
-        for name in waiting[::-1][: max(len(self._workers) - max(wanted, self._capacity), 0)]:
+        wanted = min(wanted, placement.compute.workers or wanted)
+        if (lacking := wanted + idle - len(self._workers)) > 0:
+            task = _serve.options(name=self._stage.work.__name__, **placement.task_options())
+            context = Context(
+                *(placement.device, placement.threads, placement.compute.shard_timeout),
+                self._marker,
+                follows_gpu_fault=bool(self._faults.last),
+            )
+            for name in (uuid.uuid4().hex for _ in range(lacking)):
+                arguments = (name, self._address, self._mailbox, context, [self._work])
+                self._workers[name] = _Worker(task.remote(*arguments))
+        spare = len(self._workers) - idle - max(wanted, self._capacity)
+        for name in self._waiting()[::-1][: max(spare, 0)]:
+            self._dismiss(name)
+
+    def _waiting(self) -> list[str]:
+        return [name for name, worker in self._workers.items() if not worker.heartbeat]
+
+    def _note_gpu_fault(self, fault: GpuFault) -> None:
+        """No image is blamed: the inputs of a batch all have one shape."""
+        beat = self._workers.pop(fault.worker).heartbeat
+        assert beat and beat.gpu
+        self._faults.add(card := (beat.node, beat.gpu), fault.description, fault.is_permanent)
+        self._policy.release(fault.worker)
+        fate = "It gets no more work" if card in self._faults.retired else "Its work is run again"
+        _log.warning("%s. %s.", fault.description, fate)
+        self._counted = -math.inf
+        for name in self._waiting():  # they were asked for with what was known before the fault
             self._dismiss(name)
 
     def _read_mail(self, seconds: float) -> None:
@@ -217,6 +275,8 @@ class _Driver(Generic[Item]):
                 worker.heard = time.monotonic()
                 if isinstance(message, Heartbeat):
                     worker.heartbeat = message
+                elif isinstance(message, GpuFault):
+                    self._note_gpu_fault(message)
                 else:
                     self._accept(message, worker)
 
@@ -230,6 +290,7 @@ class _Driver(Generic[Item]):
                 outcome.results.append((item, self._stage.review(item, result)))
         outcome.workers.add((worker.heartbeat.node, worker.heartbeat.pid))
         outcome.usage[receipt.worker] = receipt.usage
+        outcome.devices.add(self._placement.device)
         self._meter.advance(len(results))
         self._false_starts = 0
         for warning in dict.fromkeys(receipt.warnings).keys() - self._warned:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from flows import console
 from flows.jobs.files import JobsFile
 from flows.jobs.inspection import Inspected, describe, flow_of
 from flows.jobs.settings import Job
+from orbitlib.errors import OrbitError
 from orbitlib.kinds import KINDS
 
 
@@ -20,8 +23,9 @@ def launch_job(job: Job) -> None:
     def start_ray() -> None:
         """A first run is sure to need Ray; a later one may find nothing to do."""
         if job.recompute or not inspected.latest:
-            connect(job.ray_address)
-            warm_up(KINDS[job.kind].needs_torch)
+            with contextlib.suppress(OrbitError):  # the run tries again, and records a failure
+                connect(job.ray_address)
+                warm_up(KINDS[job.kind].needs_torch)
 
     from tasks.connection import connect, ray_scope, warm_up
 

@@ -21,6 +21,8 @@ spec:
 
   headGroupSpec:
     serviceType: ClusterIP
+    # Ray does not tell a driver what its autoscaler can start. This makes `auto` ask for GPUs.
+    labels: {orbitlib/scales-gpus: "true"}
     # Drivers run here, and no shard may compete with them.
     rayStartParams:
       num-cpus: "0"
@@ -59,6 +61,8 @@ spec:
       replicas: 0
       minReplicas: 0
       maxReplicas: 16
+      # CPU jobs stay off these nodes, which can then be given back.
+      labels: {orbitlib/gpu-work-only: "true"}
       rayStartParams: {}
       template:
         spec:
@@ -88,7 +92,7 @@ spec:
               resources:
                 limits: {cpu: "3", memory: 12Gi, nvidia.com/gpu: 1}
 
-    # Without this group, a job on the CPU would start GPU nodes for their cores.
+    # CPU jobs run here. If you remove this group, remove the GPU nodes' label too.
     - groupName: spot-cpu
       replicas: 0
       minReplicas: 0

@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -31,11 +31,15 @@ _loading = threading.Lock()
 
 @dataclass(frozen=True)
 class ImageWork:
-    """`network` is a pickle that stays in Ray's object store until there is work for it."""
+    """`network` is a pickle that stays in Ray's object store until there is work for it.
+
+    Parts go into `folder`, and Triton's tuned tiles into `tiles`, where later nodes find them.
+    """
 
     method: Method
     network: Any
     folder: Location
+    tiles: Location | None = None
     readers: int | None = None
     decoders: int | None = None
 
@@ -53,6 +57,8 @@ def compute_images(
     only hidden from this node, is for the driver to say.
     """
     device, method = context.torch_device(), work.method
+    if context.follows_gpu_fault:  # Triton's kernels are the likeliest cause
+        work = replace(work, method=replace(method, backend="torch"))
 
     def size() -> int:
         return _evaluator(work, device).batch_size(method.preprocessing.blank().numel())
@@ -84,12 +90,12 @@ def compute_images(
 def _evaluator(work: ImageWork, device: torch.device) -> Evaluator:
     """One to a process, so that a worker loads its model and tries its back end once."""
     with _loading:
-        if (work.network, device) not in _evaluators:
+        if (key := (work.network, work.method.backend, device)) not in _evaluators:
             _evaluators.clear()
             network = pickle.loads(fetch(work.network))
-            evaluator = Evaluator(network.to(device, network.dtype), work.method.options)
-            _evaluators[work.network, device] = evaluator
-        return _evaluators[work.network, device]
+            network = network.to(device, network.dtype)
+            _evaluators[key] = Evaluator(network, work.method.options, work.tiles)
+        return _evaluators[key]
 
 
 def _rows(
@@ -109,7 +115,7 @@ def _rows(
             continue
         batch = bundle.batch if len(rows) == len(images) else bundle.batch[torch.tensor(rows)]
         try:
-            columns = work.method.stored(evaluator(batch, boundary_only))
+            columns = work.method.stored(evaluator(batch, boundary_only, context.backlog))
         except torch.OutOfMemoryError:
             raise OrbitError(
                 "One image does not fit in the GPU's memory. Lower --image-size or --top-k, or "

@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import queue
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ import psutil
 import ray
 
 from orbitlib.locations import Location
-from tasks.workers.runtime import USER_HOME, Context, Usage, fetch, unseen
+from tasks.workers.runtime import USER_HOME, Context, UnusableGpu, Usage, fetch, unseen
 
 HEARTBEAT_SECONDS = 2.0
 _first_gpus: list[Any] = []
@@ -30,6 +31,16 @@ class Heartbeat:
     worker: str
     node: str
     pid: int
+    gpu: str | None
+
+
+@dataclass(frozen=True)
+class GpuFault:
+    """A worker's last message, after CUDA failed in its process."""
+
+    worker: str
+    description: str
+    is_permanent: bool
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,10 @@ def serve(name: str, driver: str, mailbox: Any, context: Context, work: list[Any
         loaded: Work = fetch(work[0])
         for results in loaded.function(line.shards(), context, *loaded.shared):
             line.report(results)
+    except Exception as error:
+        if context.device == "cuda":
+            _exit_if_gpu_failed(error, line)
+        raise
     finally:
         _log.removeHandler(line)
         line.close()
@@ -92,7 +107,8 @@ class _Line(logging.Handler):
         self._warnings: list[str] = []
         self._held, self._since, self._is_open = 0, 0.0, True
         self._counting = threading.Lock()
-        heartbeat = Heartbeat(worker, ray.get_runtime_context().get_node_id(), os.getpid())
+        node, gpu = ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
+        heartbeat = self.heartbeat = Heartbeat(worker, node, os.getpid(), gpu)
         threading.Thread(target=self._listen, args=(heartbeat,), daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -114,7 +130,7 @@ class _Line(logging.Handler):
         while (message := self._inbox.get()) is not None:
             if isinstance(message, Exception):
                 raise message
-            items = pickle.loads(message)
+            items, self._context.backlog = pickle.loads(message)
             with self._counting:
                 if not self._held and self._is_open:
                     self._since = time.monotonic()
@@ -131,8 +147,10 @@ class _Line(logging.Handler):
             else:
                 faulthandler.cancel_dump_traceback_later()
         warnings, self._warnings = self._warnings, []
-        receipt = Receipt(self._worker, results, seconds, self._context.usage, warnings)
-        fetch(self._mailbox.send.remote([(self._driver, ray.cloudpickle.dumps(receipt))]))
+        self.send(Receipt(self._worker, results, seconds, self._context.usage, warnings))
+
+    def send(self, message: object) -> None:
+        fetch(self._mailbox.send.remote([(self._driver, ray.cloudpickle.dumps(message))]))
 
     def close(self) -> None:
         with self._counting:
@@ -140,6 +158,18 @@ class _Line(logging.Handler):
             faulthandler.cancel_dump_traceback_later()
         self._inbox.put(None)
         super().close()
+
+
+def _exit_if_gpu_failed(error: Exception, line: _Line) -> None:
+    """After a fault, every CUDA call of a process fails. Only a new process recovers."""
+    from orbitlib.lyapunov.jacobians.backends import is_cuda_fault
+
+    if (is_permanent := isinstance(error, UnusableGpu)) or is_cuda_fault(error):
+        cause = str(error).strip().partition("\n")[0]
+        description = f"GPU {line.heartbeat.gpu} of node {socket.gethostname()} failed ({cause})"
+        line.send(line.heartbeat)  # the driver may not have had the first one yet
+        line.send(GpuFault(line.heartbeat.worker, description, is_permanent))
+        os._exit(1)
 
 
 def _keep_to_one_gpu() -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from orbitlib.errors import InputError, OrbitError
+from orbitlib.errors import OrbitError
 from orbitlib.locations import Location
 
 if TYPE_CHECKING:
@@ -34,15 +34,24 @@ class Usage:
     """For input, by the setting that would shorten the wait."""
 
 
-@dataclass(frozen=True)
+class UnusableGpu(Exception):
+    """Ray counts a GPU that torch cannot compute on."""
+
+
+@dataclass
 class Context:
-    """`threads` are the CPUs that are this worker's. `marker` is a file in the store."""
+    """`threads` are the CPUs that are this worker's. `marker` is a file in the store.
+
+    `backlog` is this worker's share of the items that were left when its last shard was sent.
+    """
 
     device: str
     threads: int
     timeout: float
     marker: Location | None
     usage: Usage = field(default_factory=Usage)
+    follows_gpu_fault: bool = False
+    backlog: float = 0.0
 
     def alive(self) -> None:
         """Restart the timeout. The timer is a C thread, so it ends even a worker stuck in C."""
@@ -54,11 +63,10 @@ class Context:
         torch.set_num_threads(self.threads if self.device == "cpu" else 1)
         if self.device == "cpu":
             return torch.device("cpu")
-        if not torch.cuda.is_available():
-            raise InputError(
-                f"Node {socket.gethostname()} declares a GPU to Ray, but torch finds none there. "
-                "Check its driver and its build of torch, or use --device cpu."
-            )
+        try:
+            torch.ones(1, device="cuda").item()
+        except (RuntimeError, AssertionError) as error:  # the latter from a build without CUDA
+            raise UnusableGpu(f"torch cannot use it: {error}") from error
         self.usage.device_name = torch.cuda.get_device_name(0)
         return torch.device("cuda", 0)
 

@@ -58,12 +58,14 @@ def test_kubernetes_schemas_accept_every_pod_and_refuse_a_misspelling(load, pods
         validate({"apiVersion": "v1", "kind": "Pod"} | pods[0])
 
 
-def test_rays_autoscaler_finds_gpus_that_scale_to_zero(cluster):
+def test_rays_autoscaler_finds_gpus_that_scale_to_zero(cluster, load):
     assert cluster["spec"]["enableInTreeAutoscaling"] is True
     cluster["metadata"]["namespace"] = "orbit"
     config = _derive_autoscaling_config_from_ray_cr(cluster)
     assert config["upscaling_speed"] >= config["max_workers"]
     types = config["available_node_types"]
+    launcher = load("ray-aws.yaml")["available_node_types"].values()
+    assert [node["labels"] for node in types.values()] == [n.get("labels", {}) for n in launcher]
     head = types.pop("headgroup")["resources"]
     assert (head["CPU"], head["GPU"]) == (0, 0)
     assert [node["resources"].get("GPU") for node in types.values()] == [1, None]

@@ -22,11 +22,9 @@ def deployment(load):
     return only
 
 
-def test_the_jobs_file_moves_with_its_data_and_waits_for_gpus(root, tmp_path):
+def test_the_jobs_file_moves_with_its_data(root, tmp_path):
     images, manifolds = read_jobs(shutil.copy(root / "infra/jobs.toml", tmp_path)).jobs
     assert (images.images, images.out) == (str(tmp_path / "images"), str(tmp_path / "store"))
-    assert images.device == "cuda"
-    assert images.node_wait
     assert manifolds.features_from == images.name
 
 

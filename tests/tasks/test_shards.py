@@ -5,7 +5,6 @@ import threading
 import psutil
 import pytest
 import ray
-import torch
 
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.locations import Location
@@ -99,7 +98,7 @@ def test_a_store_that_workers_cannot_see_is_named(tmp_path):
 
 
 def test_a_gpu_that_does_not_exist_is_refused_or_awaited_for_a_stated_time(tmp_path):
-    with pytest.raises(InputError, match="Ray has no GPU"):
+    with pytest.raises(InputError, match="Ray has no GPU that works"):
         place(Compute(device="cuda"))
     with pytest.raises(OrbitError, match="No node with a GPU joined Ray in 1 s"):
         squares(tmp_path, [1], device="cuda", node_wait=1.0)
@@ -126,9 +125,6 @@ def test_gpu_nodes_that_join_get_one_worker_to_each_gpu(cluster, tmp_path):
         workers = {use.pid for use in uses}
         assert len({(use.pid, use.gpu) for use in uses}) == len(workers) < len(uses)
         assert place(Compute()).device == "cuda"
-        if not torch.cuda.is_available():
-            with pytest.raises(InputError, match="declares a GPU to Ray, but torch finds none"):
-                run_shards(Stage("Using", "items", works.use_torch), [0], placement)
     finally:
         joining.join()
         for node in nodes:

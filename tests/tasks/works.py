@@ -68,3 +68,17 @@ def bind_to_another_gpu(items, context, folder, workers):
 
 def use_torch(items, context):
     return [str(context.torch_device())] * len(items)
+
+
+def fault_on(items, context, folder, bad_gpus):
+    """Those GPUs fault at every shard, as torch reports it. The others wait for three faults."""
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES") if context.device == "cuda" else None
+    if gpu in bad_gpus:
+        import torch
+
+        Path(folder, f"fault.{os.getpid()}").touch()
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+    while attempts(folder, "fault") < 3:
+        time.sleep(0.02)
+    time.sleep(0.2)
+    return [(gpu, context.follows_gpu_fault)] * len(items)
