@@ -30,7 +30,6 @@ def compile_with(monkeypatch):
 @pytest.mark.parametrize("lanes", [8, 16])
 def test_any_geometry_matches_torch_in_float64(compile_with, lanes):
     compile_with(f"cc -DLANES={lanes}")
-    sparse.kernel().widest = lambda: 8 * lanes  # whatever this processor's cache
     for seed in range(40):
         draw = random.Random(seed)
         torch.set_num_threads(draw.choice([1, 1, 2, 3]))

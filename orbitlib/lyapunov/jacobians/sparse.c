@@ -11,7 +11,6 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #ifndef LANES
 #ifdef __AVX512F__
@@ -48,13 +47,8 @@ __attribute__((constructor)) static void fill_positions(void) {
             if (flags >> bit & 1) positions[flags][found++] = bit;
 }
 
-/* Wide tiles halve the visits to each pixel, if the first-level cache has room for their blocks. */
-int widest(void) {
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-    if (sysconf(_SC_LEVEL1_DCACHE_SIZE) > (long)(TILE * WIDE * sizeof(float))) return WIDE;
-#endif
-    return TILE;
-}
+/* Wide tiles halve the visits to each pixel. That pays even if a block fills the whole cache. */
+int widest(void) { return WIDE; }
 
 static inline long least(long a, long b) { return a < b ? a : b; }
 
