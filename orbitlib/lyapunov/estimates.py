@@ -79,7 +79,7 @@ def estimate(network: Network, lineariser: Lineariser, options: Options, batch: 
         "converged": found.residual <= options.tolerance,
         "residual": found.residual,
         "iterations": found.iterations,
-        "layer_growth": jacobian.block_norms(found.vectors[:, 0]).double().log(),
+        "layer_growth": _block_norms(jacobian, found).double().log(),
         **_prediction(trajectory.logits),
     }
     if options.boundary:
@@ -150,11 +150,17 @@ def _singular_values(
     dtype = _REDUCED[options.precision]
     reduced = jacobian.reduced(dtype) if dtype else None
     if dtype is None or reduced is None:
-        return top_singular_values(jacobian, starts, tolerance, rounds, first)
+        return top_singular_values(jacobian, starts, tolerance, rounds, first, traces=True)
     # Half the tolerance leaves the other half to rounding, so the check usually passes at once.
     aim = max(tolerance / 2, torch.finfo(dtype).eps / 4)
     rough = top_singular_values(reduced, starts, aim, rounds, first)
     return polish(jacobian, rough, starts, tolerance, rounds)
+
+
+def _block_norms(jacobian: Jacobian, found: SingularValues) -> Tensor:
+    if found.block_norms:
+        return torch.stack([found.block_norms[row] for row in range(len(found.values))])
+    return jacobian.block_norms(found.vectors[:, 0])
 
 
 def _prediction(logits: Tensor | None) -> Columns:

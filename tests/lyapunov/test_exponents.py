@@ -7,6 +7,7 @@ from torch import nn
 import orbitlib
 from orbitlib import InputError, lyapunov_exponents
 from orbitlib.lyapunov.batches import in_batches
+from orbitlib.lyapunov.models.networks import as_network
 from tests.networks import noise, randomised, small_resnet
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -226,3 +227,17 @@ def test_a_model_may_set_cudnns_flags_and_finds_them_as_they_were():
     found = lyapunov_exponents(model, torch.ones(1, 3), depth=1).log_growth
     assert found.item() == pytest.approx(torch.linalg.svdvals(model.weight)[0].log().item(), 1e-4)
     assert torch.backends.cudnn.allow_tf32 == before
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_largest_exponent_alone_has_its_directions_growth_and_residual(fast):
+    model, batch = small_resnet().double(), noise(4, 3, 9, 9).double()
+    body = hidden(model)
+    result = lyapunov_exponents(as_network(model, fast=fast), batch, direction=True)
+    v, sigma = result.direction, result.log_growth.exp()
+    for block in range(4):
+        tangent = torch.func.jvp(body[: 5 + block], (batch,), (v,))[1]
+        assert torch.allclose(result.layer_growth[:, block], tangent.flatten(1).norm(dim=1).log())
+    pulled = torch.func.vjp(body, batch)[1](tangent)[0].flatten(1) / sigma[:, None] ** 2
+    assert ((pulled - v.flatten(1)).norm(dim=1) <= result.residual + 1e-9).all()
+    assert result.converged.all()

@@ -83,3 +83,50 @@ def test_a_row_that_is_not_finite_spoils_no_other():
 def test_float32_survives_values_whose_squares_it_cannot_hold(scale):
     stack = with_values([3 * scale, scale], 8, 8)[None].float()
     assert float(solve(stack, 1, 1e-4).values) / scale == pytest.approx(3, rel=1e-4)
+
+
+@dataclass
+class Traced(Matrices):
+    """Its blocks are the halves of the product. It notes the rows of every product."""
+
+    products: list
+
+    def apply(self, v):
+        self.products.append(len(v))
+        return super().apply(v)
+
+    def transpose(self, u):
+        self.products.append(len(u))
+        return super().transpose(u)
+
+    def trace(self, v):
+        product = self.apply(v)
+        return product, product.unflatten(1, (2, -1)).norm(dim=2)
+
+    def select(self, rows):
+        return Traced(self.stack[rows], self.products)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("second", [0.5, 0.98, 0.999])
+def test_traced_rounds_save_products_and_report_the_real_residual(second, dtype):
+    values = [1] + [second * 0.8**n for n in range(39)]
+    exact = torch.stack([with_values(values, 60, 50, seed=2 * seed + 9) for seed in range(40)])
+    starts = noise(40, 1, 50, seed=5).to(dtype)
+    plain, traced = Traced(exact.to(dtype), []), Traced(exact.to(dtype), [])
+    twin = top_singular_values(plain, starts, 3e-3, 100)
+    found = top_singular_values(traced, starts, 3e-3, 100, traces=True)
+    assert (found.iterations <= twin.iterations).all()
+    assert sum(traced.products) < sum(plain.products) + 40 - 10  # the twin's norms take 40 more
+    assert (found.residual <= 3e-3).all()
+
+    v, sigma, truth = found.vectors[:, 0].double(), found.values, Traced(exact, [])
+    product, block_norms = truth.trace(v)
+    assert torch.allclose(
+        torch.stack([found.block_norms[row] for row in range(40)]).double(), block_norms, atol=1e-5
+    )
+    # A half round's residual is ‖Jv − σu‖, and that of u = Jv / σ is no larger.
+    backward = (truth.transpose(product / sigma) - sigma * v).norm(dim=1) / sigma[:, 0]
+    assert (backward <= found.residual + 1e-5).all()
+    is_whole = found.iterations == twin.iterations
+    assert torch.allclose(found.values[is_whole], twin.values[is_whole], atol=1e-5)

@@ -172,15 +172,24 @@ class FrozenJacobian:
                 tangent = step.linear(tangent, carried if step is block.path[-1] else None, mask)
             yield tangent
 
-    def block_norms(self, v: Tensor) -> Tensor:
-        return torch.stack([norms(_flat(tangent)) for tangent in self._tangents(v)], 1)
-
     def apply(self, v: Tensor) -> Tensor:
         for tangent in self._tangents(v):  # noqa: B007 (a list would keep every block's alive)
             pass
+        return self._output(tangent).to(v.dtype)
+
+    def trace(self, v: Tensor) -> tuple[Tensor, Tensor]:
+        lengths = []
+        for tangent in self._tangents(v):
+            lengths.append(norms(_flat(tangent)))
+        return self._output(tangent).to(v.dtype), torch.stack(lengths, 1)
+
+    def block_norms(self, v: Tensor) -> Tensor:
+        return self.trace(v)[1]
+
+    def _output(self, tangent: Tensor) -> Tensor:
         if self.network.to_logits:
-            return push_through(self.network.head, tangent.mean((2, 3))).to(v.dtype)
-        return _flat(tangent).to(v.dtype)
+            return push_through(self.network.head, tangent.mean((2, 3)))
+        return _flat(tangent)
 
     def transpose(self, u: Tensor) -> Tensor:
         return self.pull_logits(u) if self.network.to_logits else self._pull(u)

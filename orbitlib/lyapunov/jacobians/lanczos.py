@@ -6,16 +6,21 @@ J·Vq = σ·Up exactly, and the b columns beyond the square give ‖Jᵀ·Up −
 
 A band of b vectors sees at most b copies of a repeated value, while a narrow band converges in
 fewer rounds. So the band is two wide, and is widened to k only where two values come out equal.
+
+The caller needs one more pass, for the leading vector's norm after each block. With a band of one,
+that pass can end every round: a triple of all of M gives Jᵀ·Up = σ·Vq exactly, and J·Vq then gives
+‖J·Vq − σ·Up‖, the norms and, should the residual be too large, the next u.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from orbitlib.lyapunov.jacobians.operators import Operator
+from orbitlib.lyapunov.jacobians.operators import Operator, Traceable
 
 _BAND = 2
 _NOISE = 32  # in units of eps·σ₁: anything shorter is rounding, and counts as zero
@@ -25,13 +30,15 @@ _NOISE = 32  # in units of eps·σ₁: anything shorter is rounding, and counts 
 class SingularValues:
     """`values` (batch, k), descending; `vectors` (batch, k, n); the rest are (batch,).
 
-    The vectors stay on the operator's device, and everything else is on the CPU.
+    The vectors stay on the operator's device, and everything else is on the CPU. `block_norms` has
+    each row's, of its leading vector, if the solver came by them.
     """
 
     values: Tensor
     vectors: Tensor
     residual: Tensor
     iterations: Tensor
+    block_norms: dict[int, Tensor] = field(default_factory=dict)
 
     def replace_rows(self, rows: Tensor, other: SingularValues) -> None:
         """Take those rows from a further solve, adding up the rounds spent."""
@@ -98,6 +105,26 @@ def _ritz(projected: Tensor, k: int, noise: float) -> tuple[Tensor, Tensor, Tens
     return values, right[:, :k], residual
 
 
+def _half_round(
+    operator: Traceable,
+    left: _Basis,
+    right: _Basis,
+    scale: Tensor,
+    projected: Tensor,
+    tolerance: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """As `_ritz` for one value, and the block norms. Rows that have not met the tolerance take the
+    triple of all of M instead, and are judged by its product, which extends `left`."""
+    noise = _NOISE * torch.finfo(scale.dtype).eps
+    values, mixtures, residual = _ritz(projected, 1, noise)
+    mixtures, goes_on = pad(mixtures, (0, 1)), residual > tolerance
+    values[goes_on], mixtures[goes_on], _ = _ritz(pad(projected[goes_on], (0, 0, 0, 1)), 1, noise)
+    product, block_norms = operator.trace((mixtures.to(scale) @ right.vectors)[:, 0])
+    misfit = left.extend(product, scale).cpu() - pad((mixtures @ projected.mT)[:, 0], (0, 1))
+    residual = torch.where(goes_on, misfit.norm(dim=1) / values[:, 0], residual)
+    return values, mixtures, residual, block_norms.cpu()
+
+
 def _solve(
     operator: Operator,
     starts: Tensor,
@@ -105,6 +132,7 @@ def _solve(
     tolerance: float,
     max_iterations: int,
     first_product: Tensor | None = None,
+    traces: bool = False,
 ) -> SingularValues:
     batch, band, size = starts.shape
     noise = _NOISE * torch.finfo(starts.dtype).eps
@@ -120,27 +148,33 @@ def _solve(
         right.extend(start, scale)
     product = operator.apply(right.vectors[:, 0]) if first_product is None else first_product
     left = _Basis(product)
+    left.extend(product, scale)
     projected = torch.zeros(batch, 0, band, dtype=torch.float64)
     rows = torch.arange(batch)
     waiting = torch.ones(batch, dtype=torch.bool)
 
     for rounds in range(1, max(max_iterations, k) + 1):
-        if rounds > 1:
-            product = operator.apply(right.vectors[:, rounds - 1])
-        left.extend(product, scale)
+        if left.count < rounds:
+            left.extend(operator.apply(right.vectors[:, rounds - 1]), scale)
         coefficients = right.extend(operator.transpose(left.vectors[:, -1]), scale)
         scale = torch.maximum(scale, coefficients.abs().amax(1))
 
-        # The round is over, and this copy is its only wait for the device.
-        projected = torch.nn.functional.pad(projected, (0, 1, 0, 1))
+        # Unless it traces, this copy is the round's only wait for the device.
+        projected = pad(projected, (0, 1, 0, 1))
         projected[:, -1] = coefficients.cpu()
         if rounds < k:
             continue
-        values, mixtures, residual = _ritz(projected, k, noise)
+        if traces and isinstance(operator, Traceable):
+            values, mixtures, residual, block_norms = _half_round(
+                operator, left, right, scale, projected, tolerance
+            )
+            found.block_norms.update(zip(rows[waiting].tolist(), block_norms[waiting], strict=True))
+        else:
+            values, mixtures, residual = _ritz(projected, k, noise)
         done = waiting & (~(residual > tolerance) | (rounds >= max_iterations))
         if not done.any():
             continue
-        vectors = mixtures.to(starts) @ right.vectors[:, :rounds]
+        vectors = mixtures.to(starts) @ right.vectors[:, : mixtures.shape[2]]
         finished = SingularValues(
             values[done],
             vectors[done.to(starts.device)],
@@ -167,14 +201,19 @@ def top_singular_values(
     tolerance: float,
     max_iterations: int,
     first_product: Tensor | None = None,
+    traces: bool = False,
 ) -> SingularValues:
     """The top k singular values of each operator, from k random unit `starts` (batch, k, n).
 
-    A row stops when max ‖Jᵀu − σv‖ / σ over its k pairs is at most `tolerance`. A row whose
-    products are not finite gets NaN. `first_product` is J·starts[:, 0], if the caller has it.
+    A row stops when ‖Jᵀu − σv‖ / σ and ‖Jv − σu‖ / σ, of which one is zero, are at most `tolerance`
+    for its k pairs. A row whose products are not finite gets NaN. `first_product` is
+    J·starts[:, 0], if the caller has it. `traces` asks for block norms, where they come free.
     """
     k = starts.shape[1]
-    found = _solve(operator, starts[:, :_BAND], k, tolerance, max_iterations, first_product)
+    # What is new in a traced product is as small as the residual, so rounding grows by 1/tolerance.
+    traces = traces and k == 1 and tolerance**2 > _NOISE * torch.finfo(starts.dtype).eps
+    band = starts[:, :_BAND]
+    found = _solve(operator, band, k, tolerance, max_iterations, first_product, traces)
     # A further copy of the k-th value would change nothing, so that one is left out.
     values = found.values[:, :-1]
     resolution = max(tolerance / 10, 1e3 * torch.finfo(starts.dtype).eps)

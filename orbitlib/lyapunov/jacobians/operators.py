@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -20,6 +20,14 @@ class Operator(Protocol):
 
     def select(self, rows: Tensor) -> Operator:
         """The maps of those rows alone."""
+
+
+@runtime_checkable
+class Traceable(Protocol):
+    """A Jacobian that can give `apply(v)` and `block_norms(v)` in one pass, rounded no more than
+    its vectors are."""
+
+    def trace(self, v: Tensor) -> tuple[Tensor, Tensor]: ...
 
 
 class Jacobian(Operator, Protocol):
