@@ -10,6 +10,7 @@ import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +18,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from orbitlib.errors import InputError
 from orbitlib.lyapunov.jacobians import taps
-from orbitlib.lyapunov.jacobians.linear_layers import LinearLayers
+from orbitlib.lyapunov.jacobians.linear_layers import LinearLayers, Packed, has_foreign_backward
 from orbitlib.lyapunov.jacobians.operators import Trajectory, norms
+
+_packed: WeakKeyDictionary[GeneralNetwork, Packed] = WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -141,12 +144,14 @@ class GeneralNetwork:
 class GeneralJacobian:
     def __init__(self, network: GeneralNetwork, inputs: Tensor) -> None:
         self._network, self._inputs = network, inputs.detach().requires_grad_()
+        self._layers = LinearLayers(_packed.pop(network, {}))
         with torch.enable_grad():
             try:
-                with torch.autograd.graph.disable_saved_tensors_hooks(""), LinearLayers():
+                with torch.autograd.graph.disable_saved_tensors_hooks(""), self._layers:
                     self.recorded = network.trajectory(self._inputs)
             except RuntimeError:  # as from checkpointed blocks, which are rerun outside that mode
                 self.recorded = network.trajectory(self._inputs)
+        _packed[network] = self._layers.packed
         self._states = [*self.recorded.blocks, self.recorded.output]
         self._pulled: Tensor | None = None
         self._cotangents: list[Tensor] = []
@@ -161,9 +166,13 @@ class GeneralJacobian:
     def apply(self, v: Tensor) -> Tensor:
         return self.flatten(self._tangents(v, slice(-1, None))[0])
 
+    def trace(self, v: Tensor) -> tuple[Tensor, Tensor]:
+        *blocks, output = self._tangents(v, slice(None))
+        lengths = [norms(tangent.reshape(len(v), -1)) for tangent in blocks]
+        return self.flatten(output), torch.stack(lengths, 1)
+
     def block_norms(self, v: Tensor) -> Tensor:
-        tangents = self._tangents(v, slice(-1))
-        return torch.stack([norms(tangent.reshape(len(v), -1)) for tangent in tangents], 1)
+        return self.trace(v)[1]
 
     def transpose(self, u: Tensor) -> Tensor:
         return self._pull(self.recorded.output, u)
@@ -206,14 +215,21 @@ class GeneralJacobian:
 
     def _first_tangents(self, v: Tensor) -> Sequence[Tensor] | None:
         """Record the backward pass. None unless ⟨J·v, u⟩ = ⟨v, Jᵀ·u⟩, which a hand-written backward
-        pass can break without an error."""
+        pass can break without an error. Without one, only the graph is needed."""
+        is_trusted = not has_foreign_backward(self._states)
         generator = torch.Generator(v.device).manual_seed(0)
         u = torch.empty_like(self._states[-1]).normal_(generator=generator)
         zeros = [torch.zeros_like(state) for state in self._states[:-1]]
         self._cotangents = [cotangent.requires_grad_() for cotangent in (*zeros, u)]
-        with torch.enable_grad():
-            (self._pulled,) = _gradients(self._states, [self._inputs], self._cotangents, True)
+        self._layers.gives_zeros = is_trusted
+        try:
+            with torch.enable_grad():
+                (self._pulled,) = _gradients(self._states, [self._inputs], self._cotangents, True)
+        finally:
+            self._layers.gives_zeros = False
         tangents = _gradients([self._pulled], self._cotangents, [v])
+        if is_trusted:
+            return tangents
         pushed, pulled = (self.flatten(t).double() for t in (tangents[-1] * u, self._pulled * v))
         gaps = (pushed.sum(1) - pulled.sum(1)).abs()
         return None if (gaps > 1e-3 * (norms(pushed) + norms(pulled))).any() else tangents
