@@ -130,3 +130,13 @@ def test_traced_rounds_save_products_and_report_the_real_residual(second, dtype)
     assert (backward <= found.residual + 1e-5).all()
     is_whole = found.iterations == twin.iterations
     assert torch.allclose(found.values[is_whole], twin.values[is_whole], atol=1e-5)
+
+
+def test_traced_rounds_end_on_zero_repeated_and_broken_rows():
+    spectra = [[0, 0], [2, 0], [3] * 8, [1e25, 5e24], [1e-25, 5e-26], [1, 0.5]]
+    stack = torch.stack([with_values(values, 8, 8) for values in spectra]).float()
+    stack[-1, 0, 0] = torch.nan
+    found = top_singular_values(Traced(stack, []), noise(6, 1, 8, seed=5), 3e-3, 20, traces=True)
+    assert found.values[:-1, 0].tolist() == pytest.approx([0, 2, 3, 1e25, 1e-25], rel=1e-4, abs=0)
+    assert (found.residual <= 3e-3).tolist() == [True] * 5 + [False]
+    assert found.values[-1].isnan().all()

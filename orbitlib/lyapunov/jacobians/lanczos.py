@@ -122,6 +122,7 @@ def _half_round(
     product, block_norms = operator.trace((mixtures.to(scale) @ right.vectors)[:, 0])
     misfit = left.extend(product, scale).cpu() - pad((mixtures @ projected.mT)[:, 0], (0, 1))
     residual = torch.where(goes_on, misfit.norm(dim=1) / values[:, 0], residual)
+    values[residual.isnan()] = torch.nan
     return values, mixtures, residual, block_norms.cpu()
 
 
