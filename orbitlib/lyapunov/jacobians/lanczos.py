@@ -166,8 +166,10 @@ def _solve(
         if rounds < k:
             continue
         if traces and isinstance(operator, Traceable):
+            # A row that runs out of rounds ends on a whole one, as it does on every back end.
+            enough = tolerance if rounds < max_iterations else torch.inf
             values, mixtures, residual, block_norms = _half_round(
-                operator, left, right, scale, projected, tolerance
+                operator, left, right, scale, projected, enough
             )
             found.block_norms.update(zip(rows[waiting].tolist(), block_norms[waiting], strict=True))
         else:
