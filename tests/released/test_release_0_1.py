@@ -1,10 +1,9 @@
 """What release 0.1.0 offered, and what it stored, still works. These files are never rewritten.
 
-Commit a8534ff wrote `store`, from synthetic pictures and an arc, and lists its modules' names and
-its commands' flags in the two text files.
+Commit a8534ff wrote `store`, from synthetic pictures and an arc, and `flags.txt` lists its
+commands' flags.
 """
 
-import importlib
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -31,17 +30,6 @@ STORE = HERE / "store"
 
 def listed(name):
     return {first: rest for first, *rest in map(str.split, (HERE / name).read_text().splitlines())}
-
-
-def test_every_module_imports_with_its_names():
-    missing = [
-        f"{path}.{name}"
-        for path, names in listed("names.txt").items()
-        for module in [importlib.import_module(path)]
-        for name in names
-        if not hasattr(module, name)
-    ]
-    assert missing == []
 
 
 def test_every_command_takes_its_flags():

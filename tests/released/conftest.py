@@ -1,0 +1,1 @@
+from tests.flows.conftest import bare_orbit, orbit, weights  # noqa: F401
