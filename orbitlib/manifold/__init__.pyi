@@ -2,7 +2,7 @@ from .estimator import OrbitManifold, PcaFallbackWarning
 from .moments import Moments
 from .orbit_atlas import OrbitAtlas, ToleranceWarning, load_manifold
 from .splits import METHOD_VERSION, SPLITS, minimum_points, split_of
-from .stream import Checkpoint, PointStream
+from .stream import PointStream, SavedState
 from .theory.bounds import Covering, ModelClass, excess_risk_bound, rademacher_bound
 from .theory.brackets import lie_bracket, orbit_dimension
 from .theory.confidence import RiskBound, held_out_bound
@@ -11,7 +11,6 @@ from .theory.geometry import SteeringPath
 __all__ = [
     "METHOD_VERSION",
     "SPLITS",
-    "Checkpoint",
     "Covering",
     "ModelClass",
     "Moments",
@@ -20,6 +19,7 @@ __all__ = [
     "PcaFallbackWarning",
     "PointStream",
     "RiskBound",
+    "SavedState",
     "SteeringPath",
     "ToleranceWarning",
     "excess_risk_bound",

@@ -41,7 +41,7 @@ class Projection(NamedTuple):
 
 
 class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Every coordinate and error is in the input's units. `crs_` names their reference system."""
+    """A fitted manifold. Lengths are in the input's units, and `crs_` is its reference system."""
 
     _KIND: str
     _pca: Frame
@@ -110,7 +110,7 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         return np.concatenate(vertices), np.concatenate(list(map(np.add, triangles, starts)))
 
     def mesh_pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The same, a few charts at a time."""
+        """A surface's vertices and triangles, as in `mesh`, a few charts at a time."""
         check_is_fitted(self, "dim_")
         if self.dim_ != 2:
             raise InputError(f"a mesh is of a surface, and this has dim={self.dim_}. Fit dim=2.")
@@ -127,7 +127,7 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         return self._errors(self._points(X))
 
     def pca_reconstruction_error(self, X: ArrayLike) -> np.ndarray:
-        """The same for PCA with as many components, fitted to the same points."""
+        """Each point's distance from PCA's subspace of the same dimension and training points."""
         return self._pca_errors(self._points(X))
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
@@ -139,12 +139,12 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         return float(self.score_samples(X).mean())
 
     def _errors(self, points: np.ndarray) -> np.ndarray:
-        blocks = np.array_split(points, 1 + points.size // 2**21)
-        return np.concatenate([distances(x, self._decode(*self._encode(x))) for x in blocks])
+        batches = np.array_split(points, 1 + points.size // 2**21)
+        return np.concatenate([distances(x, self._decode(*self._encode(x))) for x in batches])
 
     def _pca_errors(self, points: np.ndarray) -> np.ndarray:
-        blocks = np.array_split(points, 1 + points.size // 2**21)
-        return np.concatenate([self._pca.error(block) for block in blocks])
+        batches = np.array_split(points, 1 + points.size // 2**21)
+        return np.concatenate([self._pca.error(batch) for batch in batches])
 
     def _points(self, X: Any, reset: bool = False) -> np.ndarray:
         if not reset:

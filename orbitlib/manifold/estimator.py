@@ -21,7 +21,7 @@ from orbitlib.manifold.fit.phases import check_size, fit_stream
 from orbitlib.manifold.model.saved import FittedOrbit
 from orbitlib.manifold.options import FitOptions, device_of, seed_of
 from orbitlib.manifold.splits import split_of
-from orbitlib.manifold.stream import ArrayStream, Checkpoint, PointStream
+from orbitlib.manifold.stream import ArrayStream, PointStream, SavedState
 from orbitlib.manifold.theory import brackets, geometry
 from orbitlib.manifold.theory.confidence import RiskBound, held_out_bound
 
@@ -103,7 +103,7 @@ class OrbitManifold(ManifoldEstimator):
         return self
 
     def fit_stream(
-        self, cloud: PointStream, start: int = 0, checkpoint: Checkpoint | None = None
+        self, cloud: PointStream, start: int = 0, checkpoint: SavedState | None = None
     ) -> OrbitManifold:
         """Make the independent start numbered `start`, resuming from `checkpoint` if it can."""
         self._fit(cloud, FitOptions.of(self.get_params(deep=False)), start, checkpoint)
@@ -111,7 +111,7 @@ class OrbitManifold(ManifoldEstimator):
         return self
 
     def _fit(
-        self, cloud: PointStream, options: FitOptions, start: int, checkpoint: Checkpoint | None
+        self, cloud: PointStream, options: FitOptions, start: int, checkpoint: SavedState | None
     ) -> None:
         with torch.inference_mode(False):
             fitted, self.dim_errors_ = fit_stream(cloud, options, start, checkpoint)

@@ -1,4 +1,4 @@
-"""The yardstick for a fit: k-means cells, with a PCA plane in each."""
+"""The baseline for a fit: k-means cells, with a PCA plane in each."""
 
 import warnings
 

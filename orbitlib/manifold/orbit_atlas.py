@@ -101,7 +101,7 @@ class OrbitAtlas(ManifoldEstimator):
         train: np.ndarray,
         validation: np.ndarray,
     ) -> OrbitAtlas:
-        """Become the atlas of the charts fitted to a plan's cells, here or on a cluster."""
+        """Set the fitted attributes from a plan's charts, wherever they were fitted."""
         tree = plan.tree.grafted([subtree for subtree, _ in fitted])
         leaves = [chart for _, charts in fitted for chart in charts]
         self.atlas_, self._pca, self._sides = (
@@ -211,7 +211,7 @@ def shortfall(
 def load_manifold(
     path: str | os.PathLike[str] | Location, device: str = "cpu"
 ) -> OrbitManifold | OrbitAtlas:
-    """Whichever of the two a file holds."""
+    """Read a saved orbit or atlas, whichever the file holds."""
     file = Location.of(path)
     is_atlas = file.info().is_file and kind_of(file.read()) == OrbitAtlas._KIND
     return (OrbitAtlas if is_atlas else OrbitManifold).load(file, device)

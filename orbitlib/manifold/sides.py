@@ -15,7 +15,7 @@ def normals_of(tangents: np.ndarray) -> np.ndarray:
 
 
 class Sides:
-    """Made from places spread over the surface, and the tangents (n, 2, 3) there.
+    """A surface's orientation, from places spread over it and the tangents (n, 2, 3) there.
 
     On terrain, up is positive. On any other surface one side is followed from neighbour to
     neighbour: the upper if it has one, and otherwise the outer.
@@ -37,7 +37,7 @@ class Sides:
 
 
 def _oriented(places: np.ndarray, normals: np.ndarray, tree: KDTree) -> np.ndarray:
-    """Along a spanning tree that prefers neighbours which are parallel and lie side by side."""
+    """Normals made to agree along a spanning tree that prefers parallel, adjacent neighbours."""
     count = len(places)
     second = tree.query(places, np.arange(2, min(count, 12) + 1))[1]
     first, second = np.repeat(np.arange(count), second.shape[1]), second.ravel()

@@ -8,7 +8,7 @@ METHOD_VERSION = 2
 SPLITS = ("train", "validation", "test")
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_BLOCK = 1 << 16
+_BATCH = 1 << 16
 
 
 def minimum_points(dim: int) -> int:
@@ -31,7 +31,7 @@ def point_hashes(points: np.ndarray, seed: int) -> np.ndarray:
     salt = _mix(np.array([seed % 2**64], dtype=np.uint64) + _GOLDEN)
     keys = _mix(salt + _GOLDEN * np.arange(1, columns + 1, dtype=np.uint64))
     hashes = np.empty(count, dtype=np.uint64)
-    rows = max(1, _BLOCK // max(columns, 1))
+    rows = max(1, _BATCH // max(columns, 1))
     for first in range(0, count, rows):
         # Adding zero turns -0.0 into 0.0.
         bits = (np.asarray(points[first : first + rows], dtype=np.float64) + 0.0).view(np.uint64)

@@ -28,8 +28,8 @@ class PointStream(Protocol):
         """A shuffled, uniform float64 (n, d) sample of the training points, of at most 64 MB."""
 
 
-class Checkpoint(Protocol):
-    """One slot of bytes that outlives the process."""
+class SavedState(Protocol):
+    """Where a fit keeps its progress, as bytes, so that another process can resume it."""
 
     def load(self) -> bytes | None:
         """What was last saved, if anything."""

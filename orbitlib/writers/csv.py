@@ -13,7 +13,7 @@ from orbitlib.writers.points import Points
 
 
 def write(path: Path, points: Points) -> None:
-    schema = pa.schema(field.with_name(guarded(field.name)) for field in points.survey.schema)
+    schema = pa.schema(field.with_name(guarded(field.name)) for field in points.statistics.schema)
     with arrow_csv.CSVWriter(str(path), schema) as writer:
         for table in points:
             writer.write_table(pa.table(list(map(_guarded, table.columns)), schema=schema))

@@ -77,7 +77,7 @@ def _write_points(store: Store, run: Run, output: Location) -> tuple[int, str | 
         )
     with output.drafting() as path:
         POINT_FORMATS[output.suffix](path, points)
-    return points.survey.count, points.crs
+    return points.statistics.count, points.crs
 
 
 def _write_mesh(store: Store, run: Run, output: Location) -> tuple[int, str | None]:

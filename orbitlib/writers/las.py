@@ -32,9 +32,9 @@ def write(path: Path, points: Points, compressed: bool = False) -> None:
     header.scales, header.offsets = _grid(points, sources if is_exact else [])
     names = _declare(header, points, types)
     _add_system(header, points, sources)
-    survey = points.survey
+    statistics = points.statistics
     # LAS has 16 bits to a colour, and viewers show 8-bit levels as black.
-    is_8_bit = not sources and all(survey.ranges.get(c, (0, 256))[1] < 256 for c in _COLOURS)
+    is_8_bit = not sources and all(statistics.ranges.get(c, (0, 256))[1] < 256 for c in _COLOURS)
     with laspy.open(path, "w", header=header, do_compress=compressed) as writer:
         for table in points:
             record = laspy.ScaleAwarePointRecord.zeros(len(table), header=header)
@@ -56,7 +56,7 @@ def _point_format(sources: list[LasTable], names: set[str]) -> int:
 
 def _grid(points: Points, sources: list[LasTable]) -> tuple[np.ndarray, np.ndarray]:
     """Scales and offsets: the sources' own if one grid holds them all, or else the finest."""
-    ranges = [points.survey.ranges[axis] for axis in points.axes] + [(0, 0)]
+    ranges = [points.statistics.ranges[axis] for axis in points.axes] + [(0, 0)]
     low, high = np.array(ranges[:3], float).T
     if sources:
         scales, first = (
@@ -81,8 +81,8 @@ def _declare(header: Any, points: Points, types: dict[str, np.dtype]) -> dict[st
     taken, names, extras = {*standard, *header.point_format.dtype().names, *"xyz"}, {}, []
     for name, kind in types.items():
         if (own := standard.get(name)) and name not in ("X", "Y", "Z"):
-            low, high = points.survey.ranges[name]
-            is_whole = name not in points.survey.fractional
+            low, high = points.statistics.ranges[name]
+            is_whole = name not in points.statistics.fractional
             if name == "gps_time" or (is_whole and own.min <= low and high <= own.max):
                 names[name] = name
                 continue

@@ -37,11 +37,11 @@ def write(path: Path, points: Points) -> None:
     for name, word in names.items():  # PLY has no integers of 64 bits
         fields[word] = f"<{types[name].str[1:]}" if types[name].str[1:] in _TYPES else "<f8"
         if word in ("red", "green", "blue") and types[name].kind != "f":  # viewers want bytes
-            low, high = points.survey.ranges[name]
+            low, high = points.statistics.ranges[name]
             fields[word] = "<u1" if 0 <= low <= high < 256 else fields[word]
     layout = np.dtype(list(fields.items()))
     with path.open("wb") as file:
-        file.write(header(points.crs, points.survey.count, layout))
+        file.write(header(points.crs, points.statistics.count, layout))
         for table in points:
             rows = np.zeros(len(table), layout)
             for name, word in names.items():

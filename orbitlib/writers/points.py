@@ -25,9 +25,12 @@ _log = logging.getLogger("orbitlib")
 
 
 @dataclass(frozen=True)
-class Survey:
-    """What a first pass finds. `ranges` has the least and greatest of each column of numbers, and
-    `fractional` names those that hold anything but whole numbers."""
+class Statistics:
+    """What a first pass over the points finds, for a file's header.
+
+    `ranges` has the least and greatest of each column of numbers, and `fractional` names those that
+    hold anything but whole numbers.
+    """
 
     count: int
     schema: pa.Schema
@@ -36,7 +39,10 @@ class Survey:
 
 
 class Points:
-    """Tables whose first columns are the `axes`. Without a `plan`, the input is out of reach."""
+    """The points as tables whose first columns are the `axes`.
+
+    `plan` reads the input's own attributes, and is None if the input is gone.
+    """
 
     def __init__(self, store: Store, run: Run) -> None:
         self._run, self._parts = run, store.parts("points", run)
@@ -74,7 +80,7 @@ class Points:
         return InputError(f'{what} has changed since job "{job}" ran. Run the job again first.')
 
     @cached_property
-    def survey(self) -> Survey:
+    def statistics(self) -> Statistics:
         count, schemas, ranges, fractional = 0, [], dict[str, tuple[float, float]](), set()
         for table in self._tables():
             count += len(table)
@@ -89,11 +95,11 @@ class Points:
         names = dict.fromkeys(name for schema in schemas for name in schema.names)
         fields = [_common([s.field(name) for s in schemas if name in s.names]) for name in names]
         fractional |= {name for name in names if any(name not in s.names for s in schemas)}
-        return Survey(count, pa.schema(fields), ranges, fractional)
+        return Statistics(count, pa.schema(fields), ranges, fractional)
 
     def __iter__(self) -> Iterator[pa.Table]:
-        """All under the survey's schema. A column that only some files have is null in the rest."""
-        schema = self.survey.schema
+        """The tables, under one schema. A column that only some files have is null in the rest."""
+        schema = self.statistics.schema
         for table in self._tables():
             columns = [
                 table[f.name].cast(f.type)
@@ -144,7 +150,7 @@ class _Rows:
         self._chunk = next(self._chunks, None)
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, dict[str, pa.Array]] | None:
-        """None if one of them is not there."""
+        """The coordinates and attributes of these rows, or None if one of them is not there."""
         points, tables = [], []
         while len(rows):
             if (chunk := self._chunk) is None:
@@ -166,7 +172,7 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def _plain(name: str, values: pa.Array) -> dict[str, pa.Array]:
-    """As columns of numbers or of text."""
+    """An attribute as columns of numbers or of text; a list gives one for each item."""
     values = getattr(values, "storage", values)
     kind = values.type
     if pa.types.is_nested(kind):
@@ -192,13 +198,13 @@ def _common(fields: list[pa.Field]) -> pa.Field:
 
 def numeric_types(points: Points) -> dict[str, np.dtype]:
     """The columns that a format without text can hold. One with gaps needs floats, for NaN."""
-    survey, types, texts = points.survey, dict[str, np.dtype](), []
-    for field in survey.schema:
+    statistics, types, texts = points.statistics, dict[str, np.dtype](), []
+    for field in statistics.schema:
         if field.name == "split":
             types["split"] = np.dtype(np.uint8)
         elif not is_number(field.type):
             texts.append(field.name)
-        elif field.name in survey.fractional and pa.types.is_integer(field.type):
+        elif field.name in statistics.fractional and pa.types.is_integer(field.type):
             types[field.name] = np.dtype(np.float64)
         else:
             types[field.name] = np.dtype(

@@ -89,7 +89,7 @@ class Tree:
         return leaves
 
     def grafted(self, subtrees: Sequence[Tree]) -> Tree:
-        """With each leaf replaced by a tree."""
+        """The tree with each leaf replaced by a subtree."""
         each = iter(subtrees)
         return Tree([node for cut in self.nodes for node in ([cut] if cut else next(each).nodes)])
 
@@ -104,7 +104,7 @@ class Tree:
 
 
 def fewest_points(dim: int) -> int:
-    """That a cell is cut down to."""
+    """The number of points below which a cell is not cut."""
     return 12 * dim
 
 
@@ -155,8 +155,8 @@ def best_cut(points: np.ndarray, dim: int, density: float = 1.0) -> tuple[Cut, l
         return None
     centre, deviations, axes = principal_axes(judged)
     terms = int(np.clip(len(judged) // 8, 1, _MOST_TERMS))
-    # Slices of mere noise along a thin axis would look smooth, and be no patches.
-    # Nor is one sheet cut across its heights, which would turn a dome into steep rings.
+    # Do not cut along a thin axis: slices of mere noise would look smooth.
+    # Do not cut one sheet across its heights, which would turn a dome into steep rings.
     is_sheet = roughness(judged, dim, terms) < _SHEET * np.linalg.norm(deviations[dim:])
     normals = list(axes[deviations > deviations[0] / 5][: dim if is_sheet else dim + 2])
     normals += [
@@ -184,7 +184,7 @@ def best_cut(points: np.ndarray, dim: int, density: float = 1.0) -> tuple[Cut, l
 
 
 def _margin(side: np.ndarray, count: float, dim: int) -> float:
-    """About two spacings of the points, and at least a twentieth of the side's radius."""
+    """The width of a side's overlap: about two point spacings, and at least 5% of its radius."""
     return float(np.sqrt(side.var(axis=0).sum()) * np.clip(5 / count ** (1 / dim), 0.05, 0.4))
 
 

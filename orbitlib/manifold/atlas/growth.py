@@ -91,8 +91,11 @@ def _cut_to(tolerance: Tolerance, roots: list[_Node], solver: Solver, spare: flo
 
     def measure(nodes: list[_Node]) -> None:
         for node in nodes:
-            errors, node.count = tolerance.lengths(node.patch.misses), int(node.patch.is_own.sum())
-            # Errors count up to a few tolerances, so that strays do not decide what a cut gains.
+            errors, node.count = (
+                tolerance.lengths(node.patch.residuals),
+                int(node.patch.is_own.sum()),
+            )
+            # Errors count up to a few tolerances, so that outliers do not decide what a cut gains.
             node.error = node.count * float(
                 np.minimum(errors, 10 * max(tolerance.distance, np.median(errors))).mean()
             )
@@ -106,7 +109,7 @@ def _cut_to(tolerance: Tolerance, roots: list[_Node], solver: Solver, spare: flo
         )
         if not worst:
             break
-        # Only as many as could remove the excess, and not those that are far better than the worst.
+        # Cut just enough cells to remove the excess, and none that is far better than the worst.
         needed = int(np.searchsorted(np.cumsum([node.beyond for node in worst]), excess)) + 1
         chosen = [n for n in worst[: int(min(needed, spare))] if n.beyond >= worst[0].beyond / 2]
         for node in chosen:
@@ -126,18 +129,21 @@ def _cut_to(tolerance: Tolerance, roots: list[_Node], solver: Solver, spare: flo
         leaves, spare = [n for n in leaves if not n.sides] + sides, spare - len(sides) // 2
     if excess > 0:
         for root in roots:
-            _undo_idle_cuts(root)
+            _prune(root)
 
 
 def _allowed(count: int) -> float:
-    """How many leave-one-out errors may pass the tolerance. It is under a twentieth by 2.5
-    standard errors of the test split, an eighth as large, so that this meets it too."""
+    """How many leave-one-out errors may exceed the tolerance.
+
+    The share is under 5% by 2.5 standard errors of the test split, which is an eighth as large, so
+    that the test split meets the tolerance too.
+    """
     return count * max(0.047 - 2.5 * (0.05 * 0.95 * 8 / count) ** 0.5, 0.015)
 
 
-def _undo_idle_cuts(node: _Node) -> None:
-    """At the noise, further charts are only further bytes."""
+def _prune(node: _Node) -> None:
+    """Undo the cuts that gained little. At the noise level, more charts only cost bytes."""
     for side in node.sides:
-        _undo_idle_cuts(side)
+        _prune(side)
     if node.sides and sum(leaf.error for leaf in node.leaves) >= _GAIN * node.error:
         node.cut, node.sides = None, []

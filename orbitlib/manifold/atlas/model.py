@@ -61,9 +61,6 @@ class Atlas:
         points, tangents = self.surface.decode(times, charts)
         return self.frame.lift(points), self.frame.stretch(tangents)
 
-    def errors(self, points: np.ndarray) -> np.ndarray:
-        return distances(points, self.decode(*self.encode(points)))
-
     def owners(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
         """Whether each of these places lies in its chart's own cell, and not in the overlap."""
         leaves = np.flatnonzero([chart is not None for chart in self.leaves])

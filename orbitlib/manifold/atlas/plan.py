@@ -78,8 +78,10 @@ class Plan:
 
     @cached_property
     def _thinning(self) -> np.ndarray:
-        """A cell too large for memory keeps one point in so many. One chart gains nothing from
-        more. Powers of two stay the same while the cloud changes a little."""
+        """The n for which a cell too large for memory keeps one point in n.
+
+        It is a power of two, so that it stays the same while the cloud changes a little.
+        """
         excess = self.counts * len(self.frame.basis) / (2 * GROUP_VALUES)
         return 2 ** np.ceil(np.log2(np.maximum(excess, 1))).astype(np.uint64)
 
@@ -116,7 +118,7 @@ class Plan:
         return cls(frame, pca, Tree.from_arrays(within("tree", arrays)), arrays["counts"])
 
     def _tolerance(self, options: AtlasOptions, leaves: range) -> Tolerance | None:
-        """For a group of leaves, which gets its points' share of any limit on the charts."""
+        """The tolerance for a group of leaves, with its share of any limit on the charts."""
         if options.tolerance is None:
             return None
         share = self.counts[leaves].sum() / self.counts.sum()
@@ -140,7 +142,7 @@ def plan_atlas(
     earlier: Atlas | None = None,
     alive: Callable[[], None] = lambda: None,
 ) -> Plan:
-    """From shuffled training points. An `earlier` atlas's frame and cells are kept if they suit."""
+    """Plan from shuffled training points, keeping an `earlier` frame and cells if they suit."""
     columns, dim = sample.shape[1], options.dim
     if not np.isfinite(moments.radius):
         raise InputError("the coordinates are too large to square. Rescale them.")
@@ -178,7 +180,7 @@ def plan_atlas(
 
 
 def _is_near(before: Frame, now: Frame) -> bool:
-    """Whether it is about the same cloud: within a radius of where it was, and of like size."""
+    """Whether a frame still fits the cloud: within a radius of its centre, and of like size."""
     if before.scale.shape != now.scale.shape:
         return False
     shift = np.linalg.norm((now.centre - before.centre) / before.scale)
@@ -186,7 +188,10 @@ def _is_near(before: Frame, now: Frame) -> bool:
 
 
 def _still_suits(earlier: Atlas, sample: np.ndarray, density: float) -> bool:
-    """Not if the cloud has spread, which would leave all that is new to the charts at its edge."""
+    """Whether earlier cells can be kept.
+
+    They cannot if the cloud has spread, since all new points would fall to the charts at its edge.
+    """
     counts = np.bincount(
         earlier.tree.locate(earlier.frame.lower(sample)), minlength=earlier.tree.leaves
     )

@@ -36,7 +36,7 @@ _REACH = 1.6
 
 
 def canonical(cell: Cell, seed: int) -> Cell:
-    """Without repeats, and shuffled in a way that does not depend on the order they came in."""
+    """The cell without repeated points, shuffled independently of the order they came in."""
     rows = np.unique(point_hashes(cell.points, seed), return_index=True)[1]
     return Cell(cell.points[rows], cell.outside[rows])
 
@@ -50,7 +50,7 @@ def digest_of(cell: Cell) -> int:
 class Patch:
     """A chart in the making. `local` are the cell's points as (times, heights) within its box.
 
-    `misses` are the leave-one-out gaps of its first few own points, in working coordinates.
+    `residuals` are the leave-one-out gaps of its first few own points, in working coordinates.
     """
 
     cell: Cell
@@ -63,18 +63,18 @@ class Patch:
     coefficients: Tensor
     penalty: float = 0.0
     softness: float = 0.0
-    misses: np.ndarray | None = None
+    residuals: np.ndarray | None = None
 
     @property
     def units(self) -> int:
-        """More than there are points would add little but bytes."""
+        """How many hidden units the chart gets. More than it has points would only cost bytes."""
         return int(
             np.clip(32 * np.ceil(len(self.local) / 24), 32, 64 if len(self.half) == 1 else 256)
         )
 
 
 class Solver:
-    """`alive` is called as the work goes on."""
+    """Fits charts in batches. It calls `alive` now and then, as a heartbeat."""
 
     def __init__(
         self, dim: int, device: torch.device, alive: Callable[[], None] = lambda: None
@@ -100,7 +100,7 @@ class Solver:
         spread = (own - centre) @ axes.T
         sample = spread[:REFINED_POINTS]
         spacing = KDTree(spread, balanced_tree=False).query(sample, [min(2, len(own))])[0]
-        # The median limits the reach where a few strays would set the percentile.
+        # The median limits the reach where a few outliers would set the percentile.
         reach = _REACH * min(np.quantile(spacing, 0.99), 8 * np.median(spacing))
         reach = max(reach, 1e-6 * deviations[0], 1e-12 * np.abs(centre).max(), 1e-30)
         low, high = spread[:, :dim].min(axis=0), spread[:, :dim].max(axis=0)
@@ -133,11 +133,11 @@ class Solver:
             for row, patch in enumerate(batch):
                 patch.coefficients, patch.penalty = coefficients[row], float(penalties[row])
                 patch.softness = float(softness[row])
-                patch.misses = gaps[row, is_own[row] > 0].numpy() @ patch.axes[self.dim :]
+                patch.residuals = gaps[row, is_own[row] > 0].numpy() @ patch.axes[self.dim :]
             self._alive()
 
     def _batches(self, patches: Sequence[Patch]) -> Iterator[list[Patch]]:
-        """Of like sizes, so that little is padding."""
+        """The patches in batches of like sizes, so that little is padding."""
         batch: list[Patch] = []
         for patch in sorted(patches, key=lambda patch: len(patch.local)):
             values = (len(batch) + 1) * min(len(patch.local), REFINED_POINTS) * patch.units
@@ -155,12 +155,12 @@ class Solver:
         size = _BATCH_VALUES[self._device.type] // patch.units
         gram = patch.penalty * torch.eye(len(patch.coefficients)).to(patch.coefficients)
         pull = -patch.penalty * patch.coefficients
-        blocks = zip(
+        batches = zip(
             self._tensor(patch.local).split(size),
             self._tensor(patch.is_own).split(size),
             strict=True,
         )
-        for local, is_own in blocks:
+        for local, is_own in batches:
             features = self._features(local[:, : self.dim], patch.units)
             gaps = local[:, self.dim :] - features @ patch.coefficients
             weighted = features.T * _weights(gaps.norm(dim=1) / patch.softness, is_own > 0)
@@ -211,7 +211,10 @@ class Solver:
 
 
 def _weights(lengths: Tensor, is_own: Tensor) -> Tensor:
-    """Reweighting for the distance. An overlap point that fits badly is of another sheet."""
+    """Weights that turn squared residuals into distances.
+
+    An overlap point that fits badly is taken to be of another sheet.
+    """
     weights = (1 + lengths.square()).rsqrt()
     return torch.where(is_own, weights, weights / (1 + lengths.square() / 9))
 

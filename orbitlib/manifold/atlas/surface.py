@@ -14,7 +14,7 @@ from torch import Tensor
 from orbitlib.manifold.atlas import basis
 from orbitlib.manifold.atlas.chart import Chart
 
-_BLOCK_VALUES = {"cpu": 2**19, "cuda": 2**26}
+_BATCH_VALUES = {"cpu": 2**19, "cuda": 2**26}
 _ANCHORS = 64
 _NEAREST_ANCHORS = 8
 _ROUNDS = 8
@@ -27,7 +27,7 @@ def grid_times(chart: Chart, cells: np.ndarray) -> np.ndarray:
 
 
 class Surface:
-    """In working coordinates. Arithmetic is float32, about each chart's own centre."""
+    """The charts as tensors in working coordinates; float32, about each chart's own centre."""
 
     def __init__(self, charts: Sequence[Chart], device: torch.device) -> None:
         self.charts, self.dim, self._device = charts, len(charts[0].half), device
@@ -47,9 +47,9 @@ class Surface:
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.float32, device=self._device)
 
-    def _blocks(self, count: int) -> Iterator[slice]:
+    def _batches(self, count: int) -> Iterator[slice]:
         size = max(
-            1, _BLOCK_VALUES[self._device.type] // max(self._weights[0].numel(), self._axes[0].size)
+            1, _BATCH_VALUES[self._device.type] // max(self._weights[0].numel(), self._axes[0].size)
         )
         return (slice(start, start + size) for start in range(0, count, size))
 
@@ -75,7 +75,7 @@ class Surface:
         """Points (n, k) and tangents (n, m, k), at times first moved into their domains."""
         points = np.empty((len(times), self._centres.shape[1]))
         tangents = np.empty((len(times), self.dim, points.shape[1]), np.float32)
-        for rows in self._blocks(len(times)):
+        for rows in self._batches(len(times)):
             own = charts[rows]
             index, axes = torch.as_tensor(own, device=self._device), self._axes[own]
             local, slopes = self._local(self._tensor(self.confined(times[rows], own)), index)
@@ -126,7 +126,7 @@ class Surface:
 
     @cached_property
     def _anchor_tree(self) -> tuple[KDTree, np.ndarray]:
-        """With, for each chart, about how far a place on it can be from its nearest anchor."""
+        """A k-d tree of the anchors, and about how far each chart reaches from an anchor."""
         counts = np.bincount(self.anchors[1])
         reaches = 2 * np.linalg.norm(self._halves, axis=1) / counts ** (1 / self.dim)
         return KDTree(self.decode(*self.anchors)[0]), reaches
@@ -147,8 +147,8 @@ class Surface:
             is_new = (candidates[:, :rank] != own[:, None]).all(axis=1)
             rows = np.flatnonzero(is_new & (gaps[:, rank] - reaches[own] < least))
             rows = rows[self._beside(points[rows], own[rows]) < least[rows]] if rank else rows
-            for block in self._blocks(len(rows)):
-                some = rows[block]
+            for batch in self._batches(len(rows)):
+                some = rows[batch]
                 found, distances = self._project(points[some], own[some])
                 better = distances < least[some]
                 some = some[better]
@@ -156,9 +156,9 @@ class Surface:
         return times, charts
 
     def _beside(self, points: np.ndarray, charts: np.ndarray) -> np.ndarray:
-        """How far each point is from its chart at least, by its times alone."""
+        """A lower bound on each point's distance from its chart, from its times alone."""
         found = np.empty(len(points))
-        for rows in self._blocks(len(points)):
+        for rows in self._batches(len(points)):
             own = charts[rows]
             offsets = points[rows] - self._centres[own]
             along = np.abs(np.einsum("nk,nak->na", offsets, self._axes[own, : self.dim]))

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from orbitlib.manifold.fit.sketch import Sketch
-from orbitlib.manifold.model.cells import by_cell, cell_means, centres_of
 from orbitlib.manifold.model.encoder import Encoder, nearest
 from orbitlib.manifold.model.fields import random_units
 from orbitlib.manifold.model.projection import project
+from orbitlib.manifold.model.voronoi import by_cell, cell_means, centres_of
 
 HIDDEN_UNITS = {"mlp": 16, "smooth": 128, "linear": 0}
 
@@ -72,7 +72,7 @@ def distil(
 
 def _regress(features: Tensor, times: Tensor, lengths: Tensor, cells: Tensor, count: int) -> Tensor:
     """Each cell's ridge regression, at the penalty with the least leave-one-out error."""
-    # A stray point's times are as good as arbitrary.
+    # An outlier's times are as good as arbitrary.
     typical = 5 * lengths.quantile(0.8) + 1e-3
     weights = (1 / (1 + (lengths / typical).square()))[:, None].clamp(min=1e-3)
     level = cell_means(weights * times, cells, count)

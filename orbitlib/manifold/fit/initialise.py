@@ -26,7 +26,7 @@ _GOOD = 0.01
 
 
 def initialise(training: Training) -> Model:
-    """Without Levenberg–Marquardt the only initialisation is a flat one."""
+    """The best first model. Without Levenberg–Marquardt, the only candidate is a flat one."""
     if not LeadingAxes(training).suffice:
         training.round(15, partial(straight, training))
         return training.best.model
@@ -91,7 +91,7 @@ class _Initialisations:
             yield self._follow(self._unrolling.turned(order), generator)
 
     def redrawn(self, generator: np.random.Generator) -> Iterator[Sketch]:
-        """The same on other samples: chance decides where the cloud is cut, and what is dropped."""
+        """Unrollings of other samples, since chance decides where the cloud is cut."""
         for _ in range(4 if self._training.relative_error > _GOOD else 0):
             yield self._follow(self._unroll(generator), generator)
 

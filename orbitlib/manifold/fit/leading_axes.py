@@ -1,4 +1,4 @@
-"""Second-order work happens on a few leading axes. This takes a model there, and back to all."""
+"""The few leading axes on which Levenberg–Marquardt works, and the way back to all axes."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def detail_units(points: Tensor, count: int, generator: np.random.Generator) -> 
 
 @torch.no_grad()
 def _move_origin(sketch: Sketch) -> None:
-    """Slide ξ along the first flow to beside a point, so that it is all but in the convex hull.
+    """Slide ξ along the first flow until it is next to a point, and so nearly in the convex hull.
 
     The manifold stays the same, and mid-way along the first flow the times are shortest.
     """
@@ -115,8 +115,8 @@ def _lifted(sketch: Sketch, points: Tensor) -> Sketch:
     """
     core, size = sketch.points.shape[1], points.shape[1]
     times = sketch.locate(points[:, :core].contiguous())[0]
-    blocks = (recorded_flows(sketch.decoder, block) for block in times.split(512))
-    integrals = torch.cat([torch.cat([flow.integral() for flow in path]).T for path in blocks])
+    batches = (recorded_flows(sketch.decoder, batch) for batch in times.split(512))
+    integrals = torch.cat([torch.cat([flow.integral() for flow in path]).T for path in batches])
     integrals = integrals.nan_to_num(0.0).clamp(-1e3, 1e3)
     rest, level = points[:, core:], integrals.mean(dim=0)
     drives = ridge(integrals - level, rest - rest.mean(dim=0), 0.1 / len(points))

@@ -18,7 +18,7 @@ from orbitlib.manifold.model.decoder import Decoder
 from orbitlib.manifold.model.fields import Field
 from orbitlib.manifold.model.projection import time_step
 
-_BLOCK = 512
+_BATCH = 512
 _EXACT = 2e-6
 """Distances below this are float32's rounding."""
 
@@ -46,7 +46,7 @@ def minimise(
     learnt = [parameter for parameter in decoder.parameters() if parameter.requires_grad]
     vector = parameters_to_vector(learnt)
     tangents = decoder.linearise(times)[1] if free else None
-    times, gaps = _settle(decoder, points, times, tangents)
+    times, gaps = _reproject(decoder, points, times, tangents)
     damping, taken, slow = 1e-4, 0, 0
     while taken < iterations and slow < 3 and gaps.norm(dim=1).mean() > _EXACT:
         taken += 1
@@ -68,7 +68,7 @@ def minimise(
                 pull = descent - prior * vector
                 trial = vector + torch.cholesky_solve(pull[:, None], factor)[:, 0].to(vector)
                 vector_to_parameters(trial, learnt)
-                moved, left = _settle(decoder, points, times, tangents)
+                moved, left = _reproject(decoder, points, times, tangents)
                 after = _cost(left, trial, softness)
                 if after < before:
                     break
@@ -81,7 +81,7 @@ def minimise(
     return times, float(gaps.norm(dim=1).mean()), taken
 
 
-def _settle(
+def _reproject(
     decoder: Decoder, points: Tensor, times: Tensor, tangents: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Times and residuals after two steps along `tangents`, each kept only where it helps."""
@@ -116,9 +116,9 @@ def _normal_equations(
     unknowns = sum(part.numel() for part in decoder.parameters() if part.requires_grad)
     normal = gaps.new_zeros(unknowns, unknowns, dtype=torch.float64)
     descent = normal.new_zeros(unknowns)
-    block = count if gaps.is_cuda else _BLOCK
-    for first in range(0, count, block):
-        rows = slice(first, first + block)
+    batch = count if gaps.is_cuda else _BATCH
+    for first in range(0, count, batch):
+        rows = slice(first, first + batch)
         path = recorded_flows(decoder, times[rows])
         for direction, residual in zip(directions[:, rows], residuals[:, rows], strict=True):
             jacobian = jacobian_rows(decoder, path, direction)
@@ -164,11 +164,11 @@ def recorded_flows(decoder: Decoder, times: Tensor) -> list[RecordedFlow]:
 
 def jacobian_rows(decoder: Decoder, path: list[RecordedFlow], directions: Tensor) -> Tensor:
     """∂⟨direction, g(t)⟩/∂θ as (coefficients, n), in the order of the learnt parameters."""
-    cotangent, blocks = directions.T, []
+    cotangent, parts = directions.T, []
     for module, recorded in reversed(list(zip(decoder.fields, path, strict=True))):
         field = cast(Field, module)
         of_outer, of_inner, cotangent = recorded.gradients_by_point(cotangent)
-        for parameter, block in ((field.inner, of_inner), (field.outer, of_outer)):
+        for parameter, part in ((field.inner, of_inner), (field.outer, of_outer)):
             if parameter.requires_grad:
-                blocks.append(block.flatten(end_dim=1))
-    return torch.cat([cotangent, *reversed(blocks)]).nan_to_num_(0.0, 0.0, 0.0)
+                parts.append(part.flatten(end_dim=1))
+    return torch.cat([cotangent, *reversed(parts)]).nan_to_num_(0.0, 0.0, 0.0)

@@ -19,7 +19,7 @@ from orbitlib.manifold.fit.verify import verify
 from orbitlib.manifold.model.saved import FittedOrbit
 from orbitlib.manifold.options import FitOptions
 from orbitlib.manifold.splits import METHOD_VERSION, minimum_points
-from orbitlib.manifold.stream import Checkpoint, PointStream
+from orbitlib.manifold.stream import PointStream, SavedState
 
 _MOST_AUTOMATIC = 16
 
@@ -46,13 +46,13 @@ def check_size(dim: int | None, count: int, columns: int) -> None:
 
 
 def fit_stream(
-    stream: PointStream, options: FitOptions, start: int, checkpoint: Checkpoint | None
+    stream: PointStream, options: FitOptions, start: int, state: SavedState | None
 ) -> tuple[FittedOrbit, dict[int, float]]:
     """The fit, and the validation error of each dimension tried."""
     columns = len(stream.moments.mean)
-    # A stream does not count its test points, so the caller answers for `minimum_points`.
+    # A stream does not count its test points, so the caller must check `minimum_points`.
     check_size(options.dim, minimum_points(options.dim or 1), columns)
-    rounds = FinishedRounds(checkpoint, _identity(stream, options, start))
+    rounds = FinishedRounds(state, _identity(stream, options, start))
     fits: dict[int, FittedOrbit] = {}
 
     def relative_error(dim: int) -> float:

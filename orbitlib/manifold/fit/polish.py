@@ -34,10 +34,10 @@ _TRAINING_TOLERANCE = 1e-5
 
 
 def polish(training: Training, model: Model) -> Model:
-    """Rounds of Adam. After one that gains under 1% the rate falls, and the third ends it."""
+    """Rounds of Adam. The rate falls after a round that gains under 1%; three such end it."""
     options, axes = training.options, LeadingAxes(training)
     if axes.suffice:
-        # So far the models had the default encoder and no bounds, so they compete no further.
+        # Earlier models had the default encoder and no bounds, so none of them may stay the best.
         curve = [] if options.constrained or options.encoder != "mlp" else training.history
         work = partial(_allowed, training, model, flow_tolerance(training.relative_error))
         training.history = []
@@ -46,7 +46,7 @@ def polish(training: Training, model: Model) -> Model:
     current = training.best.model
     has_cells = len(current.encoder.centres) > 1
     if has_cells and axes.are_all and not options.constrained and options.integrator == "rk4":
-        return current  # Levenberg–Marquardt has had every coefficient, and does better
+        return current  # Levenberg–Marquardt has fitted every coefficient better than Adam would
     rate, stalls = 3e-4 if has_cells else 4e-3, 0
     for number in range(16, 40):
         if training.is_finished or stalls == 3:
@@ -120,7 +120,7 @@ def _place_own_fields(encoder: Encoder, decoder: Decoder, points: Tensor) -> Non
 
 
 def within_bounds(model: Model, options: FitOptions) -> tuple[Encoder, Decoder]:
-    """Copies to train. Under norm bounds they trace the same manifold, but more slowly."""
+    """Copies of the model to train, slowed to meet any norm bounds on the same manifold."""
     encoder, decoder = copy.deepcopy(model.encoder), copy.deepcopy(model.decoder)
     if options.bounded and not options.stable and options.family != "recurrent":
         for index, module in enumerate(decoder.fields):
@@ -142,7 +142,7 @@ def _descend(
     training.budget.taken += steps
     encoder, decoder = copy.deepcopy(model.encoder), copy.deepcopy(model.decoder)
     if len(encoder.centres) == 1:
-        _release(encoder, options)
+        _unclamp(encoder, options)
     decode: Callable[[Tensor], Tensor] = decoder
     if options.integrator == "dopri5":
         decode = partial(decoder.adaptive, tolerance=_TRAINING_TOLERANCE)
@@ -175,7 +175,7 @@ def settled(
     decoder.confine(cloud.points)
     points = cloud.points[:16_384]
     if len(encoder.centres) == 1:
-        _release(encoder, options)
+        _unclamp(encoder, options)
         encoder.limit(encoder(points), nearest(points, encoder.centres), options.time_limits)
     else:
         encoder.low.clamp_(*options.time_limits)
@@ -185,7 +185,7 @@ def settled(
     return Model.of(cloud.frame, encoder, decoder, times)
 
 
-def _release(encoder: Encoder, options: FitOptions) -> None:
+def _unclamp(encoder: Encoder, options: FitOptions) -> None:
     encoder.low.fill_(options.time_limits[0])
     encoder.high.fill_(options.time_limits[1])
 

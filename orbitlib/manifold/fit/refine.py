@@ -21,7 +21,7 @@ _ROUNDS = {11: (2500, 64), 12: (3000, 80), 13: (4000, 96), 14: (4000, 96)}
 
 
 def refine(training: Training, model: Model) -> Model:
-    """It ends early once two rounds in a row have gained less than 3%."""
+    """Improve the model in rounds, until two in a row have gained less than 3%."""
     stalls = 0
     for number, (count, width) in _ROUNDS.items() if LeadingAxes(training).suffice else ():
         if training.is_finished or stalls == 2:

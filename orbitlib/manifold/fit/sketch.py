@@ -24,8 +24,11 @@ _SHARPNESS = 1.5
 
 
 def flow_tolerance(error: float) -> float:
-    """An optimiser exploits a coarse integrator, and can multiply its error by ten between two
-    calibrations, so start that far below the fit's."""
+    """The integration error to allow while training, far below the fit's own error.
+
+    An optimiser exploits a coarse integrator, and can multiply its error by ten between two
+    calibrations.
+    """
     return float(np.clip(error / 40, 1e-5, 2e-2))
 
 

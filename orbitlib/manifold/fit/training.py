@@ -1,4 +1,4 @@
-"""What the phases of one fit share: its points, budget, learning curve and checkpoint."""
+"""What the phases of one fit share: its points, budget, learning curve and saved state."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from orbitlib.manifold.fit.training_set import TrainingSet
 from orbitlib.manifold.model.archive import nested, pack, unpack, within
 from orbitlib.manifold.model.orbit import Model
 from orbitlib.manifold.options import FitOptions
-from orbitlib.manifold.stream import Checkpoint
+from orbitlib.manifold.stream import SavedState
 
 _KIND = "orbit checkpoint"
 _CLOSE = 1e-3
@@ -30,28 +30,28 @@ class Scored:
 
 
 class FinishedRounds:
-    """The result of each round so far, kept in a checkpoint. One from any other fit is ignored."""
+    """The result of each round so far, saved for resuming. Another fit's state is ignored."""
 
-    def __init__(self, checkpoint: Checkpoint | None, identity: str) -> None:
-        self._checkpoint, self._identity = checkpoint, identity
+    def __init__(self, state: SavedState | None, identity: str) -> None:
+        self._state, self._identity = state, identity
         self.steps: dict[str, int] = {}
         self.arrays: dict[str, np.ndarray] = {}
         try:
-            header, arrays = unpack(_KIND, (checkpoint and checkpoint.load()) or b"")
+            header, arrays = unpack(_KIND, (state and state.load()) or b"")
         except ValueError:
             return
         if header["identity"] == identity:
             self.steps, self.arrays = header["steps"], arrays
 
     def add(self, name: str, steps: int, model: Model | None) -> None:
-        if self._checkpoint is None:
+        if self._state is None:
             return
         self.steps[name] = steps
         arrays = model.arrays() if model else {}
         # The frame is the training set's, and can be larger than all the rest.
         self.arrays |= nested(name, {k: v for k, v in arrays.items() if not k.startswith("frame.")})
         header: dict[str, Any] = {"identity": self._identity, "steps": self.steps}
-        self._checkpoint.save(pack(_KIND, header, self.arrays))
+        self._state.save(pack(_KIND, header, self.arrays))
 
 
 class Training:
@@ -70,7 +70,7 @@ class Training:
     def round(
         self, number: int, work: Callable[[np.random.Generator], Model | None]
     ) -> Scored | None:
-        """Do the work, unless the checkpoint has its result, and put it on the learning curve.
+        """Do the work, unless its result was saved, and put it on the learning curve.
 
         Each round draws from its own seed, so a fit that resumes ends as an undisturbed one does.
         """
@@ -93,7 +93,7 @@ class Training:
         return scored
 
     def score(self, model: Model) -> Scored:
-        """With short steps, or the integrator's error would outweigh that of a good model."""
+        """The model's errors, with steps so short that the integrator's own is negligible."""
         fine, points = model.shortened(0.4), (self.data.train[:2048], self.data.validation)
         return Scored(model, *(float(fine.errors(rows).mean()) for rows in points))
 

@@ -16,7 +16,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from orbitlib.manifold.model.cells import cell_means, centres_of
+from orbitlib.manifold.model.voronoi import cell_means, centres_of
 
 _FLAT = 0.06
 """A patch has a clear tangent space when its variance across is this share of that along."""
@@ -72,8 +72,8 @@ class _Patches:
 
 
 def unroll(points: Tensor, dim: int, generator: np.random.Generator) -> Unrolling:
-    """An unrolling of the points, less strays, whose first time runs along the cloud's length."""
-    dense = _without_strays(points.double().cpu())
+    """An unrolling of the points, less outliers, whose first time runs along the cloud's length."""
+    dense = _without_outliers(points.double().cpu())
     # Patches smaller than the noise have no tangent, so coarsen until they do.
     count = int(np.clip(len(dense) // 6, 1, 128 if dim == 1 else 384))
     scales = [_Patches.of(dense, count, dim, generator)]
@@ -90,7 +90,7 @@ def unroll(points: Tensor, dim: int, generator: np.random.Generator) -> Unrollin
     return Unrolling(*(torch.as_tensor(part).to(points) for part in parts))
 
 
-def _without_strays(points: Tensor) -> Tensor:
+def _without_outliers(points: Tensor) -> Tensor:
     spacing = KDTree(points.numpy()).query(points.numpy(), k=[min(8, len(points))])[0][:, 0]
     return points[spacing <= max(3 * np.median(spacing), np.quantile(spacing, 0.85))]
 

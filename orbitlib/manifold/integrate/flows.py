@@ -69,8 +69,8 @@ def flow(field: VectorField, start: Tensor, times: Tensor, steps: int) -> Tensor
         return simd.Flow.apply(field.outer, field.inner, start, times, steps)
     if torch.is_grad_enabled() or start.is_cuda or len(start) <= _CACHED_POINTS:
         return fused_rk4(field.outer, field.inner, start, times, steps)
-    blocks = zip(start.split(_CACHED_POINTS), times.split(_CACHED_POINTS), strict=True)
-    return torch.cat([fused_rk4(field.outer, field.inner, *block, steps) for block in blocks])
+    batches = zip(start.split(_CACHED_POINTS), times.split(_CACHED_POINTS), strict=True)
+    return torch.cat([fused_rk4(field.outer, field.inner, *batch, steps) for batch in batches])
 
 
 def flow_by_stride(field: VectorField, start: Tensor, times: Tensor, stride: float) -> Tensor:

@@ -3,7 +3,7 @@
 A flow of a few hundred points costs what torch spends on dispatching operations, not arithmetic.
 So a stage is five operations into memory set aside beforehand, and autograd sees a whole flow as
 one node. Points are columns here, (k, n), which keeps every elementwise operation contiguous.
-`integrators.rk4` is the plain twin.
+`flows.rk4` is the plain version.
 """
 
 from __future__ import annotations
@@ -125,7 +125,7 @@ class _Flow(torch.autograd.Function):
         context: Any, outer: Tensor, inner: Tensor, start: Tensor, times: Tensor, steps: int
     ) -> Tensor:
         context.recorded = RecordedFlow(outer, inner, start, times, steps, record=True)
-        # The recorded's own tensor would point back at this node, a cycle that holds its memory.
+        # The record's own tensor would point back at this node, in a cycle that leaks memory.
         return context.recorded.end.clone()
 
     @staticmethod

@@ -95,5 +95,5 @@ def nearest(points: Tensor, centres: Tensor) -> Tensor:
     if simd.suits(points, centres):
         return simd.nearest(points, centres)
     lengths, across = centres.square().sum(dim=1), -2 * centres.T
-    blocks = points.split(8192)
-    return torch.cat([torch.addmm(lengths, block, across).argmin(dim=1) for block in blocks])
+    batches = points.split(8192)
+    return torch.cat([torch.addmm(lengths, batch, across).argmin(dim=1) for batch in batches])

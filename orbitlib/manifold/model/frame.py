@@ -41,7 +41,7 @@ class Frame:
             variances, axes = variances[::-1], vectors.T[::-1]
         tails = np.cumsum(variances[::-1])[::-1]
         axes = axes[: np.clip(np.sum(tails > _NEGLIGIBLE * tails[0]), fewest, most)]
-        # An axis's sign is LAPACK's whim; the third moment fixes it however the cloud is turned.
+        # LAPACK's signs are arbitrary; the third moment fixes them however the cloud is turned.
         signs = np.where(((scaled @ axes.T) ** 3).sum(axis=0) < 0, -1.0, 1.0)
         return cls(centre, scale, axes * signs[:, None])
 
@@ -73,7 +73,7 @@ class Frame:
 
 
 def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """On torch's threads. NumPy's would spin afterwards, on the cores that the flows need."""
+    """A matrix product on torch's threads. NumPy's keep spinning on cores that the flows need."""
     first, second = (torch.from_numpy(np.require(a, float, ["C", "W"])) for a in (left, right))
     return (first @ second).numpy()
 

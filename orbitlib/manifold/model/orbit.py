@@ -63,7 +63,7 @@ class Model:
 
     @cached_property
     def _first_flow(self) -> Curve:
-        """Every point leaves ξ along the same curve, so it can afford short steps."""
+        """The first flow's curve, solved once with short steps, since every point follows it."""
         reach = max(-float(self.limits[0][0]), float(self.limits[1][0]), 1e-3)
         knots = int(np.clip(np.ceil(3 * reach / self.strides[0]), 1, 1024))
         return Curve(self.decoder.fields[0], self.decoder.origin.data, reach, knots)
@@ -94,7 +94,7 @@ class Model:
 
         def batch(rows: np.ndarray) -> np.ndarray:
             working = self.tensor(self.frame.lower(rows))
-            times = torch.cat([self.encoder(block) for block in working.split(8192)])
+            times = torch.cat([self.encoder(some) for some in working.split(8192)])
             if refine or self.landmarks is not None:
                 errors = (working - self.flows(times)).norm(dim=1)
                 far = (errors > (0 if self.landmarks is None else _NEGLIGIBLE)).nonzero()[:, 0]
@@ -116,7 +116,7 @@ class Model:
         if not (refine and len(points)):
             return times
         better, _ = project(self.decoder, points, times, 4, self.limits)
-        # The search steps differently from `decode`, which has the last word.
+        # The search integrates with other steps than `decode`, so `decode` judges the result.
         return torch.where(
             ((points - self.flows(better)).norm(dim=1) < errors)[:, None], better, times
         )
