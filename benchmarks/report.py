@@ -23,12 +23,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from orbitlib.findings.run_tables import RunTables
+from orbitlib.findings.sensitivity import find_sensitivity
 from orbitlib.locations import Location
 from orbitlib.manifold.estimator import OrbitManifold
-from orbitlib.report.page import describe_jobs
 from orbitlib.store.layout import Store
 from orbitlib.store.parts import list_column, list_parts, write_part
 from orbitlib.store.publishing import open_run
+from orbitlib.store.query import database
 from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform, table_of
 from orbitlib.store.summaries import summarise_fits, summarise_images, summarise_points
 
@@ -136,10 +138,11 @@ def named_classes(classes: int, each: int, shift: float, seed: int) -> set[str]:
         with open_run(store, "photos", "lyapunov") as draft:
             draft.write("lyapunov", pa.table(columns))
             draft.write("lyapunov_classes", summarise_images(draft.parts("lyapunov")))
-            draft.publish(settings="{}", rows=len(labels))
-        results = describe_jobs(store)[0]["results"]
-    named = [results["standouts"][side] for side in ("above", "below")]
-    return {row["label"] for rows in (*named, results["accuracy"]["below"]) for row in rows}
+            run = draft.publish(settings="{}", rows=len(labels))
+        with database() as connection:
+            found = find_sensitivity(RunTables(connection, store, run))
+    named = (*found.standouts.above, *found.standouts.below, *found.accuracy.below)
+    return {each.label for each in named}
 
 
 def count_alarms(stores: int) -> None:

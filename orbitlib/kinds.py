@@ -15,7 +15,6 @@ class Kind:
     inspection: str
     flow: str
     summary: str
-    section: str
     needs_torch: bool = True
 
 
@@ -25,21 +24,18 @@ KINDS = {
         inspection="flows.jobs.images",
         flow="flows.lyapunov:lyapunov_flow",
         summary="lyapunov_classes",
-        section="orbitlib.report.sensitivity:SECTION",
     ),
     "fit": Kind(
         settings="flows.jobs.settings:FitJob",
         inspection="flows.jobs.clouds",
         flow="flows.fit:fit_flow",
         summary="point_classes",
-        section="orbitlib.report.manifolds:SECTION",
     ),
     "ensemble": Kind(
         settings="flows.jobs.settings:EnsembleJob",
         inspection="flows.jobs.sweeps",
         flow="flows.ensemble:ensemble_flow",
         summary="ensemble",
-        section="orbitlib.report.phases:SECTION",
         needs_torch=False,
     ),
 }

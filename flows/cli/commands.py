@@ -122,7 +122,7 @@ def compare(
     dir: str, first: str, second: str, format: str = "table", show: str | None = None
 ) -> None:
     from flows.cli.comparison import print_comparison
-    from orbitlib.store.comparison import compare_runs
+    from orbitlib.findings.comparison import compare_runs
     from orbitlib.store.query import naming_damage
 
     store = Store.existing(dir)

@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
+import pyarrow as pa
 
 from flows import console
-from orbitlib.store.comparison import MEASURE, Comparison
+from orbitlib.findings.comparison import MEASURE, Comparison
 from orbitlib.store.layout import Run
 
 _FLIPS_SHOWN = 20
+_SHIFT = pa.schema(
+    {"label": pa.string(), "pairs": pa.int64()}
+    | dict.fromkeys(("difference", "ci_low", "ci_high", "p_value", "adjusted_p"), pa.float64())
+    | {"shifted": pa.bool_()}
+)
 
 
 def print_comparison(
     found: Comparison, first: Run, second: Run, form: str, show: str | None
 ) -> None:
     """A table or JSON gives all of it, unless `show` names one table. CSV and Parquet hold one."""
-    tables: dict[str, Any] = {
-        n: getattr(found, n) for n in ("classes", "overall", "moved", "flipped")
+    rows = [
+        vars(shift) | {"pairs": shift.count} for shift in (*found.classes, found.overall) if shift
+    ]
+    tables = {
+        "classes": pa.Table.from_pylist(rows[:-1], _SHIFT),
+        "overall": pa.Table.from_pylist(rows[-1:], _SHIFT).drop_columns("label"),
+        "moved": found.moved,
+        "flipped": found.flipped,
     }
     if show or form in ("csv", "parquet"):
         table = tables[show or "classes"]
@@ -26,28 +37,25 @@ def print_comparison(
         runs = {"first": first.run_id, "second": second.run_id, "measure": MEASURE}
         print(console.to_json(runs | whole | {"overall": whole["overall"][0]}))
     else:
-        _print_in_words(found, tables, first, second)
+        console.print_table(tables["classes"])
+        _print_in_words(found, first, second)
 
 
-def _print_in_words(found: Comparison, tables: dict[str, Any], first: Run, second: Run) -> None:
-    console.print_table(found.classes)
+def _print_in_words(found: Comparison, first: Run, second: Run) -> None:
     print(f"\nDifferences are {MEASURE} in {second.run_id} less that in {first.run_id}.")
-    (overall,) = tables["overall"].to_pylist()
-    if overall["ci_low"] is not None:
-        print(
-            "Overall: {difference:+.4g}, 95% interval {ci_low:+.4g} to {ci_high:+.4g}.".format(
-                **overall
-            )
-        )
+    if (overall := found.overall) and overall.tested:
+        interval = f"{overall.ci_low:+.4g} to {overall.ci_high:+.4g}"
+        print(f"Overall: {overall.difference:+.4g}, 95% interval {interval}.")
+    shifted = sum(each.shifted for each in found.classes)
     print(
-        f"{sum(found.classes['shifted'].to_pylist()):,} of {len(found.classes):,} classes shifted. "
+        f"{shifted:,} of {len(found.classes):,} classes shifted. "
         f"{found.paired:,} images were paired; {found.only_first:,} are only in the first run and "
         f"{found.only_second:,} only in the second."
     )
     print("\nThe images that moved most:")
-    console.print_table(tables["moved"])
-    flipped = tables["flipped"]
-    more = "; --show flipped lists all" * (len(flipped) > _FLIPS_SHOWN)
+    console.print_table(found.moved)
+    flipped = found.flipped
+    more = "; --show flipped lists all" if len(flipped) > _FLIPS_SHOWN else ""
     print(f"\n{len(flipped):,} predictions flipped{more}.")
     if len(flipped):
         console.print_table(flipped[:_FLIPS_SHOWN])

@@ -21,11 +21,11 @@ def run_table(table: str, run: Run) -> str:
 
 
 def literal(text: str) -> str:
-    """As SQL. A control character would not survive being copied, so it is spelt by number."""
+    """Text as a SQL literal. A control character would not survive copying, so it becomes chr()."""
     quoted = text.replace("'", "''")
     return "'" + re.sub(r"[\x00-\x1f\x7f]", lambda m: f"' || chr({ord(m[0])}) || '", quoted) + "'"
 
 
 def _argument(sql: str) -> str:
-    """Double quotes keep SQL's own readable, and serve unless the shell would expand something."""
+    """SQL as one shell word. Double quotes read best, unless the shell would expand it."""
     return shlex.quote(sql) if re.search(r'["$`\\!]', sql) else f'"{sql}"'

@@ -6,6 +6,8 @@ import json
 import logging
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import is_dataclass
 from datetime import UTC, datetime
 from importlib.resources import files
 from typing import Any
@@ -15,24 +17,71 @@ import numpy as np
 
 from orbitlib import __version__
 from orbitlib.errors import DamagedFile, InputError
-from orbitlib.kinds import KINDS
+from orbitlib.findings.chaos import find_chaos
+from orbitlib.findings.fit_quality import find_fit_quality
+from orbitlib.findings.history import TRACKING, find_history
+from orbitlib.findings.run_tables import Row, RunTables
+from orbitlib.findings.sensitivity import compare_models, find_sensitivity
+from orbitlib.findings.settings import numerical_settings
 from orbitlib.locations import Location
-from orbitlib.report import findings
-from orbitlib.report.allowance import Allowance
+from orbitlib.report.answers.ensemble import chaos_answer
+from orbitlib.report.answers.fit import fit_answers
+from orbitlib.report.answers.history import change_answer
+from orbitlib.report.answers.lyapunov import baseline_answer, lyapunov_answers
+from orbitlib.report.answers.words import Answer, many
+from orbitlib.report.fit import describe_fit
 from orbitlib.report.history import describe_history
-from orbitlib.report.tables import Row, RunTables, section_of
-from orbitlib.store.comparison import numerical_settings
+from orbitlib.report.limits import Limits
+from orbitlib.report.lyapunov import describe_lyapunov
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.publishing import unfinished_runs
 from orbitlib.store.query import database, naming_damage
+from orbitlib.store.unchanged import last_unchanged
 from orbitlib.store.upkeep import faults
 
 _SCRIPTS = (
-    *("elements", "tables", "charts", "courses", "scene", "cloud"),
-    *("sensitivity", "predictions", "manifolds", "phases", "history", "main"),
+    *("elements", "tables", "charts", "class_curves", "scene", "cloud"),
+    *("sensitivity", "predictions", "manifolds", "ensemble", "history", "main"),
 )
+_MOST_RUNS = 400
 _LONGEST_SETTING = 300
 _log = logging.getLogger("orbitlib")
+
+_Section = tuple[Row, list[Answer]]
+"""The data that a job's charts are drawn from, and its answers."""
+
+
+def _lyapunov(tables: RunTables, limits: Limits, others: list[Run]) -> _Section:
+    found = find_sensitivity(tables)
+    data = describe_lyapunov(tables, found, limits)
+    answers = list(lyapunov_answers(found, data))
+    if others and (comparison := compare_models(tables, others)):
+        answers.append(baseline_answer(*comparison))
+    return data, answers
+
+
+def _fit(tables: RunTables, limits: Limits, others: list[Run]) -> _Section:
+    found = find_fit_quality(tables)
+    data = describe_fit(tables, found, limits)
+    return data, list(fit_answers(found, data))
+
+
+def _ensemble(tables: RunTables, limits: Limits, others: list[Run]) -> _Section:
+    diagrams = find_chaos(tables)
+    return {"diagrams": diagrams}, [chaos_answer(diagram) for diagram in diagrams]
+
+
+def _other(tables: RunTables, limits: Limits, others: list[Run]) -> _Section:
+    rows = many(tables.run.rows or 0, "row")
+    return {}, [Answer("What did it store?", rows, "orbit query reads its tables.")]
+
+
+_SECTIONS: dict[str, tuple[str, Callable[[RunTables, Limits, list[Run]], _Section]]] = {
+    "lyapunov": ("Lyapunov exponents", _lyapunov),
+    "fit": ("Orbit manifold", _fit),
+    "ensemble": ("Random networks", _ensemble),
+}
+"""By kind, in the page's order, a title and a section. A kind that is not here gets `_other`."""
 
 
 def write_report(store: Store, output: Location, job: str | None = None) -> None:
@@ -70,23 +119,27 @@ def describe_jobs(store: Store, job: str | None = None) -> list[Row]:
     """All that the page says of each job, grouped by kind."""
     runs: dict[str, list[Run]] = defaultdict(list)
     for run in store.runs(job):
-        if run.kind in KINDS:
-            runs[run.job].append(run)
-    order = sorted(runs, key=lambda name: (list(KINDS).index(runs[name][-1].kind), name))
-    latest, allowance = [runs[name][-1] for name in order], Allowance.among(len(runs))
-    return [
-        _describe(store, runs[name], allowance, latest[:index]) for index, name in enumerate(order)
-    ]
+        runs[run.job].append(run)
+    places = {kind: place for place, kind in enumerate(_SECTIONS)}
+    latest = [runs[name][-1] for name in sorted(runs)]
+    latest.sort(key=lambda run: places.get(run.kind, len(places)))
+    limits = Limits.among(len(latest))
+    return [_describe(store, runs[run.job], limits, latest[:n]) for n, run in enumerate(latest)]
 
 
-def _describe(store: Store, runs: list[Run], allowance: Allowance, others: list[Run]) -> Row:
-    """A job whose results cannot be read has none, and its `damage` says why."""
-    run, section = runs[-1], section_of(runs[-1])
+def _describe(store: Store, runs: list[Run], limits: Limits, others: list[Run]) -> Row:
+    """`others` are the latest runs of the jobs above it on the page.
+
+    A job whose results cannot be read has none, and its `damage` says why.
+    """
+    run = runs[-1]
+    runs, others = ([each for each in some if each.kind == run.kind] for some in (runs, others))
+    title, section = _SECTIONS.get(run.kind, (run.kind, _other))
     settings = numerical_settings(run)
     job: Row = {
         "job": run.job,
         "kind": run.kind,
-        "title": section.title,
+        "title": title,
         "run_id": run.run_id,
         "finished": run.finished,
         "checkpoint": run.checkpoint,
@@ -96,35 +149,31 @@ def _describe(store: Store, runs: list[Run], allowance: Allowance, others: list[
     try:
         with naming_damage(store, run.job), database() as connection:
             tables = RunTables(connection, store, run)
-            results = section.describe(tables, allowance)
-            history = describe_history(tables, runs, allowance)
-            answers = list(section.conclude(results))
-            if section.rival:
-                answers += section.rival(tables, [o for o in others if o.kind == run.kind])
+            results, answers = section(tables, limits, others)
+            found = find_history(
+                tables, runs[-min(_MOST_RUNS, limits.classes) :], limits.classes // 2
+            )
+            history = describe_history(tables, found, len(runs), limits)
     except DamagedFile as error:
         damage = _few([*damage, str(error)])
         return job | {"findings": [], "results": None, "history": None, "damage": damage}
-    if section.tracking:
-        answers.append(findings.change_finding(history))
+    if run.kind in TRACKING:
+        answers.append(change_answer(found, last_unchanged(store, run)))
     for step in history["runs"]:
         step["settings"] = {n: list(map(_brief, pair)) for n, pair in step["settings"].items()}
-    return job | {
-        "findings": [vars(answer) for answer in answers],
-        "results": results,
-        "history": history,
-        "damage": _few(damage + history["damage"]),
-    }
+    damage = _few([*damage, *found.damage])
+    return job | {"findings": answers, "results": results, "history": history, "damage": damage}
 
 
 def _few(damage: list[str]) -> list[str]:
-    """A lost folder is a fault for each of its files."""
+    """The first few faults, since a lost folder has one for each of its files."""
     distinct = list(dict.fromkeys(damage))
     more = f"There are {len(distinct) - 3:,} more faults, which `orbit verify` lists."
     return distinct if len(distinct) <= 4 else [*distinct[:3], more]
 
 
 def _brief(setting: Any) -> str:
-    """A setting may list thousands of files."""
+    """As text, cut short: a setting may list thousands of files."""
     text = setting if isinstance(setting, str) else json.dumps(setting, ensure_ascii=False)
     return text if len(text) <= _LONGEST_SETTING else text[:_LONGEST_SETTING] + "…"
 
@@ -142,4 +191,4 @@ def _plain(value: Any) -> Any:
             return [_plain(entry) for entry in value]
         case datetime():
             return f"{value.astimezone(UTC):%Y-%m-%d %H:%M}"
-    return value
+    return _plain(vars(value)) if is_dataclass(value) else value

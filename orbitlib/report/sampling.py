@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orbitlib.findings.files import SCANNED_VALUES
 from orbitlib.locations import Location
 from orbitlib.store.parts import opened
 from orbitlib.store.schemas import SCHEMAS, conform
@@ -17,7 +18,6 @@ from orbitlib.store.schemas import SCHEMAS, conform
 _NAMES = ("fit_id", "source", "row", "label", "coordinates", "times", "error", "chart")
 _SCHEMA = pa.schema([SCHEMAS["points"].field(name) for name in _NAMES])
 _BATCH_VALUES = 2**21
-SCANNED_VALUES = 250_000_000
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def wireframe(model: Location, times: np.ndarray, triangles: int = 12_000) -> Wi
 
 
 def _atlas(atlas: OrbitAtlas, most: int) -> Wireframe:
-    """Empty above two flows, where charts share no slice, and for too many charts to mesh."""
+    """An atlas's wireframe. It is empty above two flows, and for too many charts to mesh."""
     if atlas.dim_ > 2 or atlas.n_charts_ > MESHED_CHARTS:
         return Wireframe(np.empty((0, atlas.n_features_in_)), np.empty((0, 2), int))
     if atlas.dim_ == 1:

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from orbitlib.errors import InputError
+from orbitlib.findings.run_tables import Row
 from orbitlib.readers.image_sets import read_stored_paths
-from orbitlib.report.tables import Row
 
 _SIDE = 176
 _TINY = 40

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from orbitlib.lyapunov.ensemble import ensemble_cell
+from orbitlib.store.publishing import open_run
 
 MARKUP = """<img src=x onerror="window.ran=1"></script><!--<b>'; DROP TABLE usable; {{ 1 }}"""
 PAINTED = """canvas => {
@@ -51,6 +52,8 @@ def fill_store(lab, model, cloud):
         ]
     )
     lab.ensemble([], "no-cells")
+    with open_run(lab.store, "of-another-kind", "census") as draft:
+        draft.publish(settings="{}", rows=3)
 
 
 @pytest.fixture(scope="module")

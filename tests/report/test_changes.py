@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from flows.cli import main
-from orbitlib.report.history.checks import note_unchanged
+from orbitlib.store.unchanged import note_unchanged
 
 LABELS = ["ant", "bee", "owl"]
 
@@ -70,13 +70,13 @@ def test_three_new_images_are_named_with_their_class(lab):
     assert "Added: 0/10.png, 0/8.png, 0/9.png." in finding.detail
 
 
-def test_a_class_that_vanished_long_ago_keeps_its_course(lab):
+def test_a_class_that_vanished_long_ago_keeps_its_curve(lab):
     for labels in (LABELS, LABELS, LABELS[:2], LABELS[:2]):
         lab.lyapunov(lab.images(labels))
     job = lab.report()["photos"]
-    courses = job["history"]["courses"]
-    assert courses["gone"] == ["owl"]
-    assert courses["changes"][courses["labels"].index("owl")][1:] == [0, None, None]
+    curves = job["history"]["curves"]
+    assert curves["gone"] == ["owl"]
+    assert curves["changes"][curves["labels"].index("owl")][1:] == [0, None, None]
     assert job["findings"][-1]["answer"] == "Nothing: the input is the same"
 
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from orbitlib.report.standouts import least_accurate, sides
-from orbitlib.store.comparison import compare_runs
+from orbitlib.findings.accuracy import least_accurate
+from orbitlib.findings.comparison import compare_runs
+from orbitlib.findings.standouts import sides
 
 TEN = [f"class {index}" for index in range(10)]
 SHAPES = {
@@ -90,7 +91,7 @@ def test_the_least_accurate_classes_are_those_of_fishers_test():
     tables = ([[r, 40 - r], [sum(rights) - r, 280 - sum(rights) + r]] for r in rights)
     chances = np.array([stats.fisher_exact(table, "less").pvalue for table in tables])
     assert list(np.flatnonzero(chances <= 0.02 / 8)) == [6]
-    assert [row["label"] for row in least_accurate(classes)] == [6]
+    assert [each.label for each in least_accurate(classes)] == [6]
 
 
 def test_models_are_compared_as_orbit_compare_does_even_against_their_exponents(lab):
@@ -100,10 +101,10 @@ def test_models_are_compared_as_orbit_compare_does_even_against_their_exponents(
         for row in shallow
     ]
     first, second = lab.lyapunov(shallow, "a", model="a"), lab.lyapunov(deep, "b", model="b")
-    (overall,) = compare_runs(lab.store, first, second).overall.to_pylist()
+    overall = compare_runs(lab.store, first, second).overall
     (finding,) = (f for f in lab.report()["b"]["findings"] if "than a?" in f["question"])
     assert finding["answer"] == "Yes, more sensitive"
-    assert f"relative_log_growth differs by {overall['difference']:+.3g}" in finding["detail"]
+    assert f"relative_log_growth differs by {overall.difference:+.3g}" in finding["detail"]
 
 
 def test_chaos_is_given_width_by_width(lab):

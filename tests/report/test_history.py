@@ -4,9 +4,9 @@ import pytest
 from scipy import stats
 
 from orbitlib.errors import InputError
+from orbitlib.findings import history
 from orbitlib.locations import Location
 from orbitlib.report import write_report
-from orbitlib.report.history import runs as history
 from orbitlib.store.publishing import open_run
 
 LABELS = ["ant", "bee", None]
@@ -37,7 +37,7 @@ def test_only_real_shifts_are_flagged(lab):
     job = lab.report()["photos"]
 
     assert flags(job) == [[], [], [], [(None, "same")], [("bee", "new")]]
-    runs, courses = job["history"]["runs"], job["history"]["courses"]
+    runs, curves = job["history"]["runs"], job["history"]["curves"]
     assert [run["settings"] for run in runs] == [{}, {}, {"seed": ["0", "1"]}, {}, {}]
     assert job["findings"][-1]["answer"] == "1 class shifted: bee"
     assert "bee: 8 → 13 images" in job["findings"][-1]["detail"]
@@ -49,10 +49,10 @@ def test_only_real_shifts_are_flagged(lab):
     welch = stats.ttest_ind(new, old, equal_var=False).confidence_interval()
     assert [shift["ci_low"], shift["ci_high"]] == pytest.approx(list(welch), rel=1e-5)
 
-    for label, changes in zip(courses["labels"], courses["changes"], strict=True):
+    for label, changes in zip(curves["labels"], curves["changes"], strict=True):
         own = ([r["relative_log_growth"] for r in rows if r["label"] == label] for rows in nights)
         means = list(map(np.mean, own))
-        assert np.cumsum(changes) * courses["unit"] == pytest.approx(means, abs=1e-4)
+        assert np.cumsum(changes) * curves["unit"] == pytest.approx(means, abs=1e-4)
 
 
 def test_a_class_whose_error_grows_is_flagged(lab):
@@ -75,9 +75,9 @@ def test_a_long_history_is_read_at_even_steps(lab, monkeypatch):
     monkeypatch.setattr(history, "FOLLOWED_ROWS", 3 * 24)
     for night in range(8):
         lab.lyapunov(moved(lab.images(LABELS), night * 1e-3))
-    courses = lab.report()["photos"]["history"]["courses"]
-    assert courses["steps"] == [0, 1, 4, 6, 7]
-    assert np.diff(courses["overall"]) == pytest.approx([1e-3, 3e-3, 2e-3, 1e-3], abs=2e-5)
+    curves = lab.report()["photos"]["history"]["curves"]
+    assert curves["steps"] == [0, 1, 4, 6, 7]
+    assert np.diff(curves["overall"]) == pytest.approx([1e-3, 3e-3, 2e-3, 1e-3], abs=2e-5)
 
 
 def test_rejects_are_counted_by_the_kind_of_reason(lab):
@@ -99,6 +99,16 @@ def test_a_failed_run_is_announced_even_if_its_job_never_finished(lab):
         raise RuntimeError("the <disk> is full")
     assert lab.report("photos") == {}
     assert "the &lt;disk&gt; is full" in lab.output.read_text("utf-8")
+
+
+def test_a_kind_without_a_section_is_reported_plainly(lab):
+    for rows in (1, 1200):
+        with open_run(lab.store, "count", "census") as draft:
+            draft.publish(settings='{"region": "north"}', rows=rows)
+    job = lab.report()["count"]
+    assert [finding["answer"] for finding in job["findings"]] == ["1,200 rows"]
+    assert (job["title"], job["settings"], job["damage"]) == ("census", {"region": "north"}, [])
+    assert len(job["history"]["runs"]) == 2
 
 
 def test_one_job_can_be_chosen(lab):

@@ -1,4 +1,4 @@
-"""Accuracy, the distance to a boundary, and their course over training."""
+"""Accuracy, the distance to a boundary, and how they move over training."""
 
 import numpy as np
 import pandas as pd

@@ -56,13 +56,13 @@ def test_the_second_night_is_spelt_out(visit, written):
         *([f"new/{name}.png", "added", "kind-001"] for name in "abc"),
         *([f"101/{number}.png", "removed", "kind-101"] for number in range(4)),
     ]
-    course = page.card("photos", "Classes across runs")
-    course.locator("select").select_option("kind-101 (gone)")
+    means = page.card("photos", "Classes across runs")
+    means.locator("select").select_option("kind-101 (gone)")
     page.settle()
     for key in ("Home", "ArrowUp"):
-        course.locator(".plot").press(key)
+        means.locator(".plot").press(key)
     assert re.fullmatch(
-        rf"kind-101 \(gone\), .*: {classes[0][4][:4]}\d", course.locator(".readout").inner_text()
+        rf"kind-101 \(gone\), .*: {classes[0][4][:4]}\d", means.locator(".readout").inner_text()
     )
     rejects = page.card("photos", "Rejects")
     assert "And 9 more" in rejects.inner_text()

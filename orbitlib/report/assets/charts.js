@@ -67,7 +67,7 @@ function chart(xAxis, yAxis, draw, { height = 280 } = {}) {
   return html("div", { class: "chart" }, frame, readout);
 }
 
-// The pointer, a tap or the arrow keys ring one value, and spell it out under the chart.
+// The pointer, a tap or the arrow keys select one value, which is printed under the chart.
 function readValues(frame, readout, { x, y }, series) {
   const ring = svg("circle", { class: "ring", r: 0 });
   frame.firstChild.append(ring);
@@ -118,7 +118,7 @@ function plot(xAxis, yAxis, draw, width, height) {
   const isDrawn = (at, value) => known(at) && known(value) && known(x(at)) && known(y(value));
   const pen = {
     x, y,
-    // Makes these values readable. `say` words the one at an index.
+    // Registers values for the readout. `say` gives the text of the one at an index.
     values(xs, ys, say, isBars = false) {
       const drawn = [...xs.keys()].filter((i) => isDrawn(xs[i], ys[i])).sort((a, b) => xs[a] - xs[b]);
       if (drawn.length) series.push({ xs, ys, say, drawn, isBars });

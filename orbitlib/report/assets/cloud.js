@@ -6,7 +6,7 @@ function classLegend(scene) {
   return legend(scene.colours.includes(other) ? [...entries, ["others", PALETTE[other]]] : entries);
 }
 
-// `onchoose` hears of a tap on the ring of one of the worst points, and `choose` marks one.
+// `onchoose` is called for a tap on the ring of one of the worst points, and `choose` marks one.
 function cloudView(scene, onchoose) {
   const side = scene.width < 3 ? { yaw: 0, pitch: Math.PI / 2 }
     : broadestSide(scene.points.length ? scene.points : scene.vertices);

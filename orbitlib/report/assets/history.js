@@ -1,4 +1,4 @@
-// The cards about a job's runs: what changed last, the course of each class, rejects and settings.
+// The cards about a job's runs: what changed last, each class's mean, rejects and settings.
 
 const CAUSES = {
   same: "The same images changed",
@@ -33,32 +33,32 @@ function changeCards({ changes, measure, noun }) {
   ];
 }
 
-function historyCards({ history, kind, settings }) {
+function historyCards({ history, settings }) {
   const shifts = [...history.runs].reverse().flatMap((run) =>
     run.shifts.map((shift) => ({ ...shift, finished: run.finished })));
   return [
-    history.courses && courseCard(history),
+    history.curves && classCurvesCard(history),
     shifts.length > 0 && shiftTable(shifts, history),
-    history.runs.length > 1 && runTable(history, kind),
+    history.runs.length > 1 && runTable(history),
     history.rejects.length > 0 && rejectCard(history.rejects),
     html("details", { class: "card wide" }, html("summary", {}, "Settings"),
       table([textColumn("Setting", 0), textColumn("Value", 1)], Object.entries(settings), 100)),
   ];
 }
 
-function courseCard({ runs, courses, measure }) {
-  const lines = courseLines(courses), byLabel = new Map(lines.map((line) => [line.label, line]));
-  courses.steps.forEach((run, step) => runs[run].shifts.forEach((shift) =>
+function classCurvesCard({ runs, curves, measure }) {
+  const lines = classLines(curves), byLabel = new Map(lines.map((line) => [line.label, line]));
+  curves.steps.forEach((run, step) => runs[run].shifts.forEach((shift) =>
     byLabel.get(shift.label)?.flags.push({ step, text: CAUSES[shift.cause] })));
   const oneDay = runs[0].finished.slice(0, 10) === runs.at(-1).finished.slice(0, 10);
-  const axis = { title: "run (UTC)", values: courses.steps, integer: true, room: 110,
+  const axis = { title: "run (UTC)", values: curves.steps, integer: true, room: 110,
     format: (run) => (oneDay ? runs[run]?.finished.slice(11) : runs[run]?.finished.slice(5, 10)),
-    name: (step) => runs[courses.steps[step]].finished };
-  const picked = lines.filter((line) => line.flags.length || courses.gone.includes(line.label));
-  const thin = courses.steps.length < runs.length
-    ? ` It reads ${whole(courses.steps.length)} of ${whole(runs.length)} runs.` : "";
+    name: (step) => runs[curves.steps[step]].finished };
+  const picked = lines.filter((line) => line.flags.length || curves.gone.includes(line.label));
+  const thin = curves.steps.length < runs.length
+    ? ` It reads ${whole(curves.steps.length)} of ${whole(runs.length)} runs.` : "";
   return wide(card("Classes across runs", `A ring marks a shift that is beyond chance.${thin}`,
-    courseChart(courses, lines, axis, { title: `mean ${measure}`, picked, pickedName: "shifted or gone" })));
+    classChart(curves, lines, axis, { title: `mean ${measure}`, picked, pickedName: "shifted or gone" })));
 }
 
 function shiftTable(shifts, { measure, noun }) {
@@ -70,7 +70,7 @@ function shiftTable(shifts, { measure, noun }) {
   ], shifts)));
 }
 
-function runTable({ runs, total }, kind) {
+function runTable({ runs, total, measure }) {
   const verdict = (run) => (run.shifted ? html("span", { class: "flag" }, whole(run.shifted))
     : run.tested ? "0" : run === runs[0] ? "–" : "not tested");
   const changes = (settings) => Object.entries(settings).map(([name, values]) =>
@@ -80,7 +80,7 @@ function runTable({ runs, total }, kind) {
     textColumn("Finished", "finished"), column("Seconds", "seconds", (s) => number(s, 3)),
     column("Rows", "rows", whole), column("Reused", "reused", whole),
     column("Rejected", "rejected", whole),
-    kind !== "ensemble" && { title: "Classes shifted", key: "shifted", show: verdict },
+    measure && { title: "Classes shifted", key: "shifted", show: verdict },
     { title: "Changed", key: "run_id", text: true, show: (run) => changes(run.settings).join("\n") },
   ], [...runs].reverse(), 7)));
 }

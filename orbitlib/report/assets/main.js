@@ -1,10 +1,10 @@
-const CARDS = { lyapunov: sensitivityCards, fit: manifoldCards, ensemble: phaseCards };
+const CARDS = { lyapunov: sensitivityCards, fit: manifoldCards, ensemble: ensembleCards };
 
 for (const job of JSON.parse(document.getElementById("data").textContent)) {
   if (!job.results) continue;
   const cards = document.querySelector(`#job-${job.job} .cards`);
   try {
-    fill(cards, {}, [changeCards(job.history), CARDS[job.kind](job.results), historyCards(job)]);
+    fill(cards, {}, [changeCards(job.history), CARDS[job.kind]?.(job.results), historyCards(job)]);
   } catch (error) {
     // One job's trouble must not blank the jobs after it.
     cards.append(wide(card("This job could not be drawn", String(error))));

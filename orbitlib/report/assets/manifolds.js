@@ -18,7 +18,7 @@ function manifoldCards(data) {
       ["Integration error", number(overall.flow_error, 2)],
     ]),
     cloudCards(data, scenes),
-    overall.charts ? [yardstickCard(overall), chartTable(data)] : [
+    overall.charts ? [baselineCard(overall), chartTable(data)] : [
       card("Times", "Where the encoder puts each point along the first flows.", timed.length
         ? switcher("Class", viewNames(timed), (i) => timesChart(timed[i])) : note("This run kept none.")),
       card("Learning curve", "Mean distance to the manifold during the fit.", curves.length
@@ -81,7 +81,7 @@ function sceneNotes(scene) {
   ].filter(Boolean).join(" "));
 }
 
-function yardstickCard(overall) {
+function baselineCard(overall) {
   const rows = [
     ["This atlas", overall.test_error], ["Local PCA", overall.local_pca_error], ["PCA", overall.pca_error],
   ].filter(([, error]) => known(error)).map(([name, error]) => ({ name, error }));

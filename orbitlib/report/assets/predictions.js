@@ -11,7 +11,7 @@ function trainingCards(training) {
     ["accuracy", "Accuracy", "accuracy", percent],
     ["boundary", "Boundary distance", "median boundary_distance", number],
   ].filter(([key]) => curves[key]).map(([key, name, title, format]) => card(`${name} over training`, "",
-    courseChart(curves[key], courseLines(curves[key]), axis, { title, format })));
+    classChart(curves[key], classLines(curves[key]), axis, { title, format })));
   return html("div", { class: "wide row" }, cards);
 }
 

@@ -2,52 +2,72 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import hypergeom, rankdata
+from scipy.stats import rankdata
 
-from orbitlib.report.tables import Row, RunTables
+from orbitlib.findings.run_tables import RunTables
 
 FALSE_ALARMS = 0.02
 """How often one question may name a class when none differs. A job is asked two at most."""
 _TESTED_ROWS = 1_000_000
 
 
-def standouts(tables: RunTables, values: str, absolute: float = 0, relative: float = 0) -> Row:
-    """The classes `above` and `below` the rest, farthest first, of a query for label, key and x.
+@dataclass(frozen=True)
+class Standout:
+    """A class with its `mean`, and the mean of the `rest`."""
 
-    Each has its `mean` and that of the `rest`, which differ by more than `absolute` plus `relative`
-    times the latter: among a million points any difference is significant, and few matter.
+    label: str | None
+    mean: float
+    rest: float
+
+
+@dataclass(frozen=True)
+class Standouts:
+    """The classes `above` and `below` the rest, the farthest first."""
+
+    tested: bool
+    above: tuple[Standout, ...] = ()
+    below: tuple[Standout, ...] = ()
+
+
+def find_standouts(
+    tables: RunTables, values: str, absolute: float = 0, relative: float = 0
+) -> Standouts:
+    """Of a query for `label`, `x` and a `key` to sample by.
+
+    A class must differ from the rest by more than `absolute` plus `relative` times their mean:
+    among a million points any difference is significant, and few matter.
     """
-    tables.connection.execute(
-        f"""
-        CREATE OR REPLACE TEMP TABLE contenders AS
+    means = f"""
         SELECT row_number() OVER (ORDER BY label) - 1 AS number, label, count(*) AS count,
                avg(x) AS mean
         FROM ({values}) GROUP BY label
-        """
-    )
-    classes = tables.rows("FROM contenders ORDER BY number")
+    """
+    tables.create("class_means", means)
+    classes = tables.rows("FROM class_means ORDER BY number")
     total = sum(row["count"] for row in classes)
     weight = sum(row["count"] * row["mean"] for row in classes)
-    found: Row = {"tested": 1 < len(classes) < total, "above": [], "below": []}
-    if not found["tested"]:
-        return found
+    if not 1 < len(classes) < total:
+        return Standouts(tested=False)
     drawn = tables.table(
         f"""
         SELECT number, x FROM ({values}) v
-        JOIN contenders c ON v.label IS NOT DISTINCT FROM c.label WHERE hash(key) % count < $most
+        JOIN class_means c ON v.label IS NOT DISTINCT FROM c.label WHERE hash(key) % count < $most
         """,
         most=total if total <= _TESTED_ROWS else max(50, _TESTED_ROWS // len(classes)),
     )
     verdicts = sides(drawn["number"].to_numpy(), drawn["x"].to_numpy())
+    found = []
     for own, side in zip(classes, verdicts, strict=False):
         rest = (weight - own["count"] * own["mean"]) / (total - own["count"])
         if side * (own["mean"] - rest) > absolute + relative * abs(rest):
-            found["above" if side > 0 else "below"].append(own | {"rest": rest})
-    found["above"].sort(key=lambda row: -row["mean"])
-    found["below"].sort(key=lambda row: row["mean"])
-    return found
+            found.append(Standout(own["label"], own["mean"], rest))
+    above = sorted((each for each in found if each.mean > each.rest), key=lambda each: -each.mean)
+    below = sorted((each for each in found if each.mean < each.rest), key=lambda each: each.mean)
+    return Standouts(True, tuple(above), tuple(below))
 
 
 def sides(classes: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -78,19 +98,3 @@ def _medians_of_others(values: np.ndarray) -> np.ndarray:
     ordered, places = np.sort(values), values.argsort().argsort()
     middles = ((len(values) - 2) // 2, (len(values) - 1) // 2)
     return np.mean([ordered[middle + (places <= middle)] for middle in middles], axis=0)
-
-
-def least_accurate(classes: list[Row]) -> list[Row]:
-    """Those with too few `right` of their `count`, by Fisher's exact test against the rest."""
-    count, right = (np.array([row[name] for row in classes]) for name in ("count", "right"))
-    if len(classes) < 2:
-        return []
-    # Many classes have the same two counts, and SciPy's exact tail is slow.
-    pairs, owners = np.unique(np.column_stack([right, count]), axis=0, return_inverse=True)
-    chance = hypergeom.cdf(pairs[:, 0], count.sum(), right.sum(), pairs[:, 1])[owners.ravel()]
-    rest = (right.sum() - right) / (count.sum() - count)
-    return [
-        classes[n] | {"mean": float(right[n] / count[n]), "rest": float(rest[n])}
-        for n in np.argsort(right / count, kind="stable")
-        if chance[n] <= FALSE_ALARMS / len(classes)
-    ]

@@ -4,79 +4,61 @@ from __future__ import annotations
 
 import math
 
-from scipy.special import fdtrc
-
-from orbitlib.report.allowance import Allowance
-from orbitlib.report.sensitivity.predictions import IMAGE, accuracy, fragile, link
-from orbitlib.report.sensitivity.training import describe_training
-from orbitlib.report.standouts import standouts
-from orbitlib.report.tables import Row, RunTables
+from orbitlib.findings.run_tables import Row, RunTables
+from orbitlib.findings.sensitivity import Correlation, Sensitivity
+from orbitlib.report.limits import Limits
 from orbitlib.report.thumbnails import thumbnails
-from orbitlib.store.comparison import MEASURE, SOLVER_TOLERANCE
+from orbitlib.report.training import describe_training
 
 _PROFILES = 5000
-_IMAGE = f"SELECT {IMAGE} FROM usable"
+_IMAGE = "SELECT path, label, sha256, exponent, margin, boundary_distance, predicted_label, correct"
 
 
-def describe_sensitivity(tables: RunTables, allowance: Allowance) -> Row:
-    """Of a series, all but `training` is of the last checkpoint."""
-    training = describe_training(tables, allowance)
-    finite = ", ".join(
-        f"if(isfinite({column}), {column}, NULL) AS {name}"
-        for name, column in {
-            "perturbation": "perturbation_exponent",
-            "margin": "margin",
-            "boundary_distance": "boundary_distance",
-            "growth": MEASURE,
-        }.items()
-    )
-    # A copy of an image is no further evidence, so tests read `distinct_images`.
-    tables.use("lyapunov", "lyapunov_classes").connection.execute(
-        f"""
-        CREATE OR REPLACE TEMP TABLE images AS
-        SELECT path, label, sha256, model, depth, predicted_label, correct, {finite},
-               if(converged AND isfinite(exponent), exponent, NULL) AS exponent,
-               row_number() OVER (PARTITION BY coalesce(sha256, path), label ORDER BY path) AS copy
-        FROM lyapunov;
-        CREATE OR REPLACE TEMP VIEW usable AS FROM images WHERE exponent IS NOT NULL;
-        CREATE OR REPLACE TEMP VIEW distinct_images AS FROM images WHERE copy = 1;
-        """
-    )
+def describe_lyapunov(tables: RunTables, found: Sensitivity, limits: Limits) -> Row:
+    """This reads the tables that `find_sensitivity` leaves. Of a series, all but `training` is of
+    the last checkpoint."""
+    training = describe_training(tables, limits)
+    tables.use("lyapunov", "lyapunov_classes")
     overall = tables.row(
         """
         SELECT count(*) AS count, (SELECT count(*) FROM images) - count(*) AS excluded,
                (SELECT count(*) FROM lyapunov_classes) AS classes,
-               min(model) AS model, max(depth) AS depth, avg(exponent) AS mean,
-               median(exponent) AS median, var_samp(exponent) AS variance, avg(growth) AS growth,
+               max(depth) AS depth, avg(exponent) AS mean, var_samp(exponent) AS variance,
+               avg(growth) AS growth,
                avg((exponent > 0)::INT) AS positive, avg(perturbation) AS perturbation_mean
         FROM usable
         """
     )
     if not overall["count"]:
         return {"overall": overall, "training": training}
-    most, least = (
-        tables.rows(f"{_IMAGE} ORDER BY exponent {way}, path LIMIT $n", n=allowance.thumbnails)
-        for way in ("DESC", "ASC")
-    )
-    variable = _variable_classes(tables, allowance.thumbnails // 2)
-    nearest = fragile(tables, 2 * allowance.thumbnails)
+
+    def first(table: str, column: str, way: str, count: int) -> list[Row]:
+        rows = f"FROM {table} WHERE {column} IS NOT NULL ORDER BY {column} {way}, path"
+        return tables.rows(f"{_IMAGE} {rows} LIMIT $n", n=count)
+
+    most, least = (first("usable", "exponent", way, limits.thumbnails) for way in ("DESC", "ASC"))
+    variable = _variable_classes(tables, limits.thumbnails // 2)
+    nearest = first("distinct_images", "boundary_distance", "ASC", 2 * limits.thumbnails)
     shown = [*most, *least, *nearest, *(image for group in variable for image in group["images"])]
-    values = "SELECT label, path AS key, exponent AS x FROM distinct_images WHERE x IS NOT NULL"
+    accuracy = found.accuracy and vars(found.accuracy) | {
+        "judged": len(found.accuracy.classes),
+        "classes": found.accuracy.classes[: limits.classes],
+    }
     return {
         "overall": overall,
-        "standouts": standouts(tables, values, SOLVER_TOLERANCE / (overall["depth"] or 1)),
+        "standouts": found.standouts,
         "histograms": {name: _histogram(tables, name) for name in ("exponent", "perturbation")},
-        "classes": _classes(tables, allowance.classes),
-        "variance": _variance(tables, overall),
+        "classes": _classes(tables, limits.classes),
+        "variance": found.variance,
         "most": most,
         "least": least,
         "variable": variable,
         "fragile": nearest,
-        "accuracy": accuracy(tables, allowance.classes),
+        "accuracy": accuracy,
         "thumbnails": thumbnails(tables.run.settings.get("images"), shown),
         "growth": _growth(tables, overall["count"], most[0]["path"], least[0]["path"]),
-        "boundary": link(tables, "boundary_distance", allowance.scatter),
-        "margin": link(tables, "margin", allowance.scatter),
+        "boundary": _scatter(tables, "boundary_distance", found.boundary, limits.scatter),
+        "margin": _scatter(tables, "margin", found.margin, limits.scatter),
         "training": training,
     }
 
@@ -104,7 +86,7 @@ def _histogram(tables: RunTables, column: str) -> Row | None:
 
 
 def _classes(tables: RunTables, limit: int) -> list[Row]:
-    """Most sensitive first. Of too many classes, both ends are kept."""
+    """The class table, most sensitive first. Of too many classes, both ends are kept."""
     return tables.rows(
         """
         SELECT label, count, excluded, mean, variance, ci_low, ci_high, max, perturbation_mean,
@@ -120,24 +102,21 @@ def _classes(tables: RunTables, limit: int) -> list[Row]:
     )
 
 
-def _variance(tables: RunTables, overall: Row) -> Row | None:
-    """One-way analysis of variance. `explained` is ε², which many small classes do not inflate."""
-    pooled = tables.row(
-        """
-        SELECT count(*) AS groups, sum((n - 1) * variance) AS squares
-        FROM (SELECT count(*) AS n, var_samp(exponent) AS variance FROM usable GROUP BY label)
-        """
-    )
-    count, groups, total = overall["count"], pooled["groups"], overall["variance"]
-    if not (1 < groups < count and total):
+def _scatter(tables: RunTables, column: str, found: Correlation | None, limit: int) -> Row | None:
+    """The exponent against a column: a `sample` of the images, and the running median."""
+    if found is None:
         return None
-    within = pooled["squares"] / (count - groups)
-    between = max(0.0, total * (count - 1) - pooled["squares"]) / (groups - 1)
-    return {
-        "within": within,
-        "overall": total,
-        "explained": max(0.0, 1 - within / total),
-        "p_value": float(fdtrc(groups - 1, count - groups, between / within)) if within else 0.0,
+    rows = f"distinct_images WHERE exponent IS NOT NULL AND {column} IS NOT NULL"
+    sample = f"SELECT path, {column} AS x, exponent FROM {rows} ORDER BY hash(path) LIMIT $n"
+    trend = f"""
+        SELECT median(x) AS x, median(exponent) AS exponent
+        FROM (SELECT {column} AS x, exponent, ntile($n) OVER (ORDER BY x, hash(path)) AS slice
+              FROM {rows})
+        GROUP BY slice ORDER BY slice
+    """
+    return vars(found) | {
+        "sample": tables.columns(f"FROM ({sample}) ORDER BY x, path", n=limit),
+        "trend": tables.columns(trend, n=min(12, max(2, found.count // 40))),
     }
 
 
@@ -152,7 +131,7 @@ def _variable_classes(tables: RunTables, limit: int) -> list[Row]:
     for group in groups:
         group["images"] = tables.rows(
             f"""
-            {_IMAGE} WHERE label IS NOT DISTINCT FROM $label
+            {_IMAGE} FROM usable WHERE label IS NOT DISTINCT FROM $label
             QUALIFY row_number() OVER (ORDER BY exponent, path) IN (1, 2, $n - 1, $n)
             ORDER BY exponent
             """,

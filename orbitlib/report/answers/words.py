@@ -6,30 +6,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from orbitlib.report.tables import Row
+from orbitlib.findings.history import ClassChange
+from orbitlib.findings.standouts import Standout
 
 Tone = Literal["plain", "good", "warn", "bad"]
 NAMED = 3
 
 
 @dataclass(frozen=True)
-class Finding:
+class Answer:
     question: str
     answer: str
     detail: str
     tone: Tone = "plain"
 
 
-def name(row: Row) -> str:
-    return "(no label)" if row["label"] is None else row["label"]
+def name(label: str | None) -> str:
+    return "(no label)" if label is None else label
 
 
-def names(rows: Sequence[Row], total: int | None = None) -> str:
-    """The first few classes, and how many more there are."""
-    return few([name(row) for row in rows], total)
+def names(classes: Sequence[Standout | ClassChange]) -> str:
+    return few([name(each.label) for each in classes])
 
 
 def few(words: Sequence[str], total: int | None = None) -> str:
+    """The first few, and how many more there are."""
     more = (total or len(words)) - len(words[:NAMED])
     return ", ".join(words[:NAMED]) + (f" and {more:,} more" if more else "")
 
@@ -38,5 +39,6 @@ def many(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
-def sentences(*parts: str | Literal[False] | None) -> str:
-    return " ".join(part.removesuffix(".") + "." for part in parts if part)
+def sentences(*parts: object) -> str:
+    """Those parts that are not empty, each with a full stop."""
+    return " ".join(str(part).removesuffix(".") + "." for part in parts if part)

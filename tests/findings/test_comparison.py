@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from orbitlib.errors import InputError
+from orbitlib.findings.comparison import SOLVER_TOLERANCE, compare_runs
 from orbitlib.locations import Location
-from orbitlib.store.comparison import SOLVER_TOLERANCE, compare_runs
 from orbitlib.store.layout import Store
 from orbitlib.store.publishing import open_run
 from orbitlib.store.schemas import table_of
@@ -38,7 +38,7 @@ def publish(store, growth, labels=LABELS, kind="lyapunov", settings=None, **colu
 
 
 def shifted(comparison):
-    return [row["label"] for row in comparison.classes.to_pylist() if row["shifted"]]
+    return [each.label for each in comparison.classes if each.shifted]
 
 
 def test_a_planted_shift_is_flagged_in_its_class_alone(store):
@@ -53,21 +53,18 @@ def test_a_planted_shift_is_flagged_in_its_class_alone(store):
 def test_differences_within_the_solver_tolerance_are_no_shift(store, difference):
     comparison = compare_runs(store, publish(store, GROWTH), publish(store, GROWTH + difference))
     assert shifted(comparison) == []
-    assert set(comparison.classes["p_value"].to_pylist()) == {1.0}
+    assert {each.p_value for each in comparison.classes} == {1.0}
 
 
 def test_a_shift_without_any_spread_is_flagged(store):
     first, second = (publish(store, [value] * 3, ["a"] * 3) for value in (1.0, 0.5))
-    (row,) = compare_runs(store, first, second).classes.to_pylist()
-    assert (row["shifted"], row["ci_low"], row["ci_high"]) == (True, -0.5, -0.5)
+    (row,) = compare_runs(store, first, second).classes
+    assert (row.shifted, row.ci_low, row.ci_high) == (True, -0.5, -0.5)
 
 
 def test_statistics_agree_with_scipy(store):
     after = GROWTH + NOISE + np.repeat(np.linspace(-0.1, 0.1, 40), 6)
     classes = compare_runs(store, publish(store, GROWTH), publish(store, after)).classes
-    assert classes.column_names == [
-        *("label", "pairs", "difference", "ci_low", "ci_high", "p_value", "adjusted_p", "shifted")
-    ]
     differences = (after - GROWTH).reshape(40, 6)
     interval = stats.ttest_rel(after.reshape(40, 6), GROWTH.reshape(40, 6), 1).confidence_interval()
     up, down = (
@@ -83,8 +80,10 @@ def test_statistics_agree_with_scipy(store):
         "p_value": p_values,
         "adjusted_p": adjusted,
     }.items():
-        np.testing.assert_allclose(classes[name].to_numpy(), expected, rtol=1e-8, err_msg=name)
-    assert classes["shifted"].to_pylist() == list(adjusted <= 0.05)
+        np.testing.assert_allclose(
+            [getattr(c, name) for c in classes], expected, rtol=1e-8, err_msg=name
+        )
+    assert [each.shifted for each in classes] == list(adjusted <= 0.05)
     assert 5 < len(np.flatnonzero(adjusted <= 0.05)) < len(np.flatnonzero(p_values <= 0.05))
 
 
@@ -93,8 +92,8 @@ def test_images_pair_by_content_and_copies_count_once(store):
     second = publish(store, [3.5, 3.5, 2.5, 9.0, 9.0], ["b"] * 5, sha256=["r", "r", "q", "s", "t"])
     comparison = compare_runs(store, first, second)
     assert (comparison.paired, comparison.only_first, comparison.only_second) == (2, 1, 2)
-    (row,) = comparison.classes.to_pylist()
-    assert (row["label"], row["pairs"], row["difference"]) == ("b", 2, 0.5)
+    (row,) = comparison.classes
+    assert (row.label, row.count, row.difference) == ("b", 2, 0.5)
 
 
 def test_unusable_values_null_labels_and_a_class_of_one(store):
@@ -103,10 +102,8 @@ def test_unusable_values_null_labels_and_a_class_of_one(store):
     second = publish(
         store, [2, 2, 2, 7, 3, 3, 1], labels, converged=[True] * 3 + [False] + [True] * 3
     )
-    rows = compare_runs(store, first, second).classes.to_pylist()
-    assert [
-        (r["label"], r["pairs"], r["difference"], r["p_value"], r["shifted"]) for r in rows
-    ] == [
+    rows = compare_runs(store, first, second).classes
+    assert [(r.label, r.count, r.difference, r.p_value, r.shifted) for r in rows] == [
         ("one", 1, 2.0, None, False),
         ("void", 0, None, None, False),
         (None, 2, 1.0, 0.0, True),

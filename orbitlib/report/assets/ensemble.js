@@ -4,7 +4,7 @@ const PHASE_COLOURS = blend(
   [[28, 66, 150], [132, 168, 232], [244, 244, 246], [244, 170, 116], [190, 62, 14]], 101);
 const DEAD_COLOUR = "#454b59";
 
-function phaseCards({ diagrams }) {
+function ensembleCards({ diagrams }) {
   if (!diagrams.length) return [wide(card("Phase diagram", "This run has no cells."))];
   return diagrams.flatMap((diagram) => [phaseDiagram(diagram), phaseCurves(diagram)]);
 }

@@ -1,4 +1,4 @@
-"""A note that a job looked at its input and found it unchanged, which publishes no run."""
+"""When a job last found its input and settings unchanged, and so published no run."""
 
 from __future__ import annotations
 

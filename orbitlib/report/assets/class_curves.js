@@ -1,6 +1,6 @@
-// Each class's course along runs or checkpoints.
+// Each class's mean along runs or checkpoints.
 
-function courseLines({ labels, changes, unit, gone }) {
+function classLines({ labels, changes, unit, gone }) {
   const isGone = new Set(gone);
   return labels.map((label, row) => {
     let total = 0;
@@ -9,13 +9,13 @@ function courseLines({ labels, changes, unit, gone }) {
   });
 }
 
-// `axis.values` place the steps, and `axis.name` words one. A line's `flags` are {step, text}.
-function courseChart(courses, lines, axis, { title, format = number, picked = [], pickedName = "none" }) {
+// `axis.values` place the steps, and `axis.name` labels one. A line's `flags` are {step, text}.
+function classChart(curves, lines, axis, { title, format = number, picked = [], pickedName = "none" }) {
   const byName = [...lines].sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
   const behind = lines.filter((_, row) => row % Math.ceil(lines.length / 150) === 0), xs = axis.values;
   const draw = (index) => {
     const front = index ? [byName[index - 1]] : picked.slice(0, 40);
-    const all = { name: "all classes", values: courses.overall, flags: [] };
+    const all = { name: "all classes", values: curves.overall, flags: [] };
     const drawn = [...new Set([all, ...front, ...behind])];
     const say = ({ name, values, flags }) => (i) => [`${name}, ${axis.name(i)}: ${format(values[i])}`,
       ...flags.filter(({ step }) => step === i).map(({ text }) => text)].join(". ");
@@ -34,6 +34,6 @@ function courseChart(courses, lines, axis, { title, format = number, picked = []
   return [
     switcher("Highlight", [pickedName, ...byName.map((line) => line.name)], draw),
     legend([["all classes", BLUE], ["one class", GREY], ["highlighted", ORANGE]]),
-    lines.length < courses.classes && note(`It holds ${whole(lines.length)} of ${whole(courses.classes)} classes.`),
+    lines.length < curves.classes && note(`It holds ${whole(lines.length)} of ${whole(curves.classes)} classes.`),
   ];
 }

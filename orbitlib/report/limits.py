@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Allowance:
+class Limits:
     classes: int
     scatter: int
     thumbnails: int
     points: int
     fits: int
-    history_cells: int
+    curve_values: int
 
     @classmethod
-    def among(cls, jobs: int) -> Allowance:
-        """Up to three jobs get a full allowance each; more of them share three."""
+    def among(cls, jobs: int) -> Limits:
+        """Up to three jobs get the full limits each; more of them share three jobs' worth."""
         share = min(1.0, 3 / max(jobs, 1))
         return cls(
             classes=max(20, int(2000 * share)),
@@ -24,5 +24,5 @@ class Allowance:
             thumbnails=max(1, min(8, int(32 * share))),
             points=max(300, int(20_000 * share)),
             fits=max(1, int(8 * share)),
-            history_cells=int(400_000 * min(1.0, 2 / max(jobs, 1))),
+            curve_values=int(400_000 * min(1.0, 2 / max(jobs, 1))),
         )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from orbitlib.report.commands import literal, query_command, run_table
-from orbitlib.report.sampling import SCANNED_VALUES
-from orbitlib.report.tables import Row, RunTables
+from dataclasses import dataclass, replace
+
+from orbitlib.findings.run_tables import RunTables
 from orbitlib.store.layout import Run
 
+SCANNED_VALUES = 250_000_000
+"""The most coordinates of a cloud that are read in full."""
 CHANGES = ("added", "removed", "rejected", "replaced", "relabelled", "renamed")
 _PAIRINGS = (
     ("relabelled", "path, content"),
@@ -14,68 +16,65 @@ _PAIRINGS = (
     ("relabelled", "content"),
     ("replaced", "path"),
 )
-"""What a file that went and one that came must share to be the same, the surest first."""
+"""What an old file and a new one must share to count as the same file, the surest first."""
 
 
-def changed_images(tables: RunTables, before: Run, limit: int) -> Row:
-    for name, run in (("old_files", before), ("new_files", tables.run)):
-        tables.of(run).use("lyapunov").connection.execute(
-            f"""
-            CREATE OR REPLACE TEMP TABLE {name} AS
-            SELECT path, label, coalesce(sha256, path) AS content FROM lyapunov
-            """
-        )
-    old, new = (
-        f"SELECT path, label, sha256 FROM {run_table('lyapunov', run)}"
-        for run in (before, tables.run)
-    )
-    sql = (
-        f"SELECT 'before' AS run, * FROM ({old} EXCEPT {new}) UNION ALL "
-        f"SELECT 'after', * FROM ({new} EXCEPT {old}) ORDER BY path"
-    )
-    return _changes(tables, limit) | {"query": query_command(tables.store, sql)}
+@dataclass(frozen=True)
+class ChangedFile:
+    change: str
+    path: str
+    label: str | None
+    old_path: str
+    old_label: str | None
 
 
-def changed_clouds(tables: RunTables, before: Run, limit: int) -> Row:
-    """A cloud's files are known by its stored points, so `counts` is None where those cannot tell.
+@dataclass(frozen=True)
+class ChangedFiles:
+    """`counts` by change, or None if the store cannot tell; some `files` of each change; and by
+    label, how many files of that class changed."""
+
+    counts: dict[str, int] | None
+    files: tuple[ChangedFile, ...]
+    labels: dict[str | None, int]
+
+
+def changed_images(tables: RunTables, before: Run, limit: int) -> ChangedFiles:
+    files = "SELECT path, label, coalesce(sha256, path) AS content FROM lyapunov"
+    tables.of(before).use("lyapunov").create("old_files", files)
+    tables.use("lyapunov").create("new_files", files)
+    return _changes(tables, limit)
+
+
+def changed_clouds(tables: RunTables, before: Run, limit: int) -> ChangedFiles:
+    """A cloud's files are known by its stored points.
 
     Without coordinates, a file counts as replaced only if it has another number of points.
     """
     if before.fingerprint and before.fingerprint == tables.run.fingerprint:
-        return {"counts": {}, "files": [], "labels": []}
+        return ChangedFiles({}, (), {})
     runs = {"old_files": before, "new_files": tables.run}
     first = "SELECT len(coordinates) AS width FROM points LIMIT 1"
     widths = [tables.of(run).use("points").rows(first) for run in runs.values()]
     if not all(widths):
-        return {"counts": None, "files": [], "labels": []}
+        return ChangedFiles(None, (), {})
     old, new = (rows[0]["width"] for rows in widths)
     is_read = old and old == new and new * (tables.run.rows or 0) <= SCANNED_VALUES
+    content = "sum(hash(row, coordinates))" if is_read else "source"
+    files = f"""
+        SELECT source AS path, sum(hash(row, label))::TEXT AS label,
+               count(*) || ' ' || {content} AS content
+        FROM points GROUP BY source
+    """
     for name, run in runs.items():
-        tables.of(run).use("points").connection.execute(
-            f"""
-            CREATE OR REPLACE TEMP TABLE {name} AS
-            SELECT source AS path, sum(hash(row, label))::TEXT AS label,
-                   count(*) || ' ' || {"sum(hash(row, coordinates))" if is_read else "source"}
-                       AS content
-            FROM points GROUP BY source
-            """
-        )
+        tables.of(run).use("points").create(name, files)
     found = _changes(tables, limit)
-    if not (is_read or found["counts"]):
-        found["counts"] = None
-    for file in found["files"]:  # these were hashes of all of a file's labels
-        file["label"] = file["old_label"] = None
-    both = ", ".join(
-        f"count(*) FILTER (run_id = {literal(run.run_id)}) AS {name}"
-        for name, run in (("before", before), ("after", tables.run))
-    )
-    sql = f"SELECT source, {both} FROM points_history WHERE job = '{before.job}' GROUP BY source"
-    return found | {"labels": [], "query": query_command(tables.store, sql)}
+    # Here a file's label is only a hash of all its points' labels.
+    unlabelled = tuple(replace(file, label=None, old_label=None) for file in found.files)
+    return ChangedFiles(found.counts if is_read else found.counts or None, unlabelled, {})
 
 
-def _changes(tables: RunTables, limit: int) -> Row:
-    """Of `old_files` and `new_files`: `counts` by change, some `files` of each, and the `labels`
-    that they touch."""
+def _changes(tables: RunTables, limit: int) -> ChangedFiles:
+    """From the table `old_files` to `new_files`."""
     execute = tables.use("rejects").connection.execute
     execute(
         """
@@ -120,13 +119,13 @@ def _changes(tables: RunTables, limit: int) -> Row:
         n=max(1, limit // max(len(counts), 1)),
         order=list(CHANGES),
     )
-    labels = tables.rows(
+    labels = execute(
         """
-        SELECT label, count(*) AS files
+        SELECT label, count(*)
         FROM (SELECT unnest(if(label IS DISTINCT FROM old_label, [label, old_label], [label]))
                      AS label FROM changes WHERE change != 'renamed')
         GROUP BY label
         """
-    )
+    ).fetchall()
     counts = {change: counts[change] for change in CHANGES if change in counts}
-    return {"counts": counts, "files": files, "labels": labels}
+    return ChangedFiles(counts, tuple(ChangedFile(**file) for file in files), dict(labels))

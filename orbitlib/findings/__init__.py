@@ -1,0 +1,1 @@
+"""Statistical tests of stored runs, and their verdicts, as data without any wording."""

@@ -1,0 +1,34 @@
+"""Which of a run's recorded settings decide its numbers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from orbitlib.store.layout import Run
+
+Differences = dict[str, tuple[Any, Any]]
+"""By setting, its value in the first run and in the second."""
+
+_OPERATIONAL = {
+    *("out", "job", "device", "workers", "ray_address", "node_wait", "shard_timeout", "backend"),
+    *("batch_size", "readers", "decoders", "keep", "grace", "recompute", "report", "dry_run"),
+    *("max_rejected", "max_vanished", "model_folder", "features", "boundary", "classes"),
+}
+
+
+def changes_numbers(run: Run, setting: str) -> bool:
+    """False for a setting that says where and how the run ran, or what else it stored."""
+    return setting not in _OPERATIONAL
+
+
+def numerical_settings(run: Run) -> dict[str, Any]:
+    """Those that change the numbers. A series is represented by the checkpoint that is meant."""
+    settings = {name: value for name, value in run.settings.items() if changes_numbers(run, name)}
+    settings.pop("checkpoints", None)
+    return settings | ({"checkpoint": run.checkpoint} if run.checkpoint else {})
+
+
+def changed_settings(first: Run, second: Run) -> Differences:
+    old, new = numerical_settings(first), numerical_settings(second)
+    pairs = {name: (old.get(name), new.get(name)) for name in sorted({*old, *new})}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

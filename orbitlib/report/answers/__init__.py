@@ -1,0 +1,1 @@
+"""The findings in words: the answers at the top of the page."""

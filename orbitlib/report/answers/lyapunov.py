@@ -1,0 +1,121 @@
+"""Answers about a Lyapunov run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from orbitlib.findings.accuracy import Accuracy
+from orbitlib.findings.comparison import MEASURE
+from orbitlib.findings.run_tables import Row
+from orbitlib.findings.sensitivity import Correlation, Sensitivity
+from orbitlib.findings.shifts import Shift
+from orbitlib.report.answers.words import Answer, many, name, names, sentences
+from orbitlib.store.layout import Run
+
+
+def lyapunov_answers(found: Sensitivity, data: Row) -> Iterator[Answer]:
+    if data["overall"]["count"]:
+        yield _most_sensitive(found, data)
+        if found.accuracy:
+            yield _accuracy(found.accuracy)
+        if link := found.boundary or found.margin:
+            yield _conjecture(link, data["fragile"][0] if found.boundary else None)
+    else:
+        detail = f"{many(data['overall']['excluded'], 'image')} had no finite, converged exponent."
+        yield Answer("What is most sensitive?", "No image has an exponent", detail, "bad")
+    if data["training"]:
+        yield _training(found.training, data["training"])
+
+
+def _most_sensitive(sensitivity: Sensitivity, data: Row) -> Answer:
+    question, found = "What is most sensitive?", sensitivity.standouts
+    top, average = data["most"][0], f"{data['overall']['mean']:.4g} over all images"
+    if not found.tested:
+        detail = f"Its exponent is {top['exponent']:.4g} per layer, against {average}."
+        return Answer(question, top["path"], detail)
+    image = f"The most sensitive image is {top['path']}, at {top['exponent']:.4g}"
+    least = found.below and f"Less sensitive than the rest: {names(found.below)}"
+    if found.above:
+        first = found.above[0]
+        mean = (
+            f"The mean exponent of {name(first.label)} is {first.mean:.4g} per layer, against "
+            f"{first.rest:.4g} for the rest, which is beyond chance"
+        )
+        return Answer(question, names(found.above), sentences(mean, least, image))
+    variance = sensitivity.variance
+    together = (
+        variance
+        and variance.significant
+        and f"Together, classes explain {variance.explained:.0%} of the variance"
+    )
+    none = f"No class is singled out as more sensitive beyond chance. The mean is {average}"
+    answer = "No class stands above the rest" if least else "No class stands out"
+    return Answer(question, answer, sentences(none, least, together, image))
+
+
+def _accuracy(accuracy: Accuracy) -> Answer:
+    question, answer, below = (
+        "How accurate is it?",
+        f"{accuracy.accuracy:.1%} right",
+        accuracy.below,
+    )
+    overall = f"{accuracy.right:,} of {many(accuracy.count, 'image')}"
+    if not below:
+        alike = len(accuracy.classes) > 1 and "No class does worse than the rest beyond chance"
+        return Answer(question, answer, sentences(overall, alike))
+    worst = (
+        f"In {name(below[0].label)} it is {below[0].mean:.1%}, against {below[0].rest:.1%} for "
+        "the rest, which is beyond chance"
+    )
+    return Answer(question, f"{answer}; worst on {names(below)}", sentences(overall, worst), "warn")
+
+
+def _conjecture(link: Correlation, nearest: Row | None) -> Answer:
+    """Without an image `nearest` to a boundary, the logit margin stands in for the distance."""
+    answer = "No clear link"
+    if link.sign < 0:
+        answer = "Yes, weakly" if link.rho > -0.3 else "Yes"
+    elif link.sign > 0:
+        answer = "No, they lie farther" if nearest else "No, they have wider margins"
+    detail = (
+        f"The rank correlation of exponent and {'boundary_distance' if nearest else 'logit margin'}"
+        f" is {link.rho:+.2f} (95% interval {link.ci_low:+.2f} to {link.ci_high:+.2f})"
+    )
+    more = "--boundary measures the distance itself"
+    if nearest:
+        more = f"The most fragile image is {nearest['path']}, at {nearest['boundary_distance']:.3g}"
+    return Answer("Do sensitive images lie near other classes?", answer, sentences(detail, more))
+
+
+def _training(found: Shift | None, training: Row) -> Answer:
+    first, *_, last = training["checkpoints"]
+    parts = [f"From {first} to {last}"]
+    answer = "The checkpoints share too few usable images"
+    if found:
+        answer = "Sensitivity did not clearly change"
+        if found.shifted:
+            answer = f"It became {'more' if found.difference > 0 else 'less'} sensitive"
+        parts[0] += f", {MEASURE} moved by {_interval(found)}"
+    for key, words, form in (
+        ("accuracy", "Accuracy", ".1%"),
+        ("boundary", "The median boundary_distance", ".3g"),
+    ):
+        values = (training["curves"][key] or {}).get("overall", [None])
+        if None not in (values[0], values[-1]):
+            parts.append(f"{words} went from {values[0]:{form}} to {values[-1]:{form}}")
+    return Answer("What did training do?", answer, sentences(*parts))
+
+
+def baseline_answer(baseline: Run, found: Shift) -> Answer:
+    answer = "No clear difference"
+    if found.shifted:
+        answer = "Yes, more sensitive" if found.difference > 0 else "No, less sensitive"
+    detail = (
+        f"On {many(found.count, 'shared image')}, {MEASURE} differs by {_interval(found)}. "
+        "Exponents do not compare between models."
+    )
+    return Answer(f"Is it more sensitive than {baseline.job}?", answer, detail)
+
+
+def _interval(found: Shift) -> str:
+    return f"{found.difference:+.3g} (95% interval {found.ci_low:+.3g} to {found.ci_high:+.3g})"
