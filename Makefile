@@ -13,7 +13,7 @@ test: .venv/installed-test
 LOWEST ?= .venv/lowest
 test-lowest: .venv/installed-test
 	$(BIN)/python tests/lowest.py $(LOWEST)
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST)/bin/python -m pytest -p xdist -n 2 --dist loadgroup $(TESTS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST)/bin/python -m pytest -p xdist -p pytest_timeout -n 2 --dist loadgroup $(TESTS)
 
 SEED ?= 1
 FAULTS ?= 1000
@@ -34,8 +34,7 @@ bench-pipeline: .venv/installed
 
 # For a machine that has torch, but no Ray, Prefect or network: it installs nothing.
 gpu:
-	$(PYTHON) -m benchmarks.gpu $(if $(WEIGHTS),--weights "$(WEIGHTS)") \
-		$(if $(RELEASED),--released "$(RELEASED)")
+	$(PYTHON) -m benchmarks.gpu $(if $(WEIGHTS),--weights "$(WEIGHTS)")
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -15,8 +15,8 @@ from benchmarks.manifold import speed as manifold_speed
 from benchmarks.table import Row, print_table
 
 
-def rows(device: str, weights: str | None, released: str | None = None) -> Iterator[Row]:
-    yield from lyapunov_gpu.speed_rows(device, released)
+def rows(device: str, weights: str | None) -> Iterator[Row]:
+    yield from lyapunov_gpu.speed_rows(device)
     if weights:
         model = orbitlib.load_model(lyapunov_speed.MODEL, weights).to(device)
         yield from lyapunov_gpu.pretrained_rows(model, device)
@@ -27,7 +27,6 @@ def rows(device: str, weights: str | None, released: str | None = None) -> Itera
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--weights", help=f"of {lyapunov_speed.MODEL}, for accuracy and SciPy")
-    parser.add_argument("--released", help="a folder with release 0.1.0 (default: out of git)")
     parser.add_argument("--rehearse", action="store_true", help="run it small, on the CPU")
     options = parser.parse_args()
     if not (options.rehearse or torch.cuda.is_available()):
@@ -37,7 +36,7 @@ def main() -> None:
     folders = ["tests/lyapunov", "tests/manifold", "tests/tasks/test_image_worker.py"]
     tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "cuda", *folders])
     device = "cpu" if options.rehearse else "cuda"
-    print_table(rows(device, options.weights, options.released), device)
+    print_table(rows(device, options.weights), device)
     sys.exit(tests.returncode)
 
 

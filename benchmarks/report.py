@@ -76,8 +76,8 @@ def build_fit(store: Store, count: int, width: int, classes: int, per_class: boo
                 "pca_error": error,
             }
             draft.write("points", pa.table(columns))
-        parts = list_parts(draft.staged("points"))
-        model.save(draft.staged("models") / "fit.safetensors")
+        parts = list_parts(draft.pending("points"))
+        model.save(draft.pending("models") / "fit.safetensors")
         path = f"models/cloud/{draft.run_id}/fit.safetensors"
         shared = {"status": "fitted", "dim": 2, "radius": model.radius_, "model_path": path}
         fits = [

@@ -22,7 +22,6 @@ from rich.table import Table
 from rich.text import Text
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
 from orbitlib.spreadsheets import guarded
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.parts import read_part
@@ -140,12 +139,11 @@ def _print_csv(names: list[str], pieces: Iterable[pa.Table], verbatim: bool) -> 
         )
 
 
-def print_run(out: str, run: Run) -> None:
+def print_run(store: Store, summary: str, run: Run) -> None:
     """A run's closing summary."""
-    from orbitlib.store.summaries import class_table
+    from orbitlib.store.summaries import summary_table
 
-    store = Store(Location.of(out))
-    print_table(class_table(store, run))
+    print_table(summary_table(store, summary, run))
     columns = ["fit_id", "label", "status", "points", "dim", "radius", "test_error", "pca_error"]
     optional = ["local_pca_error", "p95_error", "p99_error", "charts"]
     for part in store.parts("fits", run):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import socket
 from typing import Any
@@ -14,14 +13,13 @@ from prefect.deployments.runner import DeploymentApplyError, RunnerDeployment
 from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
-from flows.jobs.files import JobsFile, Schedule
+from flows.jobs_file import JobsFile, Schedule
 from flows.nightly import jobs_flow
+from flows.prefect_server import has_server, local_server
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.scratch import scratch_folder
-from tasks.prefect_server import configured_api, local_server, require_reachable
 
 _USUAL_PORT = 4200
-_log = logging.getLogger("orbitlib")
 
 
 def _deployment(file: JobsFile, schedule: Schedule, **options: Any) -> RunnerDeployment:
@@ -53,9 +51,8 @@ def register(file: JobsFile, schedule: Schedule, work_pool: str) -> None:
     # A worker's own working directory must not hide the package.
     variables = {"env": {"PYTHONSAFEPATH": "1"}}
     deployment = _deployment(file, schedule, work_pool_name=work_pool, job_variables=variables)
-    if not configured_api():
+    if not has_server():
         raise InputError("--work-pool needs a Prefect server. Set PREFECT_API_URL.")
-    require_reachable()
     try:
         deployment.apply()
     except (DeploymentApplyError, prefect.exceptions.PrefectException) as error:
@@ -71,12 +68,8 @@ def serve(file: JobsFile, schedule: Schedule, port: int | None) -> None:
     """Start each scheduled run in a process of its own, until interrupted."""
     deployment = _deployment(file, schedule)
     with contextlib.ExitStack() as stack:
-        if configured_api():
-            require_reachable()
-        else:
-            address = stack.enter_context(
-                local_server(False, _free_port() if port is None else port)
-            )
+        if not has_server():
+            address = stack.enter_context(local_server(_free_port() if port is None else port))
             print(f"Prefect's UI is at {address}", flush=True)
         # Each run is a new Python, which would look for the package in the working directory.
         os.environ["PYTHONSAFEPATH"] = "1"

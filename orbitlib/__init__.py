@@ -3,13 +3,7 @@
 The names in `__init__.pyi` load on first use, so that reading a store does not wait for torch.
 """
 
-import sys
-
 import lazy_loader
 
-from orbitlib.moved import MovedModules
-
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-
-sys.meta_path.append(MovedModules())

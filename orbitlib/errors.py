@@ -15,3 +15,12 @@ class UnusableImage(InputError):
 
 class DamagedFile(OrbitError):
     """A file of a store is missing, or is not as it was written."""
+
+    def __init__(self, message: str, file: object = None) -> None:
+        super().__init__(message)
+        self.file = file
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to name the cause in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

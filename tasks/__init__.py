@@ -1,4 +1,4 @@
-"""Prefect tasks, and the Ray work that they drive."""
+"""The kinds of job, and the Ray work that their stages drive."""
 
 import os
 

@@ -1,55 +1,30 @@
-"""The stages that every kind of run shares: its guards, and publishing."""
+"""What the stages of every kind of run share."""
 
 from __future__ import annotations
 
 import functools
-import importlib.metadata
-import json
-import platform
-import re
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
-import prefect
-import pyarrow as pa
-from prefect.artifacts import create_markdown_artifact
-from prefect.cache_policies import NO_CACHE
-
-import orbitlib
 from orbitlib.errors import OrbitError
-from orbitlib.store.layout import Run
 from orbitlib.store.publishing import Draft
-from tasks.placement import Placement
-from tasks.shards import Item, Outcome, Stage, run_shards
-from tasks.workers.runtime import Usage
+from tasks.cluster.workload import Compute, Device, Item, Outcome, Workload
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "ray", "prefect")
-_ARTIFACT_ROWS = 1000
+
+as_task: ContextVar[Callable[[Any], Any]] = ContextVar("as_task", default=lambda stage: stage)
+"""Inside a Prefect flow, this makes a task of a function."""
 
 
 def stage(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """A Prefect task. The store decides what is reused, so Prefect neither caches nor persists."""
+    """A step of a run, which Prefect shows as a task."""
 
     @functools.wraps(function)
-    def interruptible(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        try:
-            return function(*args, **kwargs)
-        except SystemError as error:
-            # Prefect turns SIGTERM into an exception. If that is raised inside Ray's C code, it
-            # comes out wrapped in a SystemError, which Prefect would take for a failure.
-            if isinstance(error.__cause__, prefect.exceptions.TerminationSignal):
-                raise error.__cause__ from None
-            raise
-
-    name = function.__name__.replace("_", " ")
-    task: Any = prefect.task(name=name, cache_policy=NO_CACHE, persist_result=False)(interruptible)
-
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        # Prefect would otherwise search every element of a million-image listing for futures.
-        return task(*map(prefect.utilities.annotations.quote, args), **kwargs)
+        return as_task.get()(function)(*args, **kwargs)
 
     return call
 
@@ -59,21 +34,48 @@ class ActiveRun:
     """A run that holds its job: what it has written, and which workers did the work."""
 
     draft: Draft
-    device: str | None = None
-    workers: set[tuple[str, int]] = field(default_factory=set)
-    usage: list[Usage] = field(default_factory=list)
+    compute: Compute
+    _outcomes: list[Outcome[Any]] = field(default_factory=list)
 
-    def run(self, stage: Stage[Item], items: Sequence[Item], placement: Placement) -> Outcome[Item]:
-        outcome = run_shards(stage, items, placement, self.draft.note)
-        self.workers |= outcome.workers
-        self.usage += outcome.usage.values()
-        self.device = "cuda" if "cuda" in {self.device, *outcome.devices} else "cpu"
-        return outcome
+    def run(
+        self,
+        workload: Workload[Item],
+        items: Sequence[Item],
+        device: Device | None = None,
+        share_cores: bool = False,
+    ) -> Outcome[Item]:
+        """Start Ray only if there are items. If they `share_cores`, a few get more threads each."""
+        if not len(items):
+            return Outcome()
+        from tasks.cluster.driver import run_shards
+        from tasks.cluster.placement import place
+
+        compute = self.compute.on(device or self.compute.device)
+        placement = place(compute, len(items) if share_cores else None)
+        self._outcomes.append(run_shards(workload, items, placement, self.draft.attempt))
+        return self._outcomes[-1]
+
+    def who_worked(self) -> dict[str, Any]:
+        """As columns of `runs`."""
+        workers = {worker for outcome in self._outcomes for worker in outcome.workers}
+        usage = [each for outcome in self._outcomes for each in outcome.usage.values()]
+        devices = {device for outcome in self._outcomes for device in outcome.devices}
+        return {
+            "device": max(devices, default=None),  # cuda, if it did any of the work
+            "device_name": _listed(each.device_name for each in usage),
+            "backend": _listed(name for each in usage for name in each.backends),
+            "nodes": len({node for node, _ in workers}),
+            "workers": len(workers),
+        }
+
+
+def _listed(names: Iterable[str | None]) -> str | None:
+    return ", ".join(sorted(set(filter(None, names)))) or None
 
 
 @dataclass(frozen=True)
 class Tally:
-    """`reused` counts the rows that an earlier or an interrupted run computed."""
+    """Columns of `runs`. `resolved` are settings that the inputs decided, such as `depth`."""
 
     rows: int
     reused: int
@@ -82,6 +84,7 @@ class Tally:
     left_out: int | None = None
     settings_stamp: str | None = None
     input_stamp: str | None = None
+    resolved: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -106,44 +109,3 @@ class Guards:
                 f"{self.vanished:.0%}, so nothing was published. Check that the storage is "
                 "mounted, or raise --max-vanished."
             )
-
-
-@stage
-def publish(active: ActiveRun, tally: Tally, settings: dict[str, Any]) -> Run:
-    versions = {"orbitlib": orbitlib.__version__, "python": platform.python_version()}
-    versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    return active.draft.publish(
-        **vars(tally),
-        computed=tally.rows - tally.reused,
-        settings=json.dumps(settings, ensure_ascii=False),
-        versions=json.dumps(versions),
-        device=active.device,
-        device_name=_listed(usage.device_name for usage in active.usage),
-        backend=_listed(name for usage in active.usage for name in usage.backends),
-        nodes=len({node for node, _ in active.workers}),
-        workers=len(active.workers),
-    )
-
-
-def _listed(names: Iterable[str | None]) -> str | None:
-    return ", ".join(sorted(set(filter(None, names)))) or None
-
-
-def leave_artifact(run: Run, table: pa.Table) -> None:
-    """Show a run's class table in Prefect's UI."""
-
-    def cell(value: object) -> str:
-        if isinstance(value, str):  # as entities, a label's marks are neither Markdown nor HTML
-            return re.sub(r"[^\w ]|(?<!\w)_|_(?!\w)", lambda mark: f"&#{ord(mark[0])};", value)
-        return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
-
-    rows = [table.column_names, ["---"] * table.num_columns]
-    rows += [[cell(v) for v in row.values()] for row in table[:_ARTIFACT_ROWS].to_pylist()]
-    shown = (
-        f" (the first {_ARTIFACT_ROWS:,} of {len(table):,})" if len(table) > _ARTIFACT_ROWS else ""
-    )
-    create_markdown_artifact(
-        "\n".join(f"| {' | '.join(row)} |" for row in rows),
-        key=f"{run.job.replace('_', '-')}-classes",
-        description=f"Run {run.run_id}{shown}",
-    )

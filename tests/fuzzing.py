@@ -29,7 +29,7 @@ import trimesh
 from PIL import Image
 from pypcd4 import Encoding, PointCloud
 
-from flows.jobs.files import read_jobs
+from flows.jobs_file import read_jobs
 from orbitlib.errors import InputError
 from orbitlib.lyapunov.models.classes import Classes
 from orbitlib.readers.clouds import read_cloud

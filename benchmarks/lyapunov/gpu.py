@@ -15,40 +15,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
 import orbitlib
-from benchmarks import release
 from benchmarks.lyapunov.speed import peer_row, photographs, seeded_resnet101
 from benchmarks.pipeline.storage import jpegs, write_files
 from benchmarks.table import Row, fastest, timed
 from orbitlib.locations import Location
-from orbitlib.lyapunov.batches import Batch
-from orbitlib.lyapunov.estimates import Options
-from orbitlib.lyapunov.evaluator import Evaluator
 from orbitlib.lyapunov.jacobians.operators import Network
-from orbitlib.lyapunov.method import Method
+from orbitlib.lyapunov.measure.batches import Batch
+from orbitlib.lyapunov.measure.evaluator import Evaluator
+from orbitlib.lyapunov.measure.method import Method
+from orbitlib.lyapunov.measure.options import Options
 from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.readers.image_sets import list_images
-from orbitlib.store.ledger import Hashes
+from orbitlib.reuse.ledger import EXPONENTS, Known
 from orbitlib.store.parts import list_parts, read_part
-from tasks.workers.images import ImageWork, compute_images
-from tasks.workers.runtime import Context, Usage
-
-_RELEASED = """
-import sys, time, torch, orbitlib
-from orbitlib.lyapunov.networks import as_network
-network = as_network(orbitlib.load_model("resnet101", sys.argv[1]).to(sys.argv[3]))
-batch, seconds = torch.load(sys.argv[2]), []
-for _ in range(2):
-    started = time.perf_counter()
-    orbitlib.lyapunov_exponents(network, batch, precision="float16")
-    seconds.append(time.perf_counter() - started)
-print(len(batch) / min(seconds))
-"""
+from tasks.cluster.context import Context, Usage
+from tasks.lyapunov.worker import ImageWork, compute_images
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +55,9 @@ def run_worker(
     """The rows that a worker's own code makes of a folder's images, in shards of 2,048."""
     entries = list_images(folder).entries
     shards = [entries[start : start + 2048] for start in range(0, len(entries), 2048)]
-    settings = vars(Options(backend=backend)).keys() & Method.__dataclass_fields__.keys()
-    options = {name: getattr(Options(backend=backend), name) for name in settings}
-    method = Method("seeded", "", Preprocessing(size), "hidden", network.value.depth, **options)
+    method = Method(
+        "seeded", "", Preprocessing(size), network.value.depth, Options(backend=backend)
+    )
     context, threads = (
         Context(device, len(os.sched_getaffinity(0)), 3600, None),
         torch.get_num_threads(),
@@ -79,7 +65,7 @@ def run_worker(
     with tempfile.TemporaryDirectory() as parts:
         try:
             work = ImageWork(method, network, Location.of(parts))
-            list(compute_images(shards, context, work, Hashes(), Hashes()))
+            list(compute_images(shards, context, work, Known({EXPONENTS: np.array([], "S24")})))
         finally:
             faulthandler.cancel_dump_traceback_later()
             torch.set_num_threads(threads)
@@ -99,24 +85,16 @@ def _rate(network: Network, batch: Tensor, **options: Any) -> float:
     return len(batch) / timed(solve)
 
 
-def speed_rows(device: str, released: str | None) -> Iterator[Row]:
+def speed_rows(device: str) -> Iterator[Row]:
     batch, source = _images(2048, device)
     model = seeded_resnet101(batch[:: max(len(batch) // 8, 1)])
     network = as_network(model.to(device))
     rate = _rate(network, batch, backend="triton")
     work = f"λ₁ on Triton, seeded ResNet-101, {source}: {rate:,.3g}/s"
-    with tempfile.TemporaryDirectory() as folder, release.checkout(released) as code:
-        save_file(model.state_dict(), weights := Path(folder, "weights.safetensors"))
-        torch.save(batch, inputs := Path(folder, "inputs.pt"))
-        peers = {
-            f"torch, {precision}": _rate(network, batch, backend="torch", precision=precision)
-            for precision in ("float32", "float16")
-        }
-        if code:
-            torch.cuda.empty_cache()
-            peers["release 0.1.0, float16"] = release.run_in(
-                code, _RELEASED, weights, inputs, device
-            )
+    peers = {
+        f"torch, {precision}": _rate(network, batch, backend="torch", precision=precision)
+        for precision in ("float32", "float16")
+    }
     half = copy.deepcopy(model).to(device, torch.float16, memory_format=torch.channels_last)
     some = batch[:256].to(device, torch.float16, memory_format=torch.channels_last)
     peers["plain float16 inference"] = len(some) / fastest([lambda: half(some)], 5)[0]

@@ -15,9 +15,9 @@ from torchvision.models import resnet101
 import orbitlib
 from benchmarks.lyapunov.peer import peer_log_spectrum
 from benchmarks.table import Row, fastest, timed
-from orbitlib.lyapunov.batches import Batch, batch_size
-from orbitlib.lyapunov.estimates import Options
-from orbitlib.lyapunov.evaluator import Evaluator, exact_float32
+from orbitlib.lyapunov.measure.batches import Batch, batch_size
+from orbitlib.lyapunov.measure.evaluator import Evaluator, exact_float32
+from orbitlib.lyapunov.measure.options import Options
 from orbitlib.lyapunov.models.networks import as_network
 
 MODEL = "timm/resnet50.a1_in1k"

@@ -101,21 +101,22 @@ def _nothing(items: Sequence[object], context: object) -> list[None]:
 def shard_seconds(folder: Path) -> list[float]:
     """The driver's own processor time for a shard of 1 image and of 4,096, which do no work."""
     os.environ.update(QUIET)
-    from tasks.connection import ray_scope
-    from tasks.placement import Compute, place
-    from tasks.policy import Sizing
-    from tasks.shards import Stage, run_shards
+    from tasks.cluster.connection import ray_scope
+    from tasks.cluster.driver import run_shards
+    from tasks.cluster.placement import place
+    from tasks.cluster.policy import Sizing
+    from tasks.cluster.workload import Compute, Workload
 
     root, seconds = Location.of(folder), []
     entries = [Entry(f"a/{n}.jpg", "a", f"{n:024}", root / f"a/{n}.jpg", 1) for n in range(4096)]
     with ray_scope():
         placement = place(Compute("local", "cpu"))
         for size in (1, 4096):
-            stage = Stage("Idling", "images", _nothing, sizing=Sizing(size, size, size))
+            workload = Workload("Idling", "images", _nothing, sizing=Sizing(size, size, size))
             items = EntryTable(pa.concat_tables([entries_table(entries[:size])] * 500))
-            run_shards(stage, items[: 20 * size], placement)
+            run_shards(workload, items[: 20 * size], placement)
             started = time.process_time()
-            run_shards(stage, items, placement)
+            run_shards(workload, items, placement)
             seconds.append((time.process_time() - started) / 500)
     return seconds
 

@@ -15,8 +15,8 @@ from benchmarks.pipeline.processes import orbit
 from orbitlib.columns import list_column
 from orbitlib.locations import Location
 from orbitlib.readers.image_sets import Entry, list_images
+from orbitlib.reuse.ledger import SHARD_SCHEMA
 from orbitlib.store.layout import Store
-from orbitlib.store.ledger import SHARD_SCHEMA
 from orbitlib.store.parts import read_part, write_part
 from orbitlib.store.schemas import conform
 

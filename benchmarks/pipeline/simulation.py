@@ -17,10 +17,12 @@ from pathlib import Path
 
 from benchmarks.lyapunov.compiling import compile_seconds
 from benchmarks.pipeline.images import shard_seconds
-from tasks.lyapunov import SIZING
-from tasks.policy import Policy, Shard
+from tasks.cluster.policy import Policy, Shard
+from tasks.lyapunov.stages import SIZING
 
-_START = "import tasks.workers.loop, tasks.workers.images, torchvision as v; v.models.resnet101()"
+_START = (
+    "import tasks.cluster.worker, tasks.lyapunov.worker, torchvision as v; v.models.resnet101()"
+)
 
 
 @dataclass(frozen=True)

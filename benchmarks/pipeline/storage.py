@@ -2,6 +2,8 @@
 
 import io
 import os
+import subprocess
+import sys
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,32 +13,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from benchmarks import release
 from benchmarks.bucket import KEYS, served
 from benchmarks.loopback import QUIET
 from benchmarks.pipeline.processes import orbit
 
-_LIST = """
-import json, sys, time
+_FETCH = """
+import sys, time
 from orbitlib.readers.image_sets import list_images
 entries = list_images(sys.argv[1]).entries
 shards = [entries[start : start + 500] for start in range(0, len(entries), 500)]
-"""
-_FETCH = """
 from orbitlib.readers.image_sets.fetching import fetch_shards
 started = time.perf_counter()
 count = sum(isinstance(each.content, bytes) for each in fetch_shards(shards, 64, 2**29))
-print(count / (time.perf_counter() - started))
-"""
-# Its worker decodes nothing that it knows the hash of. Four threads are its default on a GPU.
-_FETCH_RELEASED = """
-import hashlib, pathlib, numpy
-from tasks.workers.images import _decoded
-from tasks.workers.runtime import Context
-files = pathlib.Path(sys.argv[2]).glob("*/*")
-known = numpy.sort(numpy.array([hashlib.sha256(f.read_bytes()).hexdigest() for f in files], "S64"))
-started, context = time.perf_counter(), Context("cuda", 4, 60, None)
-count = sum(bool(i.sha256) for shard in shards for i in _decoded(shard, None, known, context))
 print(count / (time.perf_counter() - started))
 """
 
@@ -80,11 +68,7 @@ def archives(folder: Path) -> Iterator[str]:
 
 def latency(folder: Path) -> Iterator[str]:
     os.environ.update(KEYS | QUIET)
-    files = write_files(folder / "files", jpegs(3000))
-    with served(folder, latency=0.02) as bucket, release.checkout() as released:
-        ours = release.run_in(Path(__file__).parents[2], _LIST + _FETCH, bucket.uri("files"))
-        line = f"3,000 loose files behind 20 ms, one worker, fetching only: {ours:,.0f}/s"
-        if released:
-            theirs = release.run_in(released, _LIST + _FETCH_RELEASED, bucket.uri("files"), files)
-            line += f", {ours / theirs:.1f}× release 0.1.0's {theirs:.0f}/s"
-    yield line
+    write_files(folder / "files", jpegs(3000))
+    with served(folder, latency=0.02) as bucket:
+        rate = float(subprocess.check_output([sys.executable, "-c", _FETCH, bucket.uri("files")]))
+    yield f"3,000 loose files behind 20 ms, one worker, fetching only: {rate:,.0f}/s"

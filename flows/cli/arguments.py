@@ -3,44 +3,78 @@
 from __future__ import annotations
 
 import argparse
-from typing import Literal, NoReturn, get_args, get_origin
+import re
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import orbitlib
-from flows.jobs.settings import KINDS, ExplainJob, GuardedJob, Settings
 from orbitlib.errors import InputError
+from tasks.job import GuardedJob
+from tasks.kinds import KINDS
+from tasks.lyapunov.settings import ExplainJob
+from tasks.settings import Declared
 
-_POSITIONAL = {"images": None, "image": None, "clouds": "*"}
-_LISTS = ("mean", "std", "widths", "variances", "model_args")
 _SHARED = ("device", "workers", "ray_address", "seed", "recompute", "dry_run")
+_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
+_PAIR = re.compile(r"(\w+=|\{).*", re.DOTALL)
 
 
 class _Parser(argparse.ArgumentParser):
+    """A flag in `lists` takes its next word, and any further ones that match its pattern.
+
+    argparse's own lists would take the command's input too.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.lists: dict[str, re.Pattern[str]] = {}
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_known_args(self._joined(args) if self.lists else args, namespace)
+
+    def _joined(self, words: Sequence[str]) -> list[str]:
+        joined: list[str] = []
+        for word in words:
+            flag, has_value, value = (joined[-1] if joined else "").partition("=")
+            is_open = self.lists.get(flag) is _PAIR or "," not in value
+            if flag in self.lists and not has_value and not word.startswith("--"):
+                joined[-1] = f"{flag}={word}"
+            elif flag in self.lists and is_open and self.lists[flag].fullmatch(word):
+                joined.append(f"{flag}={word}")
+            else:
+                joined.append(word)
+        return joined
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
 
 
-def _add_flags(parser: argparse.ArgumentParser, model: type[Settings], names: list[str]) -> None:
+def _types_in(annotation: Any) -> list[Any]:
+    """The annotation's own type, and all that it is made of."""
+    parts = (each for part in get_args(annotation) for each in _types_in(part))
+    return [get_origin(annotation) or annotation, *parts]
+
+
+def _add_flags(parser: _Parser, model: type[Declared], names: list[str]) -> None:
     for name in names:
         field, flag = model.model_fields[name], f"--{name.replace('_', '-')}"
-        about = (field.description or "").replace("%", "%%")
-        if name in _POSITIONAL:
-            parser.add_argument(name, metavar=name.upper(), nargs=_POSITIONAL[name], help=about)
+        about, types = (field.description or "").replace("%", "%%"), _types_in(field.annotation)
+        if model.declaration(name)["positional"]:
+            count = "*" if tuple in types else None
+            parser.add_argument(name, metavar=name.upper(), nargs=count, help=about)
         elif field.annotation is bool:
             parser.add_argument(flag, action="store_true", help=about)
         elif field.annotation == bool | None:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=about)
+        elif dict in types or (tuple in types and str not in types):
+            parser.lists[flag] = _PAIR if dict in types else _NUMBER
+            parser.add_argument(flag, action="append", help=about)
         else:
-            choices = (
-                get_args(field.annotation) if get_origin(field.annotation) is Literal else None
-            )
+            is_choice = get_origin(field.annotation) is Literal
             if field.default is not None and not field.is_required():
                 about += f" (default: {field.default})"
-            nargs = "+" if name in _LISTS else None
-            action = "extend" if name == "model_args" else "store"
-            required = field.is_required()
-            parser.add_argument(
-                flag, action=action, choices=choices, nargs=nargs, required=required, help=about
-            )
+            choices = get_args(field.annotation) if is_choice else None
+            parser.add_argument(flag, choices=choices, required=field.is_required(), help=about)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -48,7 +82,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"orbitlib {orbitlib.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def command(name: str, about: str | None, **positional: str) -> argparse.ArgumentParser:
+    def command(name: str, about: str | None, **positional: str) -> _Parser:
         added = commands.add_parser(
             name,
             help=about,
@@ -63,7 +97,7 @@ def build_parser() -> argparse.ArgumentParser:
     demo = command("demo", "Run both pipelines on sample data, and write the report.")
     demo.add_argument("--out", default="orbit-demo", help="the store (default: orbit-demo)")
     _add_flags(demo, GuardedJob, list(_SHARED))
-    models: dict[str, type[Settings]] = {**KINDS, "explain": ExplainJob}
+    models: dict[str, type[Declared]] = {**KINDS, "explain": ExplainJob}
     for name, model in models.items():
         names = [field for field in model.model_fields if field != "kind"]
         names.sort(key=lambda field: field != "out" and field in GuardedJob.model_fields)

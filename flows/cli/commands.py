@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import posixpath
 from dataclasses import asdict
 from typing import Any
@@ -9,23 +10,57 @@ from typing import Any
 import pyarrow as pa
 
 from flows import console
-from flows.cli.launch import launch_file, launch_job
-from flows.jobs.files import read_jobs
-from flows.jobs.settings import KINDS, ExplainJob, parse
+from flows.job import describe, run_job
+from flows.jobs_file import JobsFile, read_jobs
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.locations import Location
 from orbitlib.store.layout import Store
+from tasks.cluster.connection import ray_scope
+from tasks.kinds import KINDS
+from tasks.lyapunov.settings import ExplainJob
+from tasks.settings import parse
+
+_log = logging.getLogger("orbitlib")
 
 
 def job(kind: str, **flags: Any) -> None:
     """Each kind of job is a command of its own name."""
-    launch_job(parse(KINDS[kind], flags))
+    chosen = parse(KINDS[kind], flags)
+    if chosen.dry_run:
+        print(describe(chosen))
+        return
+    with ray_scope():
+        if _reports_to_prefect(chosen.name):
+            from flows.prefect_runs import run_in_flow
+
+            run_in_flow(chosen)
+        else:
+            run_job(chosen)
+
+
+def _run_file(file: JobsFile) -> None:
+    if all(job.dry_run for job in file.jobs):
+        print("\n".join(map(describe, file.jobs)))
+    elif _reports_to_prefect(", ".join(job.name for job in file.jobs)):
+        from flows.nightly import jobs_flow
+
+        jobs_flow(file)
+    else:
+        file.run(run_job)
+
+
+def _reports_to_prefect(jobs: str) -> bool:
+    """Without a server nobody would see a flow run, and starting one costs ten seconds."""
+    _log.info("Starting %s.", jobs)
+    from flows.prefect_server import has_server
+
+    return has_server()
 
 
 def demo(out: str, **flags: Any) -> None:
     from flows.cli.demo import demo_jobs
 
-    launch_file(demo_jobs(Location.of(out), flags))
+    _run_file(demo_jobs(Location.of(out), flags))
 
 
 def run(file: str, job: list[str] | None = None, **flags: Any) -> None:
@@ -41,7 +76,7 @@ def run(file: str, job: list[str] | None = None, **flags: Any) -> None:
         for each in jobs.jobs
         if not job or each.name in job
     ]
-    launch_file(jobs.model_copy(update={"jobs": tuple(chosen)}))
+    _run_file(jobs.model_copy(update={"jobs": tuple(chosen)}))
 
 
 def schedule(file: str, work_pool: str | None, port: int | None) -> None:
@@ -135,9 +170,9 @@ def explain(**flags: Any) -> None:
     job = parse(ExplainJob, flags)
     stem = posixpath.splitext(Location.of(job.image).name)[0]
     output = Location.of(job.output or f"{stem}-explained.png")
-    from flows.jobs.models import open_model
     from orbitlib.readers.images import read_image
     from orbitlib.report.explain import explain_image
+    from tasks.lyapunov.models import open_model
 
     image = read_image(job.image)
     model, preprocessing = open_model(job)

@@ -11,10 +11,12 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from flows.jobs.files import JobsFile
-from flows.jobs.settings import FitJob, LyapunovJob, parse
+from flows.jobs_file import JobsFile
 from orbitlib.locations import Location
 from orbitlib.store.parts import write_part
+from tasks.fit.settings import FitJob
+from tasks.lyapunov.settings import LyapunovJob
+from tasks.settings import parse
 
 if TYPE_CHECKING:
     from torch import nn

@@ -17,14 +17,6 @@ from flows.console import log_to_stderr, printable
 from orbitlib.errors import InputError, OrbitError
 
 
-class _Terminated(KeyboardInterrupt):
-    pass
-
-
-def _terminate(number: int, frame: object) -> None:
-    raise _Terminated
-
-
 def run() -> int:
     """The entry point of a process that does nothing else."""
     # Torch, Ray and Prefect make a million objects that live for good. Searching them for cycles
@@ -42,7 +34,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Prefect's server gets its full log; a terminal gets ours, and one line for a failure.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     log_to_stderr()
-    before = signal.signal(signal.SIGTERM, _terminate)
+    stopped_by = signal.SIGINT
+
+    def terminate(number: int, frame: object) -> None:
+        nonlocal stopped_by
+        stopped_by = signal.SIGTERM  # Ray's C code replaces an exception with one of its own
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, terminate)
     try:
         given = vars(build_parser().parse_args(arguments))
         getattr(commands, given.pop("command"))(**given)
@@ -55,9 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         advice = "Earlier runs are whole. Free some space, and run again to resume."
         return _fail(f"The disk is full ({error}). {advice}" if full else str(error), 1)
-    except KeyboardInterrupt as stop:
-        number = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
-        return _fail("Stopped. Run it again to resume.", 128 + number)
+    except KeyboardInterrupt:
+        return _fail("Stopped. Run it again to resume.", 128 + stopped_by)
     finally:
         signal.signal(signal.SIGTERM, before)
     return 0

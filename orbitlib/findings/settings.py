@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
+from orbitlib.settings import Effect
 from orbitlib.store.layout import Run
 
 Differences = dict[str, tuple[Any, Any]]
 """By setting, its value in the first run and in the second."""
 
-_OPERATIONAL = {
+_UNRECORDED_NOT_NUMBERS = {
     *("out", "job", "device", "workers", "ray_address", "node_wait", "shard_timeout", "backend"),
     *("batch_size", "readers", "decoders", "keep", "grace", "recompute", "report", "dry_run"),
-    *("max_rejected", "max_vanished", "model_folder", "features", "boundary", "classes"),
+    *("max_rejected", "max_vanished", "model_folder", "features", "boundary", "classes", "points"),
 }
+"""For runs that record no `effects`. It never grows."""
 
 
 def changes_numbers(run: Run, setting: str) -> bool:
-    """False for a setting that says where and how the run ran, or what else it stored."""
-    return setting not in _OPERATIONAL
+    """What the inputs decided, such as the weights' hash, has no declaration, and does."""
+    if run.effects is None:
+        return setting not in _UNRECORDED_NOT_NUMBERS
+    return run.effects.get(setting, Effect.NUMBERS) == Effect.NUMBERS
 
 
 def numerical_settings(run: Run) -> dict[str, Any]:

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from orbitlib.errors import InputError
 from orbitlib.lyapunov import DEFAULT_TOLERANCE
-from orbitlib.lyapunov.batches import Batch, staged
-from orbitlib.lyapunov.estimates import Options, Precision, check_rank
-from orbitlib.lyapunov.evaluator import Evaluator, exact_float32, joined
 from orbitlib.lyapunov.jacobians.operators import Network
+from orbitlib.lyapunov.measure.batches import Batch, sent_ahead
+from orbitlib.lyapunov.measure.evaluator import Evaluator, exact_float32, joined
+from orbitlib.lyapunov.measure.options import BackendName, Options, Precision
 from orbitlib.lyapunov.models.networks import as_network
-
-__all__ = ["LyapunovResult", "Precision", "check_rank", "exact_float32", "lyapunov_exponents"]
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ def lyapunov_exponents(
     features: bool = False,
     direction: bool = False,
     batch_size: int | None = None,
-    backend: Literal["auto", "triton", "torch"] = "auto",
+    backend: BackendName = "auto",
     boundary: bool = False,
 ) -> LyapunovResult:
     """The top `top_k` exponents of `model` at each input of `batch`, which may be of any length.
@@ -91,7 +88,7 @@ def lyapunov_exponents(
         *(features, direction, batch_size, backend, boundary),
     )
 
-    def stage(chunk: Tensor, device: torch.device) -> Batch:
+    def send(chunk: Tensor, device: torch.device) -> Batch:
         if device.type == "cuda" and chunk.is_cpu:
             chunk = chunk.pin_memory()
         is_async = device.type == "cuda"
@@ -106,6 +103,6 @@ def lyapunov_exponents(
         chunks = batch.detach().split(evaluator.batch_size(batch[0].numel()))
         parts = [
             evaluator(each, backlog=len(batch) - number * len(chunks[0]))
-            for number, each in enumerate(staged(stage, chunks, network.device))
+            for number, each in enumerate(sent_ahead(send, chunks, network.device))
         ]
     return LyapunovResult(depth=network.depth, backend=evaluator.backend, **joined(parts))

@@ -54,6 +54,7 @@ class Run:
     settings_stamp: str | None = None
     input_stamp: str | None = None
     checkpoint: str | None = None
+    effects: dict[str, str] | None = None
     listed: Any = field(default=None, repr=False, compare=False)
 
     @cached_property
@@ -82,7 +83,8 @@ class Snapshot:
 
 
 def damaged(file: Location, job: str, fault: str = "is damaged") -> DamagedFile:
-    return DamagedFile(f'{file} {fault}. Run job "{job}" again, which recomputes what was lost.')
+    remedy = f'Run job "{job}" again, which recomputes what was lost.'
+    return DamagedFile(f"{file} {fault}. {remedy}", file)
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,7 @@ class Store:
             )
         settings = json.loads(row["settings"])
         row |= {"job": job, "run_id": run_id, "settings": settings}
+        row["effects"] = json.loads(row.get("effects") or "null")
         row["checkpoint"] = (settings.get("checkpoints") or [{}])[-1].get("name")
         row["listed"] = table["parts"][0] if "parts" in table.column_names else None
         return Run(**{name: row.get(name) for name in Run.__dataclass_fields__})

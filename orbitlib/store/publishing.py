@@ -1,9 +1,9 @@
 """A run, from taking its job to the one write that commits it.
 
 _work/<job>/lock/                  claims (see `locks`)
-_work/<job>/attempts/<run>.json    a note of each run that has not finished
-_work/<job>/<fingerprint>/         finished shards and checkpoints, which a rerun takes over
-_work/<job>/staged/<run>/<table>/  parts in their final form, waiting to be moved
+_work/<job>/attempts/<run>.json    each run that has not finished, with any error
+_work/<job>/<fingerprint>/         finished shards and rounds of fits, which a rerun takes over
+_work/<job>/pending/<run>/<table>/ parts in their final form, waiting to be moved
 """
 
 from __future__ import annotations
@@ -47,20 +47,22 @@ class Draft:
         self.started = datetime.now(UTC)
         self.run_id = f"r{self.started:%Y%m%dT%H%M%S%f}Z-{secrets.token_hex(3)}"
         self.work = store.work(job)
-        self.note = self.work / "attempts" / f"{self.run_id}.json"
+        self.attempt = self.work / "attempts" / f"{self.run_id}.json"
         self.lock = JobLock(self.work / "lock", self.run_id)
         self.earlier: list[Run] = []
-        self.follows_damage = False
+        self.reusable: Run | None = None
+        """The latest run, unless it is damaged or everything is to be computed again."""
         self._rows: dict[tuple[str, str], int] = {}
         self._linked: list[tuple[Location, Part]] = []
 
-    def staged(self, table: str) -> Location:
-        return self.work / "staged" / self.run_id / table
+    def pending(self, table: str) -> Location:
+        return self.work / "pending" / self.run_id / table
 
     def write(self, table: str, rows: pa.Table, name: str | None = None) -> None:
-        part = self.staged(table) / f"{name or f'part-{len(self._rows):05d}'}.parquet"
+        """A table that `SCHEMAS` lacks is a kind's own, and keeps the schema that it is given."""
+        part = self.pending(table) / f"{name or f'part-{len(self._rows):05d}'}.parquet"
         self._rows[table, part.name] = len(rows)
-        write_part(part, conform(rows, SCHEMAS[table]))
+        write_part(part, conform(rows, SCHEMAS.get(table, rows.schema)))
 
     def adopt(self, table: str, file: Location) -> None:
         """Take a file that a worker wrote in its final form. It stays, in case this run dies."""
@@ -70,20 +72,24 @@ class Draft:
         """Take a part of an earlier run as it is."""
         self._linked.append((file, part))
 
+    def link_all(self, run: Run) -> None:
+        for part in run.manifest or ():
+            self.link(self.store.folder(part.table, run.job, run.run_id) / part.name, part)
+
     def parts(self, table: str) -> list[Location]:
         """The run's rows so far."""
         linked = [file for file, part in self._linked if part.table == table]
-        return [*list_parts(self.staged(table)), *linked]
+        return [*list_parts(self.pending(table)), *linked]
 
     def publish(self, **columns: Any) -> Run:
         """Put each table into place, and then write the `runs` row, which alone commits."""
         self.lock.confirm()
         parts = [part for _, part in self._linked]
-        for table in (entry.base_name for entry in self.staged("").entries()):
-            for file in self.staged(table).entries():
+        for table in (entry.base_name for entry in self.pending("").entries()):
+            for file in self.pending(table).entries():
                 rows = self._rows.get((table, file.base_name))
                 parts.append(Part(table, file.base_name, file.size, rows))
-            move(self.staged(table), self._folder(table))
+            move(self.pending(table), self._folder(table))
         with ThreadPoolExecutor(16) as pool:
             list(
                 pool.map(lambda f: f[0].link_to(self._folder(f[1].table) / f[1].name), self._linked)
@@ -94,17 +100,17 @@ class Draft:
         columns |= {"kind": self.kind, "started": self.started, "finished": finished}
         columns |= {"keep": self.keep, "parts": [part._asdict() for part in sorted(parts)]}
         row = table_of("runs", [columns | {"format_version": FORMAT_VERSION}])
-        write_part(self.staged("runs") / "part-00000.parquet", row)
+        write_part(self.pending("runs") / "part-00000.parquet", row)
         self.lock.confirm()
-        move(self.staged("runs"), self._folder("runs"))
+        move(self.pending("runs"), self._folder("runs"))
         return self.store.runs(self.job)[-1]
 
     def _folder(self, table: str) -> Location:
         return self.store.folder(table, self.job, self.run_id)
 
     def record(self, error: str | None) -> None:
-        note = {"kind": self.kind, "started": self.started.isoformat(), "error": error}
-        self.note.write(json.dumps(note).encode())
+        attempt = {"kind": self.kind, "started": self.started.isoformat(), "error": error}
+        self.attempt.write(json.dumps(attempt).encode())
 
 
 def move(source: Location, target: Location) -> None:
@@ -131,24 +137,25 @@ def open_run(
             snapshot = store.snapshot(job)
             draft.earlier = snapshot.runs
             last_faults = [fault for run in snapshot.runs[-1:] for fault in faults(store, run)]
-            draft.follows_damage = bool(snapshot.unreadable or last_faults)
-            for fault in [*snapshot.unreadable.values(), *last_faults][:3]:
-                _log.warning("Recomputing what was lost: %s", str(fault).partition(". Run job")[0])
-            remove_unpublished(store, job)
-            (draft.work / "staged").remove()
+            is_unsound = bool(snapshot.unreadable or last_faults or recheck)
+            draft.reusable = None if is_unsound else next(reversed(snapshot.runs), None)
+            for file in [*snapshot.unreadable.values(), *(f.file for f in last_faults)][:3]:
+                _log.warning("Recomputing what was lost: %s", file)
+            remove_unpublished(store, job, snapshot.runs[-1:])
+            (draft.work / "pending").remove()
             draft.record(None)
             try:
                 yield draft
             except BaseException as error:
                 with contextlib.suppress(OSError):
-                    (draft.work / "staged").remove()
+                    (draft.work / "pending").remove()
                     draft.record(str(error) if isinstance(error, Exception) else "")
                     _forget_if_idle(draft, error)
                 raise
             try:
                 draft.lock.confirm()
                 _clear(draft, sparing={"lock"})
-                if draft.follows_damage or recheck:
+                if is_unsound:
                     set_damaged_aside(store, job, recheck)
                 prune(store, job, keep, grace)
             except OSError as error:
@@ -159,10 +166,10 @@ def open_run(
 
 
 def _forget_if_idle(draft: Draft, error: BaseException) -> None:
-    """Input that was refused before any work was done leaves no trace."""
+    """A new job whose input was refused before any work was done leaves no trace."""
     names = {entry.base_name for entry in draft.work.entries()}
-    if isinstance(error, InputError) and names <= {"lock", "attempts"}:
-        draft.note.remove()
+    if isinstance(error, InputError) and not draft.earlier and names <= {"lock", "attempts"}:
+        draft.attempt.remove()
 
 
 def _clear(draft: Draft, sparing: set[str]) -> None:
@@ -209,11 +216,15 @@ def unfinished_runs(store: Store) -> list[UnfinishedRun]:
             if entry.extension != "json" or run_id in finished:
                 continue
             if (content := work.at(entry.path).snapshot()) is not None:
-                note = json.loads(content)
+                attempt = json.loads(content)
                 state = (
-                    "running" if run_id in alive else "failed" if note["error"] else "interrupted"
+                    "running"
+                    if run_id in alive
+                    else "failed"
+                    if attempt["error"]
+                    else "interrupted"
                 )
-                started = datetime.fromisoformat(note["started"])
-                error = note["error"] or ""
-                found.append(UnfinishedRun(job, run_id, note["kind"], started, state, error))
+                started = datetime.fromisoformat(attempt["started"])
+                error = attempt["error"] or ""
+                found.append(UnfinishedRun(job, run_id, attempt["kind"], started, state, error))
     return found

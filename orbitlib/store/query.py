@@ -19,16 +19,21 @@ import duckdb
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-from orbitlib.errors import DamagedFile, InputError
+from orbitlib.errors import DamagedFile, InputError, first_line
 from orbitlib.locations import Location, is_storage_error
 from orbitlib.scratch import scratch_folder
 from orbitlib.store.layout import Run, Store, damaged
+from orbitlib.store.parts import opened
 from orbitlib.store.schemas import PARTITIONS, SCHEMAS
-from orbitlib.store.upkeep import verify
+from orbitlib.store.upkeep import tables_of, verify
 
 _FORMAT = ds.ParquetFileFormat(page_checksum_verification=True)
 _UNUSABLE = ".damaged"
 _SCANS = 3
+_FAULTS_OF_A_QUERY = (
+    *(duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException),
+    *(duckdb.DataError, duckdb.OutOfMemoryException, duckdb.NotSupportedError),
+)
 
 
 @cache
@@ -56,7 +61,16 @@ def dataset(table: str, parts: Sequence[Location]) -> ds.Dataset:
     """Parts of a table, with null for the columns that older ones lack."""
     filesystem = (parts[0] if parts else Location("")).filesystem
     paths = [part.path for part in parts]
-    return ds.FileSystemDataset.from_paths(paths, SCHEMAS[table], _FORMAT, filesystem)
+    return ds.FileSystemDataset.from_paths(paths, _schema(table, parts), _FORMAT, filesystem)
+
+
+def _schema(table: str, parts: Sequence[Location]) -> pa.Schema:
+    """A table that is not declared here has the schema of its last part."""
+    if table in SCHEMAS:
+        return SCHEMAS[table]
+    with contextlib.suppress(IndexError, FileNotFoundError), opened(parts[-1]) as last:
+        return last.schema_arrow
+    return pa.schema([])
 
 
 def select(sql: str, tables: dict[str, ds.Dataset], memory_limit: str | None = None) -> pa.Table:
@@ -71,7 +85,7 @@ def select(sql: str, tables: dict[str, ds.Dataset], memory_limit: str | None = N
         except (duckdb.Error, OSError) as error:
             if not is_storage_error(error):
                 raise
-            failure = OSError(str(error).partition("\n")[0])
+            failure = OSError(first_line(error))
     raise failure
 
 
@@ -94,7 +108,7 @@ def connect(
     unreadable = [(*names, file.path + _UNUSABLE) for names, file in snapshot.unreadable.items()]
     connection = database()
     with ThreadPoolExecutor(16) as pool:
-        for table in SCHEMAS:
+        for table in (table for table in tables_of(snapshot.runs) if table != "models"):
             each = pool.map(files, [table] * len(snapshot.runs), snapshot.runs)
             history = [file for found in each for file in found]
             current = [file for file in history if table == "runs" or file[1] == latest[file[0]]]
@@ -110,7 +124,7 @@ def _may_have(run: Run, table: str) -> bool:
 def _runs_of(store: Store, table: str, files: list[tuple[str, str, str]]) -> ds.Dataset:
     return ds.FileSystemDataset.from_paths(
         [path for _, _, path in files],
-        pa.unify_schemas([SCHEMAS[table], PARTITIONS]),
+        pa.unify_schemas([_schema(table, [store.root.at(f[2]) for f in files[-1:]]), PARTITIONS]),
         _FORMAT,
         store.root.filesystem,
         [(ds.field("job") == job) & (ds.field("run_id") == run_id) for job, run_id, _ in files],
@@ -127,11 +141,9 @@ def naming_damage(store: Store, job: str | None = None) -> Iterator[None]:
             file = store.root.at(named[1])
             raise damaged(file, named[2], "is damaged" if file.exists() else "is missing") from None
         if is_storage_error(error):
-            raise OSError(str(error).partition("\n")[0]) from None
-        is_scan = re.search(
-            r"arrow_scan|IOError|Parquet|checksum|thrift|ZSTD|Path does", str(error)
-        )
-        found: list[DamagedFile] = verify(store, job)[1] if is_scan else []
+            raise OSError(first_line(error)) from None
+        is_query = isinstance(error, _FAULTS_OF_A_QUERY)
+        found: list[DamagedFile] = [] if is_query else verify(store, job)[1]
         if found:
             raise found[0] from None
         raise
@@ -153,5 +165,7 @@ def run_query(store: Store, sql: str, job: str | None = None) -> Iterator[pa.Tab
         if is_storage_error(error):
             raise
         lines = str(error).partition("\nLINE ")[0].split("\n")
-        tables = f" Tables: {', '.join(SCHEMAS)}." if "Table with name" in lines[0] else ""
+        tables = (
+            f" Tables: {', '.join(SCHEMAS)}." if isinstance(error, duckdb.CatalogException) else ""
+        )
         raise InputError(" ".join(filter(None, lines)) + tables) from None

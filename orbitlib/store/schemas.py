@@ -3,154 +3,188 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 FORMAT_VERSION = 1
 
-_TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
+_TEXT, _INT, _REAL, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _REALS, _SINGLES = pa.list_(_REAL), pa.list_(pa.float32())
 _TIME = pa.timestamp("us", "UTC")
+_PARTS = pa.list_(pa.struct({"table": _TEXT, "name": _TEXT, "bytes": _INT, "rows": _INT}))
+_CURVE = pa.list_(pa.struct({"step": _INT, "train": _REAL, "validation": _REAL}))
 
 
-def _schema(**columns: pa.DataType) -> pa.Schema:
-    return pa.schema(columns.items())
+class Origin(Enum):
+    COMPUTED = auto()
+    OPTIONAL = auto()
+    """It is filled only under some setting. An image's can be added to its stored numbers."""
+    INPUT = auto()
+    """It says where the input lies tonight, so it is never taken from an earlier run."""
+    RUN = auto()
+    """Each run derives it anew, without the network."""
 
 
-PARTITIONS = _schema(job=_TEXT, run_id=_TEXT)
+class Column(NamedTuple):
+    name: str
+    type: pa.DataType
+    meaning: str
+    origin: Origin = Origin.COMPUTED
 
-SCHEMAS = {
-    "runs": _schema(
-        kind=_TEXT,
-        started=_TIME,
-        finished=_TIME,
-        settings=_TEXT,
-        versions=_TEXT,
-        device=_TEXT,
-        rows=_INT,
-        computed=_INT,
-        reused=_INT,
-        rejected=_INT,
-        nodes=_INT,
-        workers=_INT,
-        fingerprint=_TEXT,
-        format_version=_INT,
-        backend=_TEXT,
-        device_name=_TEXT,
-        keep=_INT,
-        left_out=_INT,
-        settings_stamp=_TEXT,
-        input_stamp=_TEXT,
-        parts=pa.list_(pa.struct(_schema(table=_TEXT, name=_TEXT, bytes=_INT, rows=_INT))),
-    ),
-    "lyapunov": _schema(
-        path=_TEXT,
-        label=_TEXT,
-        stamp=_TEXT,
-        sha256=_TEXT,
-        model=_TEXT,
-        weights_sha256=_TEXT,
-        method_version=_INT,
-        depth=_INT,
-        log_growth=_REAL,
-        relative_log_growth=_REAL,
-        exponent=_REAL,
-        spectrum=_REALS,
-        perturbation_exponent=_REAL,
-        converged=pa.bool_(),
-        residual=_REAL,
-        iterations=_INT,
-        layer_growth=_REALS,
-        predicted=_INT,
-        margin=_REAL,
-        features=_SINGLES,
-        checkpoint=_TEXT,
-        step=_INT,
-        predicted_label=_TEXT,
-        correct=pa.bool_(),
-        boundary_distance=_REAL,
-    ),
-    "lyapunov_classes": _schema(
-        label=_TEXT,
-        count=_INT,
-        excluded=_INT,
-        mean=_REAL,
-        variance=_REAL,
-        min=_REAL,
-        median=_REAL,
-        max=_REAL,
-        ci_low=_REAL,
-        ci_high=_REAL,
-        perturbation_mean=_REAL,
-        perturbation_variance=_REAL,
-        accuracy=_REAL,
-        median_boundary_distance=_REAL,
-        checkpoint=_TEXT,
-        step=_INT,
-    ),
-    "fits": _schema(
-        fit_id=_TEXT,
-        label=_TEXT,
-        status=_TEXT,
-        points=_INT,
-        dim=_INT,
-        fields=_TEXT,
-        columns=pa.list_(_TEXT),
-        radius=_REAL,
-        train_error=_REAL,
-        validation_error=_REAL,
-        test_error=_REAL,
-        pca_error=_REAL,
-        flow_error=_REAL,
-        history=pa.list_(pa.struct(_schema(step=_INT, train=_REAL, validation=_REAL))),
-        model_path=_TEXT,
-        charts=_INT,
-        charts_reused=_INT,
-        crs=_TEXT,
-        p95_error=_REAL,
-        p99_error=_REAL,
-        local_pca_error=_REAL,
-    ),
-    "points": _schema(
-        fit_id=_TEXT,
-        source=_TEXT,
-        row=_INT,
-        id=_TEXT,
-        label=_TEXT,
-        split=_TEXT,
-        coordinates=_REALS,
-        times=_REALS,
-        reconstruction=_REALS,
-        error=_REAL,
-        pca_error=_REAL,
-        nearest_class=_TEXT,
-        chart=_INT,
-        signed_error=_REAL,
-    ),
-    "point_classes": _schema(
-        label=_TEXT,
-        count=_INT,
-        mean_error=_REAL,
-        median_error=_REAL,
-        p95_error=_REAL,
-        max_error=_REAL,
-        test_error=_REAL,
-        pca_error=_REAL,
-    ),
-    "ensemble": _schema(
-        activation=_TEXT,
-        width=_INT,
-        variance=_REAL,
-        exponent=_REAL,
-        standard_error=_REAL,
-        spectrum=_REALS,
-        mean_field=_REAL,
-    ),
-    "rejects": _schema(
-        source=_TEXT, row=_INT, reason=_TEXT, stamp=_TEXT, is_image=pa.bool_(), checkpoint=_TEXT
-    ),
+
+_OPTIONAL, _INPUT, _RUN = Origin.OPTIONAL, Origin.INPUT, Origin.RUN
+
+COLUMNS = {
+    "runs": [
+        Column("kind", _TEXT, "The kind of job"),
+        Column("started", _TIME, "UTC"),
+        Column("finished", _TIME, "UTC. The latest is the job's current run."),
+        Column("settings", _TEXT, "JSON: every setting, and what the model decided"),
+        Column("versions", _TEXT, "JSON: the libraries' versions"),
+        Column("device", _TEXT, "`cpu` or `cuda`; null if there was no work"),
+        Column("rows", _INT, "Of the job's main table"),
+        Column("computed", _INT, "The rows that this run computed"),
+        Column("reused", _INT, "Those from an earlier or an interrupted run"),
+        Column("rejected", _INT, "The inputs that gave no row"),
+        Column("nodes", _INT, "How many did work"),
+        Column("workers", _INT, "How many did work"),
+        Column("fingerprint", _TEXT, "Equal for runs whose results can stand in for each other"),
+        Column("format_version", _INT, "1"),
+        Column("backend", _TEXT, "The back ends that were used"),
+        Column("device_name", _TEXT, "The GPUs' models"),
+        Column("keep", _INT, "How many of the job's runs, up to this one, are kept"),
+        Column("left_out", _INT, "The points that `--where` did not take"),
+        Column("settings_stamp", _TEXT, "A hash of the settings"),
+        Column("input_stamp", _TEXT, "A hash of the inputs' stamps"),
+        Column("parts", _PARTS, "The run's files: `table`, `name`, `bytes` and `rows`"),
+        Column("effects", _TEXT, "JSON: `numbers`, `columns` or `operational` for each setting"),
+    ],
+    "lyapunov": [
+        Column("path", _TEXT, "Below IMAGES; `shard.tar#name` or `file.parquet#row`", _INPUT),
+        Column("label", _TEXT, "The class, always as text", _INPUT),
+        Column("stamp", _TEXT, "A hash of the file's place, size and modification time", _INPUT),
+        Column("sha256", _TEXT, "A hash of the content"),
+        Column("model", _TEXT, "As it was named"),
+        Column("weights_sha256", _TEXT, "A hash of its weights"),
+        Column("method_version", _INT, "Raised by a release that changes the numbers"),
+        Column("depth", _INT, "The layers that exponents are divided by"),
+        Column("log_growth", _REAL, "ln σ₁"),
+        Column("relative_log_growth", _REAL, "ln(σ₁ ‖x‖ / ‖h‖)"),
+        Column("exponent", _REAL, "ln σ₁ / depth"),
+        Column("spectrum", _REALS, "The top k exponents"),
+        Column("perturbation_exponent", _REAL, "That of a random direction"),
+        Column("converged", _BOOL, "Whether the residual is within the tolerance"),
+        Column("residual", _REAL, "The solver's, when it ended"),
+        Column("iterations", _INT, "Its rounds"),
+        Column("layer_growth", _REALS, "ln of the leading direction's norm after each block"),
+        Column("predicted", _INT, "The output with the largest logit"),
+        Column("margin", _REAL, "The largest logit less the second"),
+        Column("features", _SINGLES, "With `--features`: the pooled vector", _OPTIONAL),
+        Column("checkpoint", _TEXT, "In a series: the file's name", _RUN),
+        Column("step", _INT, "In a series: its step or epoch", _RUN),
+        Column("predicted_label", _TEXT, "With `--classes`: the name of `predicted`", _RUN),
+        Column("correct", _BOOL, "With `--classes`; null for a label that they lack", _RUN),
+        Column("boundary_distance", _REAL, "With `--boundary`: to another class", _OPTIONAL),
+    ],
+    "lyapunov_classes": [
+        Column("label", _TEXT, "Null labels form one class"),
+        Column("count", _INT, "The images with a finite, converged exponent"),
+        Column("excluded", _INT, "The others"),
+        Column("mean", _REAL, "Of `exponent`"),
+        Column("variance", _REAL, "Of `exponent`, divided by n − 1"),
+        Column("min", _REAL, "Of `exponent`"),
+        Column("median", _REAL, "Of `exponent`"),
+        Column("max", _REAL, "Of `exponent`"),
+        Column("ci_low", _REAL, "The mean's 95% Student-t interval; null for a class of one"),
+        Column("ci_high", _REAL, "Its other end"),
+        Column("perturbation_mean", _REAL, "Of `perturbation_exponent`"),
+        Column("perturbation_variance", _REAL, "Of `perturbation_exponent`"),
+        Column("accuracy", _REAL, "With `--classes`", _OPTIONAL),
+        Column("median_boundary_distance", _REAL, "With `--boundary`", _OPTIONAL),
+        Column("checkpoint", _TEXT, "In a series", _OPTIONAL),
+        Column("step", _INT, "In a series", _OPTIONAL),
+    ],
+    "fits": [
+        Column("fit_id", _TEXT, "As in `points`"),
+        Column("label", _TEXT, "The class, under `--per-class`"),
+        Column("status", _TEXT, "`fitted`, `pca_fallback`, `too_small` or `applied`"),
+        Column("points", _INT, "How many it has"),
+        Column("dim", _INT, "Its number of flows"),
+        Column("fields", _TEXT, "Their family"),
+        Column("columns", pa.list_(_TEXT), "The coordinates' names"),
+        Column("radius", _REAL, "The points' root-mean-square radius"),
+        Column("train_error", _REAL, "The mean distance over that whole split"),
+        Column("validation_error", _REAL, "The mean distance over that whole split"),
+        Column("test_error", _REAL, "The mean distance over that whole split"),
+        Column("pca_error", _REAL, "PCA's, with `dim` components, on the test split"),
+        Column("flow_error", _REAL, "The decoder's largest gap from a tight float64 solve"),
+        Column("history", _CURVE, "The learning curve: `step`, `train` and `validation`"),
+        Column("model_path", _TEXT, "Relative to DIR, for `load_manifold` or `--manifold`"),
+        Column("charts", _INT, "An atlas's charts", _OPTIONAL),
+        Column("charts_reused", _INT, "Those taken over from the last run"),
+        Column("crs", _TEXT, "The reference system: a code such as `EPSG:2994`, or else WKT"),
+        Column("p95_error", _REAL, "A percentile of the distance, on the test split"),
+        Column("p99_error", _REAL, "A percentile of the distance, on the test split"),
+        Column("local_pca_error", _REAL, "Local PCA's held-out error, from a sample"),
+    ],
+    "points": [
+        Column("fit_id", _TEXT, "Its manifold"),
+        Column("source", _TEXT, "Its file", _INPUT),
+        Column("row", _INT, "Its row there, from 0", _INPUT),
+        Column("id", _TEXT, "With `--id`", _INPUT),
+        Column("label", _TEXT, "With `--label` or `--labels`", _INPUT),
+        Column("split", _TEXT, "`train`, `validation`, `test`, or `applied` under `--manifold`"),
+        Column("coordinates", _REALS, "x; null under `--points errors`", _OPTIONAL),
+        Column("times", _REALS, "a(x); null under `--points errors`", _OPTIONAL),
+        Column("reconstruction", _REALS, "G(x); null under `--points errors`", _OPTIONAL),
+        Column("error", _REAL, "Its distance from G(x)"),
+        Column("pca_error", _REAL, "Its distance from PCA's subspace"),
+        Column("nearest_class", _TEXT, "When a per-class set of manifolds is applied"),
+        Column("chart", _INT, "Its chart in an atlas"),
+        Column("signed_error", _REAL, "`error` with a surface's side: positive above terrain"),
+    ],
+    "point_classes": [
+        Column("label", _TEXT, "Null labels form one class"),
+        Column("count", _INT, "Its points"),
+        Column("mean_error", _REAL, "Over all of them"),
+        Column("median_error", _REAL, "Over all of them"),
+        Column("p95_error", _REAL, "Over all of them"),
+        Column("max_error", _REAL, "Over all of them"),
+        Column("test_error", _REAL, "The mean over the held-out ones"),
+        Column("pca_error", _REAL, "PCA's, over the held-out ones"),
+    ],
+    "ensemble": [
+        Column("activation", _TEXT, "`tanh` or `relu`"),
+        Column("width", _INT, "Of every layer"),
+        Column("variance", _REAL, "Width × the variance of one weight"),
+        Column("exponent", _REAL, "The largest, averaged over the networks"),
+        Column("standard_error", _REAL, "Of that average"),
+        Column("spectrum", _REALS, "The exponents, averaged likewise"),
+        Column("mean_field", _REAL, "The exponent at infinite width"),
+    ],
+    "rejects": [
+        Column("source", _TEXT, "The file"),
+        Column("row", _INT, "The row in it, if it has rows"),
+        Column("reason", _TEXT, "It starts with its kind, as in `corrupt or truncated: …`"),
+        Column("stamp", _TEXT, "Set if the verdict holds until the file changes"),
+        Column("is_image", _BOOL, "False for a file that was never meant as an image"),
+        Column("checkpoint", _TEXT, "In a series"),
+    ],
 }
+
+
+def schema_of(columns: Sequence[Column]) -> pa.Schema:
+    return pa.schema((column.name, column.type) for column in columns)
+
+
+PARTITIONS = pa.schema({"job": _TEXT, "run_id": _TEXT})
+SCHEMAS = {table: schema_of(columns) for table, columns in COLUMNS.items()}
+
+
+def names_of(table: str, *origins: Origin) -> list[str]:
+    return [column.name for column in COLUMNS.get(table, ()) if column.origin in origins]
 
 
 def conform(columns: pa.Table | Mapping[str, Any], schema: pa.Schema) -> pa.Table:

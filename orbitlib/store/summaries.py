@@ -10,15 +10,13 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 from scipy.special import stdtrit
 
-from orbitlib.kinds import KINDS
 from orbitlib.locations import Location
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.query import dataset, select
-from orbitlib.store.schemas import SCHEMAS, conform
+from orbitlib.store.schemas import SCHEMAS, Origin, conform, names_of
 
 EXACT_QUANTILES_UP_TO = 50_000_000
 _DOUBLE_QUANTILES_UP_TO = 20_000_000
-_OPTIONAL = ("accuracy", "median_boundary_distance", "checkpoint", "step")
 
 
 def _aggregate(table: str, parts: Sequence[Location], sql: str) -> pa.Table:
@@ -111,13 +109,13 @@ def summarise_rejects(parts: Sequence[Location]) -> list[dict[str, Any]]:
     return list(_aggregate("rejects", parts, sql).to_pylist())
 
 
-def class_table(store: Store, run: Run) -> pa.Table:
-    """The summary that closes a run of any kind."""
-    name = KINDS[run.kind].summary
-    columns = [column for column in SCHEMAS[name].names if column != "spectrum"]
-    table = run_rows(store, name, run).to_table(columns)
-    unused = (c for c in columns if c in _OPTIONAL and table[c].null_count == len(table))
-    return table.drop_columns(list(unused))
+def summary_table(store: Store, name: str, run: Run) -> pa.Table:
+    """The table that closes a run, without its lists and its unused optional columns."""
+    rows = run_rows(store, name, run)
+    columns = [field.name for field in rows.schema if not pa.types.is_list(field.type)]
+    table = rows.to_table(columns)
+    optional = (column for column in names_of(name, Origin.OPTIONAL) if column in columns)
+    return table.drop_columns([c for c in optional if table[c].null_count == len(table)])
 
 
 def run_rows(store: Store, table: str, run: Run) -> ds.Dataset:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -16,14 +16,19 @@ from orbitlib.store.schemas import SCHEMAS
 GRACE_SECONDS = 3600.0
 """How long the files of a pruned run stay, for readers who began before it was pruned."""
 
-TABLES = (*SCHEMAS, "models")
 _log = logging.getLogger("orbitlib")
+
+
+def tables_of(runs: Iterable[Run]) -> list[str]:
+    """The declared tables with `runs` first, "models", and any others that these runs have."""
+    own = (part.table for run in runs for part in run.manifest or ())
+    return list(dict.fromkeys([*SCHEMAS, "models", *own]))
 
 
 def faults(store: Store, run: Run, thorough: bool = False) -> Iterator[DamagedFile]:
     """What is wrong with a run's files. A `thorough` check reads every page of every part."""
     rows = {}
-    tables = TABLES if run.manifest is None else {part.table for part in run.manifest}
+    tables = tables_of([]) if run.manifest is None else {part.table for part in run.manifest}
     for table in sorted(tables):
         for file, fault in store.check(table, run):
             if fault:
@@ -54,7 +59,7 @@ def set_damaged_aside(store: Store, job: str, thorough: bool) -> None:
     earlier = (run for run in snapshot.runs[:-1] if any(faults(store, run, thorough)))
     for run_id in [*(run_id for _, run_id in snapshot.unreadable), *(r.run_id for r in earlier)]:
         aside = store.root / "_damaged" / job / run_id
-        for table in TABLES:  # `runs` is the first
+        for table in tables_of(snapshot.runs):
             if (folder := store.folder(table, job, run_id)).exists():
                 folder.move_to(aside / table)
         _log.warning("Run %s was damaged, and is now in %s.", run_id, aside)
@@ -72,14 +77,14 @@ def prune(store: Store, job: str, keep: int | None, grace: float) -> None:
     for run in expired:
         store.folder("runs", job, run.run_id).remove()
     if expired:
-        remove_unpublished(store, job)
+        remove_unpublished(store, job, expired)
 
 
-def remove_unpublished(store: Store, job: str) -> None:
-    """Delete the folders that no `runs` row owns."""
+def remove_unpublished(store: Store, job: str, like: Iterable[Run]) -> None:
+    """Delete the folders that no `runs` row owns, in the tables that runs `like` those have."""
     rows = store.job_folder("runs", job).entries(recursive=True)
     owned = {_run_id(store.root.at(row.path).parent) for row in rows if row.extension == "parquet"}
-    for table in TABLES:
+    for table in tables_of(like):
         for entry in store.job_folder(table, job).entries():
             folder = store.root.at(entry.path)
             if (

@@ -27,7 +27,7 @@ def test_jobs_get_their_kind_of_node_and_idle_nodes_leave(bare_orbit, spawn, sma
         # `auto` asks for GPU nodes. Torch can use none, so after three the job takes CPUs, while
         # the last of those nodes is still there with four free CPUs of its own.
         log = run("--recompute")
-        assert "computing on cuda" in log
+        assert "Computing on cuda" in log
         assert "No GPU works" in log
         assert cluster.nodes(alive=False) == ["spot-cpu"] * 2 + ["spot-gpu"] * 3
         assert bare_orbit.last_run(out, "device, computed") == ("cpu", 4)

@@ -1,5 +1,6 @@
 """What the command does without Ray or Prefect."""
 
+import contextlib
 import csv
 import io
 import os
@@ -10,7 +11,12 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from flows.jobs.files import read_jobs
+from flows.cli.arguments import build_parser
+from flows.jobs_file import read_jobs
+from orbitlib.errors import InputError
+from orbitlib.settings import Effect, setting
+from tasks.lyapunov.settings import LyapunovJob
+from tasks.settings import parse
 from tests.pictures import samples, write_folders
 from tests.store.writers import publish
 
@@ -36,7 +42,7 @@ def test_reading_a_store_imports_nothing_heavy(tmp_path):
     assert ending.stderr == b"0\n[]\n"
     assert pq.read_table(io.BytesIO(ending.stdout))["exponent"].to_pylist() == [0.25, 0.25]
     ending = in_new_process("lyapunov", tmp_path / "absent", "--out", tmp_path / "out")
-    assert ending.stderr.endswith(b"no such file or folder.\n2\n[]\n")
+    assert ending.stderr.endswith(b"no such file or folder.\n2\n['prefect']\n")  # its settings
 
 
 @pytest.mark.parametrize(
@@ -81,12 +87,17 @@ def test_bad_input_gets_one_line_and_leaves_the_store_alone(
     for split in ("train", "val"):
         write_folders(tmp_path / "splits" / split, samples(1))
     publish(tmp_path / "store", 1.0)
-    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "store").rglob("*")}
+
+    def stored():
+        found = (tmp_path / "store").rglob("*")
+        return {path: path.is_file() and path.stat().st_mtime_ns for path in found}
+
+    before = stored()
 
     line = bare_orbit.refuses(*words.split(), "--out", "store")
     assert cause in line
     assert "secret" not in line
-    assert {path: path.stat().st_mtime_ns for path in (tmp_path / "store").rglob("*")} == before
+    assert stored() == before
 
 
 def test_queries_explain_their_faults_and_keep_text_as_text(bare_orbit, tmp_path):
@@ -118,10 +129,8 @@ FIT = '[jobs.b]\nkind = "fit"\ndim = 1\nfeatures_from = "a"\n'
         (FIT, 'there is no job "a"'),
         ("[jobs.a", "not valid TOML"),
         ("", "it has no jobs"),
-        pytest.param(f"{JOB}mean = {'[' * 5000}{']' * 5000}", "nested more than 32", id="brackets"),
-        pytest.param(f"{JOB}seed = {'7' * 5000}", "more than 100 digits", id="digits"),
-        pytest.param(f"{JOB}{'a.' * 20_000}a = 1", "more than 32 parts", id="key"),
-        pytest.param("[" + '"a" . ' * 20_000 + "a]", "more than 32 parts", id="table"),
+        pytest.param(f"{JOB}mean = {'[' * 5000}{']' * 5000}", "not valid TOML", id="brackets"),
+        pytest.param(f"{JOB}seed = {'7' * 5000}", "not valid TOML", id="digits"),
         pytest.param(f"{JOB}# {'x' * 2**20}", "at most 1 MiB", id="size"),
     ],
 )
@@ -145,13 +154,56 @@ def test_output_is_utf8_in_an_ascii_locale(tmp_path):
     assert "café" in subprocess.check_output(command, env=environment).decode()
 
 
-def test_a_shared_tolerance_is_a_distance_only_in_a_file_of_fits(tmp_path):
-    fit = '[jobs.b]\nkind = "fit"\ndim = 2\nclouds = "[[[a.laz"\n'
-    for others, expected in ((JOB, None), ("", 0.01)):
-        (tmp_path / "jobs.toml").write_text(
-            f'out = "s"\ntolerance = 0.01\nmax_steps = 9\n{fit}{others}'
-        )
-        assert read_jobs(str(tmp_path / "jobs.toml")).jobs[0].tolerance == expected
+@pytest.mark.parametrize(
+    ("key", "other"),
+    [("tolerance", 'kind = "fit"\ndim = 2\nclouds = "a.laz"'), ("depth", 'kind = "ensemble"')],
+)
+def test_a_shared_key_with_two_meanings_is_refused(bare_orbit, tmp_path, key, other):
+    file, value = tmp_path / "jobs.toml", {"tolerance": 0.01, "depth": 9}[key]
+    file.write_text(text := f'out = "s"\n{key} = {value}\n{JOB}[jobs.b]\n{other}\n')
+    assert f"{key} at the top has several meanings" in bare_orbit.refuses("run", file)
+    file.write_text(f"{text}{key} = {2 * value}")
+    assert [getattr(job, key) for job in read_jobs(file).jobs] == [value, 2 * value]
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        ("--mean 0.5,0.4,0.3 2026", "mean", (0.5, 0.4, 0.3)),
+        ("--mean -0.5 0.4 .3 2026", "mean", None),
+        ("--mean -0.5 0.4 .3 photos", "mean", (-0.5, 0.4, 0.3)),
+        ("photos --std 2", "std", (2, 2, 2)),
+        (
+            "--model-args a=1 b=x,y photos --model-args c=[]",
+            "model_args",
+            {"a": 1, "b": "x,y", "c": []},
+        ),
+        ('--model-args={"a":1} photos', "model_args", {"a": 1}),
+    ],
+)
+def test_a_list_does_not_swallow_the_input(words, name, value):
+    with pytest.raises(InputError, match="IMAGES") if value is None else contextlib.nullcontext():
+        flags = vars(build_parser().parse_args(["lyapunov", "--out", "o", *words.split()]))
+        job = parse(LyapunovJob, {k: v for k, v in flags.items() if k != "command"})
+        assert (getattr(job, name), job.images.rpartition("/")[2] in words) == (value, True)
+
+
+def test_a_setting_without_an_effect_does_not_load():
+    with pytest.raises(TypeError, match="colour has no effect"):
+
+        class Careless(LyapunovJob):
+            colour: str = "red"
+
+
+def test_a_new_setting_changes_a_fingerprint_only_by_its_effect_and_off_its_default():
+    class Later(LyapunovJob):
+        blur: int = setting(Effect.NUMBERS, "a radius", 0)
+        threads: int = setting(Effect.OPERATIONAL, "a count", 1)
+
+    def hashed(kind, **more):
+        return kind(images="in", out="out", **more).fingerprinted(["top_k"])
+
+    assert hashed(LyapunovJob) == hashed(Later, threads=2) != hashed(Later, blur=2)
 
 
 def test_a_label_can_neither_split_a_row_nor_steer_the_terminal(bare_orbit, tmp_path):

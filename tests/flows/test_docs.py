@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from flows.cli.arguments import build_parser
-from flows.jobs.files import read_jobs
-from flows.jobs.settings import KINDS
+from flows.jobs_file import read_jobs
 from orbitlib.store.schemas import SCHEMAS
+from tasks.kinds import KINDS
 from tests.pictures import samples, write_folders
 from tests.servers import ROOT
 

@@ -14,13 +14,12 @@ from prefect.states import Cancelling
 from sklearn.datasets import make_s_curve
 
 import orbitlib
-from flows.jobs.inspection import Inspected, flow_of
-from flows.jobs.settings import LyapunovJob
 from orbitlib.locations import Location
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.manifold.model import archive
 from orbitlib.store.locks import JobLock
 from orbitlib.store.parts import read_part
+from tasks.lyapunov.settings import LyapunovJob
 from tests.faulty_s3 import FaultyS3
 from tests.pictures import picture, samples, write_folders, write_tar
 from tests.servers import is_running, wait_for
@@ -121,7 +120,7 @@ def test_a_fit_resumes_from_its_checkpoint(orbit, spawn, cluster, prefect_api, t
     command = ["fit", tmp_path / "cloud.npy", "--out", out, "--dim", 2, "--starts", 1]
     command += ["--max-steps", 300]
     driver = spawn(*command, "--ray-address", cluster.address, PREFECT_API_URL=prefect_api)
-    (checkpoint,) = wait_for(lambda: list(out.rglob("*.checkpoint")))
+    (checkpoint,) = wait_for(lambda: list(out.rglob("*.state")))
     driver.kill()
     wait_for(lambda: not cluster.busy("fit_starts"))
     # Only a fit that takes this over can have these counts of steps on its learning curve.
@@ -134,18 +133,21 @@ def test_a_fit_resumes_from_its_checkpoint(orbit, spawn, cluster, prefect_api, t
     assert orbit.query(out, "SELECT count(*), count(DISTINCT row) FROM points") == [(1500, 1500)]
 
 
-def test_an_image_that_hangs_its_worker_is_rejected(orbit, small, weights, tmp_path, monkeypatch):
-    monkeypatch.setattr("tasks.policy.STRIKES", 1)  # each costs a new worker's start
+def test_an_image_that_hangs_its_worker_is_rejected(orbit, small, tmp_path, monkeypatch):
+    monkeypatch.setattr("tasks.cluster.policy.STRIKES", 1)  # each costs a new worker's start
     images, out = write_folders(tmp_path / "in", samples(3)), tmp_path / "out"
     orbit("lyapunov", images, *small, "--out", out)
     (images / "bee" / "001.png").write_bytes(b"changed")
-    model = {"model": "resnet18", "weights": weights, "image_size": 16}
-    job = LyapunovJob(images=images, out=out, shard_timeout=1, **model)
-    inspected = Inspected(job)
-    # Opening a pipe that nobody writes to never returns.
-    (images / "bee" / "001.png").unlink()
-    os.mkfifo(images / "bee" / "001.png")
-    flow_of(job)(job, inspected)
+    inspect = LyapunovJob.inspect
+
+    def inspect_and_replace(job, earlier):
+        inputs = inspect(job, earlier)
+        (images / "bee" / "001.png").unlink()
+        os.mkfifo(images / "bee" / "001.png")  # opening a pipe that nobody writes to never returns
+        return inputs
+
+    monkeypatch.setattr(LyapunovJob, "inspect", inspect_and_replace)
+    orbit("lyapunov", images, *small, "--out", out, "--shard-timeout", 1)
     ((source, reason),) = orbit.query(out, "SELECT source, reason FROM rejects")
     assert (source, reason[:7]) == ("bee/001.png", "crashed")
     assert orbit.last_run(out) == (2, 0, 2, 1)
@@ -260,7 +262,7 @@ def test_an_unchanged_night_links_its_parts_and_outlives_the_first(orbit, few):
     orbit("verify", out)
 
 
-def test_a_run_that_waited_at_the_lock_lists_its_images_again(few, caplog):
+def test_a_run_that_waited_at_the_lock_lists_its_images_afterwards(few, caplog):
     images, out, night = few
 
     def rival():

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 
 import pandas as pd
 import pytest
@@ -8,14 +9,15 @@ import timm
 import torch
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import ArtifactFilter
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import orbitlib
 from benchmarks.bucket import served
 from orbitlib.locations import Location
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
-from tasks.lyapunov import starvation
-from tasks.workers.runtime import Usage
+from tasks.cluster.context import Usage
+from tasks.lyapunov.stages import starvation
+from tests.flows.test_cli import in_new_process
 from tests.networks import randomised
 from tests.pictures import picture, samples, write_folders, write_parquet, write_tar
 
@@ -93,6 +95,50 @@ def test_only_what_changed_is_computed(orbit, small, tmp_path):
     compared = orbit("compare", out, first, second).out
     assert "12 images were paired" in compared
     assert "Setting at: hidden → logits" in compared
+
+
+def test_an_unchanged_night_needs_no_torch_unless_the_weights_were_replaced(
+    orbit, weights, tmp_path
+):
+    images, out = write_folders(tmp_path / "in", samples(4)), tmp_path / "out"
+    own = shutil.copy2(weights, tmp_path)
+    command = ["lyapunov", images, "--model", "resnet18", "--weights", own, "--image-size", 16]
+    command += ["--out", out]
+    orbit(*command)
+    before = orbit.query(out, sql := "SELECT * EXCLUDE run_id FROM lyapunov ORDER BY path")
+    assert in_new_process(*command, "--keep", 5).stderr.endswith(b"\n0\n['prefect']\n")
+    assert orbit.last_run(out, "rows, computed, keep") == (4, 0, 5)
+    assert orbit.query(out, sql) == before
+    assert orbit.query(out, "SELECT count FROM lyapunov_classes") == [(2,), (2,)]
+
+    tensors = load_file(weights)
+    save_file(tensors | {"conv1.weight": 2 * tensors["conv1.weight"]}, own)
+    shutil.copystat(weights, own)
+    orbit(*command)
+    assert orbit.last_run(out) == (4, 4, 0, 0)
+
+
+def test_optional_columns_are_added_to_stored_numbers(orbit, small, tmp_path):
+    images, out = write_folders(tmp_path / "in", samples(9)), tmp_path / "out"
+    command = ["lyapunov", images, *small, "--out", out]
+    sql = "SELECT log_growth, features[3], boundary_distance FROM lyapunov WHERE job = '{}'"
+    orbit(*command, "--job", "once", "--features", "--boundary")
+    truth = orbit.query(out, sql.format("once") + " ORDER BY path")
+    for flags in ([], ["--features"], ["--features", "--boundary"]):
+        orbit(*command, "--job", "steps", *flags)
+    assert orbit.last_run(out) == (9, 0, 9, 0)
+    found = orbit.query(out, sql.format("steps") + " ORDER BY path")
+    assert found == [pytest.approx(row, abs=1e-3) for row in truth]
+    orbit(*command, "--job", "steps")
+    assert orbit.query(out, sql.format("steps"))[0][1:] == (None, None)
+
+
+def test_a_missing_source_of_a_job_that_has_run_is_recorded(orbit, small, tmp_path):
+    images, out = write_folders(tmp_path / "in", samples(2)), tmp_path / "out"
+    orbit("lyapunov", images, *small, "--out", out)
+    shutil.rmtree(images)
+    orbit.refuses("lyapunov", images, *small, "--out", out)
+    assert f"failed: {images}: no such file" in orbit("runs", out).out
 
 
 def test_a_damaged_or_half_mounted_set_is_not_published(orbit, small, tmp_path):

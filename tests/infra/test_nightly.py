@@ -8,7 +8,7 @@ from prefect.flows import load_flow_from_entrypoint
 from prefect.schedules import Cron
 from prefect.utilities.schema_tools import validate
 
-from flows.jobs.files import read_jobs
+from flows.jobs_file import read_jobs
 from flows.nightly import jobs_flow
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import orbitlib
 from orbitlib import InputError, lyapunov_exponents
-from orbitlib.lyapunov.batches import in_batches
+from orbitlib.lyapunov.measure.batches import in_batches
 from orbitlib.lyapunov.models.networks import as_network
 from tests.networks import noise, randomised, small_resnet
 

@@ -14,11 +14,11 @@ import torchvision
 
 from orbitlib import InputError, lyapunov_exponents
 from orbitlib.locations import Location
-from orbitlib.lyapunov.batches import Batch
-from orbitlib.lyapunov.estimates import Options
-from orbitlib.lyapunov.evaluator import Evaluator, exact_float32
 from orbitlib.lyapunov.jacobians import backends
 from orbitlib.lyapunov.jacobians.convolutions import Convolution
+from orbitlib.lyapunov.measure.batches import Batch
+from orbitlib.lyapunov.measure.evaluator import Evaluator, exact_float32
+from orbitlib.lyapunov.measure.options import Options
 from orbitlib.lyapunov.models.networks import as_network
 from tests.networks import narrow_resnet, noise, randomised, relative_gap
 
@@ -208,7 +208,7 @@ def same(network):
 def test_a_back_end_on_trial_must_be_equal_and_faster(factory, seconds, words, monkeypatch, caplog):
     backend = backends.Backend(f"{__name__}:{factory.__name__}")
     monkeypatch.setitem(backends.BACKENDS, "candidate", backend)
-    monkeypatch.setattr("orbitlib.lyapunov.evaluator.perf_counter", iter(seconds).__next__)
+    monkeypatch.setattr("orbitlib.lyapunov.measure.evaluator.perf_counter", iter(seconds).__next__)
     evaluator = Evaluator(as_network(narrow_resnet().to(DEVICE)), Options())
     with caplog.at_level(logging.WARNING):
         evaluator.try_backend("candidate", Batch.of(noise(2, 3, 8, 8), 0))
@@ -227,7 +227,7 @@ def test_auto_tries_even_a_batch_of_one_and_says_why_not(make, words, monkeypatc
     """The first back end stands for a GPU's Triton, whose interpreter would take a minute."""
     monkeypatch.setitem(backends.BACKENDS, "candidate", backends.Backend(f"{__name__}:too_steep"))
     name = "candidate" if "candidate" in words else "triton"
-    monkeypatch.setattr("orbitlib.lyapunov.evaluator.candidate", lambda device: name)
+    monkeypatch.setattr("orbitlib.lyapunov.measure.evaluator.candidate", lambda device: name)
     assert lyapunov_exponents(make().to(DEVICE), noise(1, 3, 8, 8)).backend == "torch"
     assert words in caplog.text
 
@@ -247,7 +247,9 @@ def test_tiles_are_tuned_only_for_a_backlog_that_repays_it(monkeypatch, tmp_path
     chosen, folder = [], Location.of(tmp_path)
     monkeypatch.setitem(backends.BACKENDS, "triton", backends.Backend(f"{__name__}:same"))
     monkeypatch.setattr(tiles, "choose", lambda device, *choice: chosen.append(choice))
-    monkeypatch.setattr("orbitlib.lyapunov.evaluator.perf_counter", itertools.count().__next__)
+    monkeypatch.setattr(
+        "orbitlib.lyapunov.measure.evaluator.perf_counter", itertools.count().__next__
+    )
     network, batch = as_network(narrow_resnet().to(DEVICE)), Batch.of(noise(2, 3, 8, 8), 0)
     evaluator = Evaluator(network, Options(backend="triton"), folder)
     for backlog in (1e6, 1e6, 1900, 2100):  # half a second each, once two batches are timed

@@ -16,13 +16,13 @@ from safetensors.torch import save_file
 
 from flows.cli import main
 from flows.cli.arguments import build_parser
-from flows.jobs.models import open_models
-from flows.jobs.settings import LyapunovJob
 from orbitlib import OrbitManifold
-from orbitlib.lyapunov.method import Method
+from orbitlib.lyapunov.measure.method import Method
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.store.layout import Store
 from orbitlib.store.query import connect
+from tasks.lyapunov.models import _fingerprints, open_models
+from tasks.lyapunov.settings import LyapunovJob
 
 HERE = Path(__file__).parent
 STORE = HERE / "store"
@@ -59,11 +59,9 @@ def test_its_exponents_would_be_reused():
     run = Store.existing(STORE).find("images")
     settings = run.settings
     preprocessing = Preprocessing(settings["image_size"], settings["mean"], settings["std"])
-    given = {name: settings[name] for name in settings.keys() & Method.__dataclass_fields__.keys()}
-    assert (
-        Method(**given, preprocessing=preprocessing, backend="triton").fingerprint
-        == run.fingerprint
-    )
+    job = LyapunovJob(**{name: settings[name] for name in settings.keys() & LyapunovJob.effects()})
+    method = Method(job.model, settings["weights_sha256"], preprocessing, job.depth, job.options)
+    assert _fingerprints(job, method)[0] == run.fingerprint
 
 
 @pytest.mark.parametrize(("model", "is_reused"), [("test_resnet", True), ("test_convnext", False)])
@@ -71,9 +69,9 @@ def test_its_rows_at_hidden_are_reused_only_for_a_resnet(model, is_reused, tmp_p
     """For any other network, they were of the logits."""
     save_file(timm.create_model(model).state_dict(), file := tmp_path / "weights.safetensors")
     job = LyapunovJob(out="out", images="in", model=f"timm/{model}", weights=str(file), depth=9)
-    (weights,) = open_models(job, None).weights
-    released = replace(weights.method, variant=None).fingerprint
-    assert (released in weights.recipe.fingerprints) == is_reused
+    (weights,) = open_models(job, None)
+    released = _fingerprints(job, replace(weights.method, variant=None))[0]
+    assert (released in weights.rows.fingerprints) == is_reused
 
 
 def test_a_saved_manifold_gives_its_stored_numbers():

@@ -65,7 +65,7 @@ class Lab:
     def lyapunov(self, rows, job="photos", rejects=(), keep=None, reused=0, **settings):
         with open_run(self.store, job, "lyapunov", keep) as draft:
             draft.write("lyapunov", table_of("lyapunov", rows))
-            draft.write("lyapunov_classes", summarise_images(list_parts(draft.staged("lyapunov"))))
+            draft.write("lyapunov_classes", summarise_images(list_parts(draft.pending("lyapunov"))))
             draft.write("rejects", table_of("rejects", rejects))
             return draft.publish(
                 settings=json.dumps(settings), rows=len(rows), rejected=len(rejects), reused=reused
@@ -103,13 +103,13 @@ class Lab:
                 }
                 for rows in np.array_split(np.arange(count), parts):
                     draft.write("points", pa.table(points).take(rows))
-            written = list_parts(draft.staged("points"))
+            written = list_parts(draft.pending("points"))
             measured = summarise_fits(written)
             draft.write("point_classes", summarise_points(written, 1))
             if keep == "none":
-                draft.staged("points").remove()
+                draft.pending("points").remove()
             if model:
-                model.save(draft.staged("models") / "fit.safetensors")
+                model.save(draft.pending("models") / "fit.safetensors")
             shared = {
                 "status": "fitted",
                 "dim": 2,

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 STORAGE = {"503": 260, "500": 160, "400": 20, "cut": 190, "unanswered": 205}
-PROCESSES = {"driver": 52, "worker": 50, "node": 10, "frozen": 8, "paused": 40, "mailbox": 5}
+PROCESSES = {"driver": 52, "worker": 50, "node": 10, "frozen": 8, "paused": 40, "broker": 5}
 """Of a thousand. A frozen worker stays so, and a paused one goes on after two seconds."""
 
 _MEAN_GAP = 14
@@ -97,7 +97,7 @@ class Dealer:
         victims = [
             (title, node, process)
             for title, node, process in busy
-            if ("Mailbox" in title) == (kind == "mailbox") and self._deaths[title] < _DEATHS
+            if ("Broker" in title) == (kind == "broker") and self._deaths[title] < _DEATHS
         ]
         if not victims:
             return None

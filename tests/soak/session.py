@@ -23,7 +23,14 @@ _BETWEEN_QUERIES_SECONDS = 1.5
 # Each driver is a process of its own, but a forked one need not import torch and Prefect again.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
-    ["tests.soak.session", "flows.cli", "flows.nightly", "flows.lyapunov", "flows.fit", "pandas"]
+    [
+        "tests.soak.session",
+        "flows.cli",
+        "flows.nightly",
+        "tasks.lyapunov.stages",
+        "tasks.fit.stages",
+        "pandas",
+    ]
 )
 
 

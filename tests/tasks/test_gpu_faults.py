@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from orbitlib.errors import OrbitError
-from tasks.placement import Compute, Placement, place
-from tasks.shards import Stage, run_shards
+from tasks.cluster.driver import run_shards
+from tasks.cluster.placement import Placement, place
+from tasks.cluster.workload import Compute, Workload
 from tests.servers import wait_for
 from tests.tasks import works
 
@@ -24,23 +25,23 @@ def gpu_node(cluster, gpus):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")
 def test_a_gpu_that_torch_cannot_use_leaves_auto_the_cpus_and_fails_cuda(cluster):
-    stage = Stage("Using", "items", works.use_torch)
+    workload = Workload("Using", "items", works.use_torch)
     with gpu_node(cluster, 1):
         compute = Compute()
-        outcome = run_shards(stage, [0, 1], place(compute))
+        outcome = run_shards(workload, [0, 1], place(compute))
         assert (sorted(outcome.results), outcome.devices) == ([(0, "cpu"), (1, "cpu")], {"cpu"})
         assert place(compute).device == "cpu"
         with pytest.raises(OrbitError, match=r"torch cannot use it.*no other GPU works"):
-            run_shards(stage, [0], place(Compute(device="cuda")))
+            run_shards(workload, [0], place(Compute(device="cuda")))
 
 
 def test_a_card_that_keeps_faulting_is_retired_and_its_neighbour_does_the_work(
     cluster, tmp_path, caplog
 ):
-    stage = Stage("Faulting", "items", works.fault_on, (tmp_path, ["0"]), may_reject=True)
+    workload = Workload("Faulting", "items", works.fault_on, (tmp_path, ["0"]), may_reject=True)
     with gpu_node(cluster, 2):
-        outcome = run_shards(stage, range(30), place(compute := Compute(device="cuda")))
-        later = run_shards(stage, range(10), place(compute))
+        outcome = run_shards(workload, range(30), place(compute := Compute(device="cuda")))
+        later = run_shards(workload, range(10), place(compute))
     assert (sorted(item for item, _ in outcome.results), outcome.killers) == ([*range(30)], [])
     assert {gpu for _, (gpu, _) in outcome.results} == {"1"}
     assert [result for _, result in later.results] == [("1", True)] * 10

@@ -14,8 +14,8 @@ from benchmarks.lyapunov.gpu import Stored, run_worker
 from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.readers.image_sets import list_images
-from tasks.workers.feeding import Feeder
-from tasks.workers.runtime import Context
+from tasks.cluster.context import Context
+from tasks.lyapunov.feeding import Feeder
 from tests.networks import narrow_resnet
 from tests.pictures import samples, write_folders
 

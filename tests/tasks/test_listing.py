@@ -4,8 +4,8 @@ import pytest
 
 from orbitlib.locations import Location
 from orbitlib.readers.image_sets import list_images
-from orbitlib.store.image_index import Index
-from tasks.workers.archives import index_archives
+from orbitlib.reuse.image_index import Index
+from tasks.lyapunov.archives import index_archives
 from tests.pictures import picture, write_parquet, write_tar
 
 

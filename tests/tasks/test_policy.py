@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tasks.policy import STRIKES, Policy, Sizing
+from tasks.cluster.policy import STRIKES, Policy, Sizing
 
 
 def play(policy, workers, seed, killers=(), faults=0.0):

@@ -8,9 +8,10 @@ import ray
 
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.locations import Location
-from tasks.placement import Compute, Placement, place
-from tasks.policy import Policy, Sizing
-from tasks.shards import Stage, run_shards
+from tasks.cluster.driver import run_shards
+from tasks.cluster.placement import Placement, place
+from tasks.cluster.policy import Policy, Sizing
+from tasks.cluster.workload import Compute, Workload
 from tests.servers import wait_for
 from tests.tasks import works
 
@@ -18,8 +19,10 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def squares(folder, items, may_reject=True, **compute):
-    stage = Stage("Squaring", "items", works.square, (folder,), 2, 2, may_reject=may_reject)
-    return run_shards(stage, items, place(Compute(**compute)))
+    workload = Workload(
+        "Squaring", "items", works.square, (folder,), Sizing(2, 2), may_reject=may_reject
+    )
+    return run_shards(workload, items, place(Compute(**compute)))
 
 
 def test_a_killer_is_isolated_and_a_storage_error_blames_nobody(tmp_path):
@@ -36,19 +39,21 @@ def test_a_stuck_shard_times_out(tmp_path):
 
 
 def test_a_frozen_worker_is_ended_and_one_on_a_long_shard_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr("tasks.shards.HEARTBEAT_SECONDS", 0.6)  # the driver's patience is ten
-    stage = Stage("Squaring", "items", works.square, (tmp_path,))
-    outcome = run_shards(stage, ["frozen", "long", 3], place(Compute(shard_timeout=2.0)))
+    monkeypatch.setattr(
+        "tasks.cluster.driver.HEARTBEAT_SECONDS", 0.6
+    )  # the driver's patience is ten
+    workload = Workload("Squaring", "items", works.square, (tmp_path,))
+    outcome = run_shards(workload, ["frozen", "long", 3], place(Compute(shard_timeout=2.0)))
     assert (outcome.results, outcome.killers) == ([(3, 9)], [])
     assert [works.attempts(tmp_path, item) for item in ("frozen", "long")] == [2, 1]
     wait_for(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), 60)
 
 
 def test_a_worker_that_freezes_after_its_last_shard_is_ended_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("tasks.shards._LEAVING_SECONDS", 1)
+    monkeypatch.setattr("tasks.cluster.driver._STOPPING_SECONDS", 1)
     sizing = Sizing(reads_ahead=True)
-    stage = Stage("Leaving", "items", works.freeze_on_leaving, (tmp_path,), sizing=sizing)
-    assert run_shards(stage, [3], place(Compute())).results == [(3, 3)]
+    workload = Workload("Leaving", "items", works.freeze_on_leaving, (tmp_path,), sizing=sizing)
+    assert run_shards(workload, [3], place(Compute())).results == [(3, 3)]
     wait_for(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), 60)
 
 
@@ -69,7 +74,7 @@ def test_a_spare_worker_leaves_even_if_ray_drops_its_cancel(tmp_path, monkeypatc
 
 def test_a_shard_that_rays_memory_monitor_kills_is_halved(cluster, tmp_path, monkeypatch):
     """The one node with a GPU is always over its threshold, and looks every three seconds."""
-    monkeypatch.setattr("tasks.policy.STRIKES", 1)
+    monkeypatch.setattr("tasks.cluster.policy.STRIKES", 1)
     with monkeypatch.context() as environment:
         environment.setenv("RAY_memory_usage_threshold", "0.001")
         environment.setenv("RAY_memory_monitor_refresh_ms", "3000")
@@ -92,9 +97,9 @@ def test_a_full_disk_ends_the_run_at_once(tmp_path):
 
 
 def test_a_store_that_workers_cannot_see_is_named(tmp_path):
-    stage = Stage("Squaring", "items", works.square, (tmp_path,))
+    workload = Workload("Squaring", "items", works.square, (tmp_path,))
     with pytest.raises(OrbitError, match=f"{tmp_path} cannot be read from node"):
-        run_shards(stage, [1], place(Compute()), Location.of(tmp_path / "_work/job/note"))
+        run_shards(workload, [1], place(Compute()), Location.of(tmp_path / "_work/job/note"))
 
 
 def test_a_gpu_that_does_not_exist_is_refused_or_awaited_for_a_stated_time(tmp_path):
@@ -116,8 +121,8 @@ def test_gpu_nodes_that_join_get_one_worker_to_each_gpu(cluster, tmp_path):
     joining = threading.Thread(target=join)
     joining.start()
     try:
-        stage = Stage("Meeting", "items", works.meet, (tmp_path, 3))
-        uses = [result for _, result in run_shards(stage, range(12), placement).results]
+        workload = Workload("Meeting", "items", works.meet, (tmp_path, 3))
+        uses = [result for _, result in run_shards(workload, range(12), placement).results]
         joining.join()
         gpus = [(nodes[0].node_id, "0"), (nodes[0].node_id, "1"), (nodes[1].node_id, "0")]
         assert sorted((use.node, use.gpu) for use in uses if use.waited) == sorted(gpus)
@@ -136,8 +141,8 @@ def test_workers_that_are_offered_the_wrong_gpu_blame_no_item(cluster, tmp_path)
     node = cluster.add(num_gpus=8, num_cpus=8)
     try:
         placement = place(Compute(device="cuda"))
-        stage = Stage("Binding", "items", works.bind_to_another_gpu, (tmp_path, 8))
-        bound = run_shards(stage, range(8), placement).workers
+        workload = Workload("Binding", "items", works.bind_to_another_gpu, (tmp_path, 8))
+        bound = run_shards(workload, range(8), placement).workers
         outcome = squares(tmp_path, [3], device="cuda")
         assert (outcome.results, outcome.killers) == ([(3, 9)], [])
         assert (len(bound), bound & outcome.workers) == (8, set())

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import ray
 
-from tasks.workers import loop
+from tasks.cluster import worker
 
 Use = namedtuple("Use", "node pid gpu waited")
 
@@ -62,7 +62,7 @@ def meet(items, context, folder, workers):
 def bind_to_another_gpu(items, context, folder, workers):
     """Leave that many workers for which any GPU that Ray offers is the wrong one."""
     uses = meet(items, context, folder, workers)
-    loop._first_gpus[:] = ["another"]
+    worker._first_gpus[:] = ["another"]
     return uses
 
 

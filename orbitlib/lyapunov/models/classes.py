@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
+
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
 
@@ -65,6 +67,15 @@ class Classes:
         names = self._spellings.get(output, [])
         alike = (name for name in names if _spelling(name) == _spelling(like or ""))
         return next(alike, names[0] if names else None)
+
+    def judged(self, rows: pa.Table) -> pa.Table:
+        """The rows, with `predicted_label` and `correct`."""
+        pairs = list(zip(rows["label"].to_pylist(), rows["predicted"].to_pylist(), strict=True))
+        names = {(label, output): self.name_of(output, label) for label, output in set(pairs)}
+        right = {label: self.outputs_of(label) for label, _ in names}
+        correct = [output in right[label] if right[label] else None for label, output in pairs]
+        rows = rows.append_column("predicted_label", pa.array(map(names.get, pairs), pa.string()))
+        return rows.append_column("correct", pa.array(correct, pa.bool_()))
 
 
 def _loosely(name: str) -> str:

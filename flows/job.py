@@ -1,0 +1,117 @@
+"""The life of a job, whatever its kind."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import json
+import logging
+import os
+import platform
+import sys
+from pathlib import Path
+
+import orbitlib
+from flows import console
+from orbitlib.errors import InputError
+from orbitlib.locations import Location
+from orbitlib.settings import Effect
+from orbitlib.store.layout import Run
+from orbitlib.store.publishing import open_run
+from orbitlib.store.unchanged import note_unchanged
+from tasks.job import Job
+from tasks.runs import ActiveRun, Tally, stage
+
+_LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "ray", "prefect")
+_log = logging.getLogger("orbitlib")
+
+
+def run_job(job: Job) -> Run:
+    """Lock, inspect, run unless nothing has changed, publish, and tell.
+
+    `open_run` records any failure from the inspection on, and keeps finished work for a rerun.
+    """
+    _check_destination(job)
+    with (
+        contextlib.redirect_stdout(sys.stderr),  # Ray prints its news of lost nodes
+        open_run(job.store, job.name, job.kind, job.keep, job.grace, job.recompute) as draft,
+    ):
+        active, inputs = ActiveRun(draft, job.compute), job.inspect(draft.earlier)
+        last = draft.reusable
+        if not (last and inputs.are_those_of(last)):
+            run = publish(active, job, inputs.run(active))
+        else:
+            _log.info("Nothing has changed since run %s.", last.run_id)
+            run = _repeat(active, job, last)
+    _tell(job, run)
+    return run
+
+
+def describe(job: Job) -> str:
+    """`--dry-run`: what was found and what would be done, without Ray, Prefect or a write."""
+    _check_destination(job)
+    if job.depends_on and not job.store.latest(job.depends_on):
+        lines = [f"would take the features of {job.depends_on}, once that has run"]
+    else:
+        inputs = job.inspect(earlier := job.store.runs(job.name))
+        lines = inputs.describe()
+        if earlier and not job.recompute and inputs.are_those_of(earlier[-1]):
+            lines[-1] = f"would do nothing: run {earlier[-1].run_id} had this input and settings"
+    return "\n  ".join([f"Job {job.name} ({job.kind}), into {job.out}:", *lines])
+
+
+def _check_destination(job: Job) -> None:
+    """The store can be written, the job's name is free for its kind, and the device may exist."""
+    out = job.store.root
+    if out.is_local:
+        nearest = next(path for path in (Path(out.path), *Path(out.path).parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"{out}: {nearest} is not a folder that can be written. Change --out.")
+    elif out.info().is_file or not out.bucket.exists():
+        raise InputError(f"{out}: no such bucket, or the name is a file's. Change --out.")
+    last = job.store.latest(job.name)
+    if last and last.kind != job.kind:
+        raise InputError(f'"{job.name}" is a {last.kind} job in {out}. Choose another --job.')
+    if job.report and Location.of(job.report).is_folder():
+        raise InputError(f"{job.report} is a folder. Give --report the name of an HTML file.")
+    if job.device == "cuda" and job.compute.address == "local":
+        import torch
+
+        if not torch.cuda.is_available():
+            raise InputError("--device cuda, but torch finds no GPU here. Use --device cpu.")
+
+
+@stage
+def publish(active: ActiveRun, job: Job, tally: Tally) -> Run:
+    versions = {"orbitlib": orbitlib.__version__, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    counts = {name: value for name, value in vars(tally).items() if name != "resolved"}
+    settings = job.model_dump(mode="json") | tally.resolved | {"job": job.name}
+    _log.info("Publishing run %s.", active.draft.run_id)
+    return active.draft.publish(
+        **counts,
+        **active.who_worked(),
+        computed=tally.rows - tally.reused,
+        settings=json.dumps(settings, ensure_ascii=False),
+        effects=json.dumps(job.effects()),
+        versions=json.dumps(versions),
+    )
+
+
+def _repeat(active: ActiveRun, job: Job, last: Run) -> Run:
+    if not job.publishes_unchanged:
+        note_unchanged(job.store, last)
+        return last
+    active.draft.link_all(last)
+    resolved = last.settings | job.with_effect(Effect.OPERATIONAL)
+    stamps = (last.fingerprint, last.left_out, last.settings_stamp, last.input_stamp)
+    return publish(active, job, Tally(last.rows, last.rows, last.rejected, *stamps, resolved))
+
+
+def _tell(job: Job, run: Run) -> None:
+    if job.report:
+        from orbitlib.report import write_report
+
+        write_report(job.store, Location.of(job.report))
+        _log.info("Report: %s", job.report)
+    console.print_run(job.store, job.summary, run)

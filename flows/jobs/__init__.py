@@ -1,1 +1,0 @@
-"""What a job is: its settings, the files that list jobs, their inputs, and their schedules."""

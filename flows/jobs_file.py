@@ -1,0 +1,167 @@
+"""JOBS.toml: several named jobs, what they share, and when they run."""
+
+from __future__ import annotations
+
+import graphlib
+import logging
+import posixpath
+import tomllib
+import zoneinfo
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Union
+
+from pydantic import Field, field_validator
+
+from flows.job import describe
+from orbitlib.errors import InputError, OrbitError
+from orbitlib.fingerprints import fingerprint
+from orbitlib.locations import Location
+from tasks.cluster.connection import ray_scope
+from tasks.job import Job
+from tasks.kinds import KINDS
+from tasks.settings import Settings, parse, unknown_key
+
+if TYPE_CHECKING:
+    _AnyJob = Job
+else:
+    _AnyJob = Annotated[Union[*KINDS.values()], Field(discriminator="kind")]
+
+_LARGEST = 2**20
+_log = logging.getLogger("orbitlib")
+
+
+class Schedule(Settings):
+    cron: str = Field(description='when to run, such as "0 2 * * *"')
+    timezone: str = "UTC"
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_a_zone(cls, name: str) -> str:
+        if name not in zoneinfo.available_timezones():
+            raise ValueError(f'"{name}" is no time zone. Give one such as "Europe/Berlin"')
+        return name
+
+
+class JobsFile(Settings):
+    """`jobs` are in an order in which each follows the one that it depends on."""
+
+    name: str
+    jobs: tuple[_AnyJob, ...]
+    schedule: Schedule | None = None
+
+    def run(self, run_job: Callable[[Job], object]) -> None:
+        """The jobs share one Ray. A failure stops only what depends on it."""
+        failures: dict[str, str] = {}
+        with ray_scope():
+            for job in self.jobs:
+                if job.depends_on in failures:
+                    failures[job.name] = f"skipped, because {job.depends_on} failed."
+                    continue
+                try:
+                    if job.dry_run:
+                        print(describe(job))
+                    else:
+                        run_job(job)
+                except Exception as error:
+                    is_known = isinstance(error, OrbitError | OSError)
+                    _log.error("Job %s failed: %s", job.name, error, exc_info=not is_known)
+                    failures[job.name] = str(error)
+        if failures:
+            reasons = " ".join(f"{name}: {reason}" for name, reason in failures.items())
+            raise OrbitError(f"{len(failures)} of {len(self.jobs)} jobs did not finish. {reasons}")
+
+
+def read_jobs(path: str | Location) -> JobsFile:
+    file = Location.of(path)
+    if not file.info().is_file:
+        raise InputError(f"{file}: no such jobs file.")
+    if file.info().size > _LARGEST:
+        raise InputError(f"{file}: a jobs file holds at most {_LARGEST // 2**20} MiB. Split it.")
+    try:
+        document = tomllib.loads(file.read().decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{file}: not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file}: not valid TOML: {error}.") from None
+    document = _keys(document, f"{file}: ")
+    flags = {key for model in KINDS.values() for key in model.model_fields} - {"job"}
+    for key in sorted(document.keys() - flags - {"jobs", "schedule", "name"}):
+        raise unknown_key(key, ["jobs", "schedule", "name", *sorted(flags)], f"{file}: ")
+    tables, schedule = document.pop("jobs", None), document.pop("schedule", None)
+    # Two teams' jobs.toml must not replace each other's deployment on a shared server.
+    name = document.pop("name", f"{posixpath.splitext(file.name)[0]}-{fingerprint(file)[:6]}")
+    if (
+        not isinstance(tables, dict)
+        or not tables
+        or not all(isinstance(t, dict) for t in tables.values())
+    ):
+        raise InputError(f"{file}: it has no jobs. Add a table such as [jobs.nightly] for each.")
+    tables = {job: _keys(table, f"{file}: [jobs.{job}]: ") for job, table in tables.items()}
+    kinds = {job: _kind(file, job, table, document) for job, table in tables.items()}
+    _require_one_meaning(file, document, [(kinds[job], table) for job, table in tables.items()])
+    jobs = {job: _job(file, job, kinds[job], table, document) for job, table in tables.items()}
+    if schedule is not None:
+        values = schedule if isinstance(schedule, dict) else {"cron": schedule}
+        schedule = parse(Schedule, _keys(values, f"{file}: "), f"{file}: schedule: ")
+    return JobsFile(name=str(name), jobs=_in_order(file, jobs), schedule=schedule)
+
+
+def _keys(table: dict[str, Any], where: str) -> dict[str, Any]:
+    """Keys may be spelt as flags are, with hyphens."""
+    renamed = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(renamed) < len(table):
+        raise InputError(f"{where}a key is given twice, once with - and once with _. Keep one.")
+    return renamed
+
+
+def _kind(file: Location, name: str, own: dict[str, Any], shared: dict[str, Any]) -> type[Job]:
+    kind, where = own.get("kind", shared.get("kind")), f"{file}: [jobs.{name}]: "
+    if not isinstance(kind, str) or kind not in KINDS:
+        known = sorted({key for model in KINDS.values() for key in model.model_fields})
+        for key in own.keys() - known:
+            raise unknown_key(key, known, where)
+        raise InputError(f"{where}kind must be one of {', '.join(KINDS)}.")
+    return KINDS[kind]
+
+
+def _require_one_meaning(
+    file: Location, shared: dict[str, Any], jobs: list[tuple[type[Job], dict[str, Any]]]
+) -> None:
+    """`tolerance` is a residual for images, but a distance for a fit."""
+    for key in shared:
+        takers = (kind for kind, own in jobs if key in kind.model_fields and key not in own)
+        if len(meanings := {str(kind.model_fields[key].description) for kind in takers}) > 1:
+            raise InputError(
+                f"{file}: {key} at the top has several meanings for these jobs "
+                f"({'; '.join(sorted(meanings))}). Move it into the tables of the jobs it is for."
+            )
+
+
+def _job(
+    file: Location, name: str, kind: type[Job], own: dict[str, Any], shared: dict[str, Any]
+) -> Job:
+    where = f"{file}: [jobs.{name}]: "
+    if own.setdefault("job", name) != name:
+        raise InputError(f"{where}the table's name is the job's name. Remove the key job.")
+    return parse(kind, kind.inherited(shared, own) | own, where, file.parent)
+
+
+def _in_order(file: Location, jobs: dict[str, Job]) -> tuple[Job, ...]:
+    needs: dict[str, list[str]] = {name: [] for name in jobs}
+    for name, job in jobs.items():
+        if not job.depends_on:
+            continue
+        if job.depends_on in jobs:
+            source = jobs[job.depends_on]
+            if not (getattr(source, "features", False) and source.out == job.out):
+                raise InputError(
+                    f"{file}: [jobs.{name}]: features_from needs a lyapunov job with "
+                    f"features = true and the same out, which {source.name} is not."
+                )
+            needs[name].append(source.name)
+        elif not job.store.latest(job.depends_on):
+            raise InputError(
+                f'{file}: [jobs.{name}]: features_from: there is no job "{job.depends_on}" '
+                f"here or in the store. This file has {', '.join(jobs)}."
+            )
+    return tuple(jobs[name] for name in graphlib.TopologicalSorter(needs).static_order())

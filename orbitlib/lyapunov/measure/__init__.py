@@ -1,0 +1,1 @@
+"""From batches of inputs to their rows, on any back end."""

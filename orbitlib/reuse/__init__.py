@@ -1,0 +1,1 @@
+"""What a night need not compute again."""

@@ -1,0 +1,205 @@
+"""Drive Ray through a list of items, whatever happens to workers and nodes.
+
+The policy decides who gets which items. The driver keeps as many workers as it wants, carries its
+decisions to them, and tells it how each ended.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Generic
+
+import ray
+
+from orbitlib.errors import OrbitError
+from orbitlib.locations import Location
+from tasks.cluster.context import Context
+from tasks.cluster.failures import Failures
+from tasks.cluster.messages import HEARTBEAT_SECONDS, GpuFault, Results
+from tasks.cluster.placement import Placement, place
+from tasks.cluster.policy import Policy
+from tasks.cluster.pool import Pool
+from tasks.cluster.progress import Meter
+from tasks.cluster.worker import Work, shard_by_shard
+from tasks.cluster.workload import Item, Outcome, Workload
+
+NODE_WAIT_SECONDS = 1200.0
+_STOPPING_SECONDS = 10
+_log = logging.getLogger("orbitlib")
+
+
+def run_shards(
+    workload: Workload[Item],
+    items: Sequence[Item],
+    placement: Placement,
+    attempt: Location | None = None,
+) -> Outcome[Item]:
+    """`attempt` is the run's file in the store, which every worker must be able to see."""
+    with Meter(f"{workload.title} on {placement.device}", len(items), workload.unit) as meter:
+        return _Driver(workload, items, placement, attempt).run(meter)
+
+
+class _Driver(Generic[Item]):
+    def __init__(
+        self,
+        workload: Workload[Item],
+        items: Sequence[Item],
+        placement: Placement,
+        attempt: Location | None,
+    ) -> None:
+        self._workload, self._items, self._attempt = workload, items, attempt
+        self._placement, self._compute = placement, placement.compute
+        sizing = (placement.device == "cuda" and workload.gpu_sizing) or workload.sizing
+        self._policy, self._outcome = Policy(len(items), sizing), Outcome[Item]()
+        self._failures = Failures(workload, items, self._policy, self._outcome)
+        function = workload.work if sizing.reads_ahead else partial(shard_by_shard, workload.work)
+        patience = max(2 * self._compute.shard_timeout, 10 * HEARTBEAT_SECONDS)
+        self._pool = Pool(Work(function, workload.shared), patience)
+        self._capacity, self._counted = 0, -math.inf
+        self._failed_nodes: set[str] = set()
+        self._empty_since: float | None = None
+        self._warned: set[str] = set()
+
+    def run(self, meter: Meter) -> Outcome[Item]:
+        pool = self._pool
+        try:
+            while self._policy.remaining:
+                self._count_places()
+                self._hand_out()
+                self._scale()
+                ended = pool.ended()  # noted first, so that their last messages are read
+                self._receive(0 if ended else 0.25)
+                for name in pool.workers.keys() & ended:
+                    try:
+                        ray.get(pool.workers.pop(name).task)
+                    except ray.exceptions.RayError as error:
+                        self._failures.judge(name, error)
+                self._end_frozen_workers()
+                meter.show(len(self._items) - self._policy.remaining)
+            self._hand_out()
+            self._receive(0)
+            pool.kill_lingering(_STOPPING_SECONDS)
+        finally:
+            pool.close()
+        return self._outcome
+
+    def _count_places(self) -> None:
+        now = time.monotonic()
+        if now - self._counted > 2:
+            if self._placement.gpus_are_spent():
+                self._move_to_cpus()
+            self._capacity, self._counted = self._placement.capacity(), now
+            self._failed_nodes = self._placement.failed_nodes()
+        if self._capacity:
+            self._empty_since = None
+            return
+        wait = self._compute.node_wait or NODE_WAIT_SECONDS
+        kind = "a GPU" if self._placement.device == "cuda" else "a CPU"
+        if self._empty_since is None:
+            self._empty_since = now
+            _log.warning("Waiting up to %.0f s for a node with %s to join Ray.", wait, kind)
+        elif now - self._empty_since > wait:
+            raise OrbitError(
+                f"No node with {kind} joined Ray in {wait:.0f} s. Check the autoscaler and "
+                "its quota, or allow longer with --node-wait."
+            )
+
+    def _move_to_cpus(self) -> None:
+        if self._compute.device == "cuda":
+            raise OrbitError(
+                f"{self._compute.faults.last}, and no other GPU works. Check the nodes' driver and "
+                "build of torch, or use --device cpu."
+            )
+        _log.warning("No GPU works, so the rest is computed on CPUs.")
+        self._cancel(*self._pool.workers)
+        self._placement, self._empty_since = place(self._compute.on("cpu")), None
+        self._policy.resize(self._workload.sizing)
+
+    def _cancel(self, *names: str) -> None:
+        for name in names:
+            self._policy.release(name)
+            self._pool.cancel(name)
+
+    def _on_retired_gpus(self) -> list[str]:
+        retired = self._compute.faults.retired
+        return [name for name, b in self._pool.joined().items() if (b.node, b.gpu) in retired]
+
+    def _hand_out(self) -> None:
+        """A worker with nothing to do is stopped, so that its node can be given back."""
+        joined, retired, policy = self._pool.joined(), self._on_retired_gpus(), self._policy
+        backlog = policy.remaining / max(self._capacity, 1)
+        # All get one shard before any gets one to read ahead.
+        for name in [name for name in joined if name not in retired] * 2:
+            if shard := policy.assign(name, self._capacity, time.monotonic()):
+                self._pool.send(name, (self._items[shard.start : shard.stop], backlog))
+        for name, beat in joined.items():
+            # Ray cannot be told to avoid one GPU of a node, so an idle worker occupies it.
+            occupies = name in retired and beat.node not in self._failed_nodes and policy.remaining
+            if not (policy.holds(name) or occupies):
+                policy.release(name)
+                self._pool.stop(name)
+
+    def _scale(self) -> None:
+        """Tasks that wait for a place show an autoscaler the demand."""
+        pool, placement, compute = self._pool, self._placement, self._compute
+        wanted = self._policy.workers_wanted(self._capacity, time.monotonic())
+        wanted = min(wanted, compute.workers or wanted)
+        self._failures.most_workers = max(self._capacity, wanted, 2)
+        if (present := len(pool.workers) - len(self._on_retired_gpus())) < wanted:
+            context = Context(placement.device, placement.threads, compute.shard_timeout)
+            context.attempt, context.follows_gpu_fault = self._attempt, bool(compute.faults.last)
+            name = self._workload.work.__name__
+            pool.start(wanted - present, context, name=name, **placement.task_options())
+        self._cancel(*pool.waiting()[::-1][: max(present - max(wanted, self._capacity), 0)])
+
+    def _receive(self, seconds: float) -> None:
+        try:
+            messages = self._pool.exchange(seconds)
+        except ray.exceptions.RayError as error:  # the workers are cut off
+            self._failures.count_blameless(error)
+            self._cancel(*self._pool.workers)
+            return
+        for message in messages:
+            if isinstance(message, Results):
+                self._accept(message)
+            else:
+                self._note_fault(message)
+
+    def _accept(self, results: Results) -> None:
+        outcome, beat = self._outcome, self._pool.workers[results.worker].heartbeat
+        assert beat
+        done = self._policy.finish(results.worker, len(results.values), results.seconds)
+        for index, value in zip(done, results.values, strict=True):
+            if value is not None:
+                item = self._items[index]
+                outcome.results.append((item, self._workload.review(item, value)))
+        outcome.workers.add((beat.node, beat.pid))
+        outcome.usage[results.worker] = results.usage
+        outcome.devices.add(self._placement.device)
+        self._failures.blameless = 0
+        for warning in dict.fromkeys(results.warnings).keys() - self._warned:
+            self._warned.add(warning)
+            _log.warning("%s", warning)
+
+    def _note_fault(self, fault: GpuFault) -> None:
+        """No item is blamed for a GPU's fault: the inputs of a batch all have one shape."""
+        beat, faults = self._pool.joined()[fault.worker], self._compute.faults
+        faults.add(card := (beat.node, str(beat.gpu)), fault.description, fault.is_permanent)
+        fate = "It gets no more work" if card in faults.retired else "Its work is run again"
+        _log.warning("%s. %s.", fault.description, fate)
+        # Those that wait were asked for with what was known before the fault.
+        self._cancel(fault.worker, *self._pool.waiting())
+        self._counted = -math.inf
+
+    def _end_frozen_workers(self) -> None:
+        pool = self._pool
+        for name in pool.frozen():
+            if pool.workers[name].heartbeat:
+                _log.warning("A worker sent no heartbeat for %.0f s, and is ended.", pool.patience)
+                self._failures.crash(name, TimeoutError("no heartbeat"))
+            pool.cancel(name)
+        pool.kill_lingering()

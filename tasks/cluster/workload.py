@@ -1,0 +1,61 @@
+"""What a stage asks the cluster to do, and what it gets back. This imports no Ray."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Literal, TypeVar
+
+from tasks.cluster.context import Usage
+from tasks.cluster.gpus import GpuFaults
+from tasks.cluster.policy import Sizing
+
+Item = TypeVar("Item")
+Device = Literal["auto", "cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """What the user asked for, and the `faults` that the run's GPUs have had so far."""
+
+    address: str = "local"
+    device: Device = "auto"
+    workers: int | None = None
+    shard_timeout: float = 600.0
+    node_wait: float | None = None
+    faults: GpuFaults = field(default_factory=GpuFaults)
+
+    def on(self, device: Device) -> Compute:
+        return replace(self, device=device)
+
+
+@dataclass(frozen=True)
+class Workload(Generic[Item]):
+    """`work(items, context, *shared)` runs on a worker, and returns one result for each item.
+
+    If the sizing reads ahead, the work takes an iterator of shards instead, and yields results as
+    it goes.
+    """
+
+    title: str
+    unit: str
+    work: Callable[..., Any]
+    shared: tuple[Any, ...] = ()
+    sizing: Sizing = field(default_factory=Sizing)
+    gpu_sizing: Sizing | None = None
+    name_of: Callable[[Item], str] = str
+    review: Callable[[Item, Any], Any] = lambda item, result: result
+    """Runs on the driver as each result arrives, and may end the work by raising."""
+    may_reject: bool = False
+
+
+@dataclass
+class Outcome(Generic[Item]):
+    """`results` leaves out those that are None. `killers` are the items that kept killing their
+    workers, and `workers` are each a node and a process."""
+
+    results: list[tuple[Item, Any]] = field(default_factory=list)
+    killers: list[Item] = field(default_factory=list)
+    workers: set[tuple[str, int]] = field(default_factory=set)
+    usage: dict[str, Usage] = field(default_factory=dict)
+    devices: set[str] = field(default_factory=set)

@@ -1,0 +1,173 @@
+"""Look at a fit's inputs: its cloud, and any saved manifolds."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from orbitlib import crs
+from orbitlib.errors import InputError
+from orbitlib.fingerprints import fingerprint
+from orbitlib.locations import Location
+from orbitlib.manifold.splits import METHOD_VERSION, minimum_points
+from orbitlib.readers.clouds import CloudPlan, plan_cloud, read_piece
+from orbitlib.readers.clouds.plan import stamp_of
+from orbitlib.store.layout import Run, Store
+from orbitlib.store.manifold_sets import SavedManifold, list_manifolds
+from orbitlib.store.parts import read_part
+from tasks.runs import ActiveRun, Tally
+
+if TYPE_CHECKING:
+    from orbitlib.manifold import OrbitAtlas, OrbitManifold
+    from tasks.fit.settings import FitJob
+
+_ALWAYS_HASHED = (
+    *("kind", "seed", "features_from", "dim", "charts", "tolerance", "where", "fields", "encoder"),
+    *("columns", "label", "labels", "id", "per_class", "standardize", "stable", "bounded"),
+    *("refine", "integrator", "threshold", "max_steps", "starts"),
+)
+_log = logging.getLogger("orbitlib")
+
+
+class CloudInputs:
+    """Either `orbit` is to be fitted, or the `saved` manifolds are to be applied.
+
+    `settings_stamp` is equal for equal settings, and `fingerprint` for equal content too. `files`
+    also changes when equal features come in new files, whose rows may be in another order.
+    """
+
+    def __init__(self, job: FitJob) -> None:
+        _log.info("Looking at %s.", job.features_from or ", ".join(job.clouds[:3]))
+        self.job, content = job, None
+        saved, by_class = _saved(Location.of(job.manifold)) if job.manifold else ([], job.per_class)
+        if job.features_from:
+            plan, content = _features(job, job.features_from)
+        else:
+            plan = _plan(job, saved)
+        _log.info("Columns: %s.", plan.description)
+        _check(job, plan, saved)
+        self.plan, self.saved, self.by_class, self.files = plan, saved, by_class, stamp_of(plan)
+        self.orbit = None if saved else _unfitted(job)
+        self._models = [(hashlib.sha256(m.file.read()).hexdigest(), m.label) for m in saved]
+        self._content = content or self.files
+        self.settings_stamp = self._settings_stamp(job.points)
+        self.fingerprint = fingerprint(self._content, self.settings_stamp)
+
+    def _settings_stamp(self, points: str) -> str:
+        settings = self.job.fingerprinted(_ALWAYS_HASHED) | {"points": points}
+        return fingerprint(settings, self._models, self.plan.columns, self.plan.crs, METHOD_VERSION)
+
+    def is_fitted_like(self, run: Run) -> bool:
+        """Whether that run's settings gave the same numbers, whichever of them it stored."""
+        return run.settings_stamp == self._settings_stamp(run.settings["points"])
+
+    def has_content_of(self, run: Run) -> bool:
+        return run.fingerprint == fingerprint(self._content, run.settings_stamp)
+
+    def are_those_of(self, run: Run) -> bool:
+        return run.fingerprint == self.fingerprint
+
+    def run(self, active: ActiveRun) -> Tally:
+        from tasks.fit.stages import fit_cloud
+
+        return fit_cloud(active, self)
+
+    def describe(self) -> list[str]:
+        job, plan = self.job, self.plan
+        rows = "" if plan.rows is None else f" with {plan.rows:,} rows"
+        model = "an atlas" if job.is_atlas else f"{job.fields} fields"
+        action = f"fit {model}, dim {job.dim}" + (", to each class" if job.per_class else "")
+        action = f"apply {len(self.saved)} saved manifolds" if self.saved else action
+        found = f"found {len(plan.files):,} files{rows}"
+        return [found, f"columns {plan.description}", f"would {action}"]
+
+
+def _check(job: FitJob, plan: CloudPlan, saved: list[SavedManifold]) -> None:
+    for manifold in saved:
+        if manifold.orbit.n_features_in_ != plan.dimension:
+            raise InputError(
+                f"{manifold.file} was fitted to {manifold.orbit.n_features_in_} coordinates, but "
+                f"the cloud has {plan.dimension}. Choose the same ones with --columns."
+            )
+        if crs.differ(plan.crs, manifold.orbit.crs_):
+            raise InputError(
+                f"{manifold.file} was fitted in {crs.name_of(manifold.orbit.crs_)}, but the cloud "
+                f"is in {crs.name_of(plan.crs)}. Reproject the cloud, or fit it anew."
+            )
+    if crs.is_in_degrees(plan.crs) and plan.dimension > 2:
+        _log.warning("The cloud is in degrees, so its distances mix units. Project it first.")
+    dim = job.dim if isinstance(job.dim, int) else 1
+    if not saved and dim >= plan.dimension:
+        raise InputError(
+            f"--dim {job.dim} must be below the number of coordinates, which is {plan.dimension}."
+        )
+    _require_points(plan, 1 if saved else minimum_points(dim))
+
+
+def _saved(path: Location) -> tuple[list[SavedManifold], bool]:
+    from orbitlib.manifold import load_manifold
+
+    labels, by_class = list_manifolds(path)
+    return [
+        SavedManifold(file, label, load_manifold(file)) for file, label in labels.items()
+    ], by_class
+
+
+def _unfitted(job: FitJob) -> OrbitManifold | OrbitAtlas:
+    from orbitlib.manifold import OrbitAtlas, OrbitManifold
+    from orbitlib.manifold.atlas.plan import AtlasOptions
+    from orbitlib.manifold.options import FitOptions
+
+    kind, options = (OrbitAtlas, AtlasOptions) if job.is_atlas else (OrbitManifold, FitOptions)
+    given = job.model_dump(include=set(kind().get_params()) - {"device"}, exclude_none=True)
+    orbit = kind(**given, random_state=job.seed)
+    options.of(orbit.get_params())
+    return orbit
+
+
+def _plan(job: FitJob, saved: list[SavedManifold]) -> CloudPlan:
+    def plan(columns: Any) -> CloudPlan:
+        return plan_cloud(job.clouds, columns, job.label, job.id, job.labels, job.where)
+
+    names = list(getattr(saved[0].orbit, "feature_names_in_", [])) if saved else []
+    if names and not job.columns:
+        with contextlib.suppress(InputError):
+            return plan(names)
+        _log.warning("The manifold's columns (%s) are not in the cloud.", ", ".join(names[:10]))
+    return plan(job.columns)
+
+
+def _features(job: FitJob, source: str) -> tuple[CloudPlan, str]:
+    """The latest features, and a name for their content that a night without changes keeps."""
+    store = Store.existing(job.out)
+    run = store.find(source)
+    if not run.settings.get("features"):
+        raise InputError(f'Job "{source}" stored no features. Run it with --features.')
+    parts = store.parts("lyapunov", run)
+    if run.checkpoint:  # each part is of one checkpoint, and the last one's features are meant
+        named = (read_part(part, ["checkpoint"])["checkpoint"][0].as_py() for part in parts)
+        parts = [part for part, name in zip(parts, named, strict=True) if name == run.checkpoint]
+    tables = (read_part(part, ["path", "label", "sha256"]) for part in parts)
+    images = sorted(fingerprint(row) for table in tables for row in table.to_pylist())
+    plan = plan_cloud(parts, ["features"], job.label or "label", job.id or "path", where=job.where)
+    return plan, fingerprint(run.fingerprint, images)
+
+
+def _require_points(plan: CloudPlan, fewest: int) -> None:
+    found = left_out = 0
+    for piece in plan.pieces:
+        for chunk in read_piece(piece):
+            found, left_out = found + len(chunk.rows), left_out + chunk.left_out
+            if found >= fewest:
+                return
+    if left_out:
+        raise InputError(
+            f"--where leaves out {left_out:,} points and keeps {found}, but at least {fewest} are "
+            "needed. Check the condition."
+        )
+    raise InputError(
+        f"{plan.files[0].location}: too few points: {found} have finite coordinates, and at least "
+        f"{fewest} are needed. Give more points, or lower --dim."
+    )

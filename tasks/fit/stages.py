@@ -1,0 +1,241 @@
+"""The stages of a manifold run."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from orbitlib.locations import Location
+from orbitlib.manifold import OrbitAtlas, OrbitManifold
+from orbitlib.manifold.orbit_atlas import shortfall
+from orbitlib.readers.clouds import CloudPlan, Piece
+from orbitlib.store.layout import Run
+from orbitlib.store.manifold_sets import SavedManifold, write_index
+from orbitlib.store.parts import list_parts, read_part
+from orbitlib.store.schemas import table_of
+from orbitlib.store.summaries import run_rows, summarise_fits, summarise_points
+from tasks.cluster.placement import place
+from tasks.cluster.policy import Sizing
+from tasks.cluster.workload import Workload
+from tasks.fit.atlas_stage import fit_atlases
+from tasks.fit.cloud import Classes, ReadCloud, count_of, grouped
+from tasks.fit.segments import Group, Segments, read_pieces
+from tasks.fit.worker import (
+    ClassModel,
+    Encoding,
+    Naming,
+    Start,
+    describe,
+    encode_segments,
+    fit_starts,
+    measure_planes,
+)
+from tasks.runs import ActiveRun, Guards, Tally, stage
+
+if TYPE_CHECKING:
+    from tasks.fit.inputs import CloudInputs
+    from tasks.fit.settings import FitJob
+
+_log = logging.getLogger("orbitlib")
+
+
+def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> Tally:
+    job, orbit, last = inputs.job, inputs.orbit, active.draft.reusable
+    folder, applied = active.draft.work / f"{inputs.fingerprint}-{inputs.files}", orbit is None
+    segments = Segments(folder, inputs.plan.dimension, job.per_class and not applied, job.seed)
+    cloud = read_sources(active, inputs.plan, segments, job.guards)
+    earlier = _fits_of(active, last) if last and inputs.is_fitted_like(last) else []
+    if orbit is None:
+        fits = copy_manifolds(cloud, inputs.saved)
+    elif last and earlier and inputs.has_content_of(last):
+        fits = earlier
+    elif isinstance(orbit, OrbitAtlas):
+        atlases = {fit.label: fit.model for fit in earlier if fit.model}
+        fits = measure_local_pca(active, cloud, fit_atlases(active, cloud, orbit, atlases))
+    else:
+        fits = measure_local_pca(active, cloud, fit_manifolds(active, cloud, orbit, job.starts))
+    encoding = Encoding(fits, applied, inputs.by_class, job.points == "full", job.refine)
+    reused = encode_points(active, cloud, encoding)
+    rows = summarise_errors(active, cloud, encoding, job.points != "none")
+    _advise(job, [row for row in rows if row.get("local_pca_error") is not None])
+    stamps = (inputs.fingerprint, cloud.left_out, inputs.settings_stamp, inputs.files)
+    return Tally(cloud.points, reused, sum(cloud.rejected.values()), *stamps)
+
+
+def _fits_of(active: ActiveRun, run: Run) -> list[ClassModel]:
+    """That run's manifolds, described as if tonight had taken them over whole."""
+    store, fits = active.draft.store, []
+    for row in run_rows(store, "fits", run).to_table().to_pylist():
+        model = store.root / row["model_path"] if row["model_path"] else None
+        row["charts_reused"] = row["charts"]
+        fits.append(ClassModel(row["fit_id"], row["label"], model, row))
+    return fits
+
+
+def _advise(job: FitJob, fits: list[dict[str, Any]]) -> None:
+    if job.is_atlas:
+        charts, reused = (sum(fit[name] for fit in fits) for name in ("charts", "charts_reused"))
+        _log.info("Charts: %s fitted, %s reused.", f"{charts - reused:,}", f"{reused:,}")
+        for fit in fits:
+            if advice := shortfall(job.tolerance, job.charts, fit["charts"], fit["p95_error"]):
+                _log.warning("%s", f"{fit['label']}: {advice}" if job.per_class else advice)
+    elif fits:
+        orbit, planes = (fmean(f[name] for f in fits) for name in ("test_error", "local_pca_error"))
+        _log.info(
+            "One orbit's held-out error is %.3g, and local PCA's is %.3g. For a closer fit, try an "
+            "atlas: --charts 128, or --tolerance DISTANCE.",
+            *(orbit, planes),
+        )
+
+
+@stage
+def read_sources(
+    active: ActiveRun, plan: CloudPlan, segments: Segments, guards: Guards
+) -> ReadCloud:
+    pieces = list(enumerate(plan.pieces))
+    pending = [(number, piece) for number, piece in pieces if not segments.counts(number).exists()]
+    work = Workload[tuple[int, Piece]](
+        "Reading", "pieces", read_pieces, (segments,), name_of=lambda item: item[1].file.name
+    )
+    active.run(work, pending, "cpu")
+    counts = [json.loads(segments.counts(number).read()) for number, _ in pieces]
+    left_out, withheld = (sum(r[name] for r in counts) for name in ("left_out", "withheld"))
+    cloud = ReadCloud(
+        segments,
+        Naming(plan.columns, plan.crs),
+        [Group(*group) for each in counts for group in each["groups"]],
+        {segment: count for each in counts for segment, count in each["rejected"].items()},
+        left_out,
+    )
+    rejected = sum(cloud.rejected.values())
+    rows = cloud.points + rejected + left_out
+    if plan.pieces[0].where:
+        _log.info("--where left out %s of %s points.", f"{left_out:,}", f"{rows:,}")
+    if withheld:
+        _log.info("%s points are flagged as withheld, and go to rejects.", f"{withheld:,}")
+    if rejected > withheld:
+        (first,) = read_part(segments.rejects(min(cloud.rejected)))[:1].to_pylist()
+        example = f"{first['source']}, row {first['row']}: {first['reason']}"
+        guards.check_rejected(rejected - withheld, rows, example)
+    if earlier := active.draft.earlier:
+        before = earlier[-1].rows + earlier[-1].rejected + (earlier[-1].left_out or 0)
+        guards.check_vanished(before - rows, before)
+    return cloud
+
+
+@stage
+def fit_manifolds(
+    active: ActiveRun, cloud: ReadCloud, orbit: OrbitManifold, starts: int | None
+) -> list[ClassModel]:
+    """Independent starts for each class, of which the best on validation is kept."""
+    classes, folder = Classes.of(cloud, orbit.dim), cloud.segments.folder / "starts"
+    # A rerun on a cluster of another size makes the same starts, and so finds the same manifold.
+    if not (decided := folder / "count").exists():
+        each = place(active.compute).capacity() // len(classes.large)
+        decided.write(b"%d" % (starts or max(1, each)))
+    attempts = {
+        label: [Start(name, number, groups, folder) for number in range(int(decided.read()))]
+        for label, (name, groups) in classes.large.items()
+    }
+    pending = [s for group in attempts.values() for s in group if not s.file("json").exists()]
+    pending.sort(key=lambda start: -count_of(start.groups))
+    shared = (cloud.segments, orbit, cloud.naming)
+    active.run(Workload[Start]("Fitting", "starts", fit_starts, shared), pending)
+    return classes.fits({label: best for label, own in attempts.items() if (best := _best(own))})
+
+
+def _best(starts: list[Start]) -> tuple[Location, dict[str, Any]] | None:
+    found = ((start.file("safetensors"), json.loads(start.file("json").read())) for start in starts)
+    fitted = [(file, described) for file, described in found if "unfit" not in described]
+    return min(fitted, key=lambda pair: pair[1]["validation_error"], default=None)
+
+
+@stage
+def measure_local_pca(
+    active: ActiveRun, cloud: ReadCloud, fits: Sequence[ClassModel]
+) -> list[ClassModel]:
+    """The fits, each with the error of the yardstick on the same points."""
+    groups = grouped(cloud.groups, lambda group: group.label)
+    items = [(fit.description["dim"], groups[fit.label]) for fit in fits if fit.model]
+    work = Workload[tuple[int, list[Group]]](
+        "Measuring local PCA",
+        "classes",
+        measure_planes,
+        (cloud.segments,),
+        Sizing(largest=64),
+        name_of=lambda item: f"class {item[1][0].label}",
+    )
+    outcome = active.run(work, items, "cpu", share_cores=True)
+    errors = {own[0].label: error for (_, own), error in outcome.results}
+    return [
+        replace(fit, description=fit.description | {"local_pca_error": errors.get(fit.label)})
+        for fit in fits
+    ]
+
+
+@stage
+def copy_manifolds(cloud: ReadCloud, saved: Sequence[SavedManifold]) -> list[ClassModel]:
+    """Put manifolds that are to be applied in the store, where every worker can see them."""
+    fits = []
+    for number, manifold in enumerate(saved):
+        copy = cloud.segments.folder / "applied" / f"{number}.safetensors"
+        copy.write(manifold.file.read())
+        description = describe(manifold.orbit) | {"status": "applied"}
+        description["crs"] = cloud.naming.crs or manifold.orbit.crs_
+        fits.append(ClassModel(f"fit-{number:04d}", manifold.label, copy, description))
+    return fits
+
+
+@stage
+def encode_points(active: ActiveRun, cloud: ReadCloud, encoding: Encoding) -> int:
+    """Returns how many points an interrupted run had encoded."""
+    segments = grouped(cloud.groups, lambda group: group.segment)
+    pending = [
+        g for segment, g in segments.items() if not encoding.part(cloud.segments, segment).exists()
+    ]
+    shared = (cloud.segments, encoding)
+    work = Workload[list[Group]](
+        "Encoding", "segments", encode_segments, shared, name_of=lambda g: f"segment {g[0].segment}"
+    )
+    active.run(work, pending)
+    return cloud.points - sum(map(count_of, pending))
+
+
+@stage
+def summarise_errors(
+    active: ActiveRun, cloud: ReadCloud, encoding: Encoding, keep_points: bool
+) -> list[dict[str, Any]]:
+    """Stage every table of the run, and return the rows of `fits`."""
+    draft = active.draft
+    parts = list_parts(cloud.segments.folder / "points")
+    classes, measured = summarise_points(parts, cloud.points), summarise_fits(parts, cloud.points)
+    rows, index = [], {}
+    for fit in encoding.fits:
+        row: dict[str, Any] = {
+            "fit_id": fit.fit_id,
+            "label": fit.label,
+            "columns": cloud.naming.columns,
+            "crs": cloud.naming.crs,
+            "points": 0,
+        }
+        row |= fit.description | measured.get(fit.fit_id, {})
+        if fit.model is not None:
+            name = f"{fit.fit_id}.safetensors"
+            (draft.pending("models") / name).write(fit.model.read())
+            row["model_path"], index[name] = f"models/{draft.job}/{draft.run_id}/{name}", fit.label
+        rows.append(row)
+    if encoding.by_class:
+        write_index(draft.pending("models"), index)
+    draft.write("fits", table_of("fits", rows))
+    draft.write("point_classes", classes)
+    for segment in cloud.rejected:
+        draft.write("rejects", read_part(cloud.segments.rejects(segment)))
+    if not cloud.rejected:
+        draft.write("rejects", table_of("rejects", []))
+    for part in parts if keep_points else []:
+        draft.adopt("points", part)
+    return rows

@@ -1,0 +1,106 @@
+"""What a kind of job must offer, and the settings that all kinds share."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+from orbitlib.fingerprints import fingerprint
+from orbitlib.locations import Location
+from orbitlib.settings import Effect, setting
+from orbitlib.store.layout import Run, Store
+from tasks.cluster.workload import Compute, Device
+from tasks.runs import ActiveRun, Guards, Tally
+from tasks.settings import Count, Declared, JobName, Place, Positive, Share
+
+
+class Inputs(Protocol):
+    """A job's inputs, once they have been looked at and found usable."""
+
+    def describe(self) -> list[str]:
+        """For a dry run: what was found, and what would be done."""
+
+    def are_those_of(self, run: Run) -> bool:
+        """Whether that run had these inputs and settings, and left nothing to try again."""
+
+    def run(self, active: ActiveRun) -> Tally:
+        """Compute, and write the run's tables."""
+
+
+def operational(about: str, default: Any = None, **limits: Any) -> Any:
+    return setting(Effect.OPERATIONAL, about, default, **limits)
+
+
+class Job(Declared):
+    """A kind of job is a subclass, whose docstring is its command's help.
+
+    `summary` is the table that is printed after a run. A kind that `publishes_unchanged` gives
+    every night a run of its own.
+    """
+
+    summary: ClassVar[str]
+    publishes_unchanged: ClassVar[bool] = False
+
+    kind: str
+    out: Place = operational("the store: a folder or a URI", ...)
+    job: JobName | None = operational("the job's name (default: made from the input and the model)")
+    seed: int = setting(Effect.NUMBERS, "seeds every random choice", 0, ge=0, lt=2**63)
+    device: Device = operational("auto takes GPUs for images, if Ray has or can get any", "auto")
+    workers: Count | None = operational("the most workers at once (default: one per GPU or CPU)")
+    ray_address: str | None = operational("a Ray cluster (default: RAY_ADDRESS, or a private Ray)")
+    node_wait: Positive | None = operational("seconds to wait for a node to join (default: 1200)")
+    shard_timeout: Positive = operational("idle seconds that end a worker", 600.0, le=1e6)
+    recompute: bool = operational("compute everything again", False)
+    keep: Count | None = operational("keep only this many of the job's runs")
+    grace: float = operational("seconds for which a pruned run's files stay", 3600.0, ge=0, le=1e9)
+    report: Place | None = operational("write the store's HTML report to this file afterwards")
+    dry_run: bool = operational("say what was found and what would be done", False)
+
+    @abstractmethod
+    def inspect(self, earlier: Sequence[Run]) -> Inputs:
+        """Look at the inputs, without Ray, and raise `InputError` if they cannot be used."""
+
+    @abstractmethod
+    def _default_name(self) -> tuple[list[str], object]:
+        """Words for people, and what else tells this job from others."""
+
+    @classmethod
+    def inherited(cls, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+        """Those of a jobs file's `shared` keys that apply to a job with its `own`."""
+        return {key: shared[key] for key in shared if key in cls.model_fields and key not in own}
+
+    @property
+    def depends_on(self) -> str | None:
+        """The job whose features this one takes."""
+        return None
+
+    @property
+    def name(self) -> str:
+        if self.job:
+            return self.job
+        words, identity = self._default_name()
+        plain = unicodedata.normalize("NFKD", "-".join(words)).encode("ascii", "ignore").decode()
+        stem = re.sub(r"[^a-z0-9]+", "-", plain.lower()).strip("-")[:70]
+        return f"{stem if stem[:1].isalpha() else f'job-{stem}'}-{fingerprint(identity)[:6]}"
+
+    @property
+    def store(self) -> Store:
+        return Store(Location.of(self.out))
+
+    @property
+    def compute(self) -> Compute:
+        address = self.ray_address or os.environ.get("RAY_ADDRESS") or "local"
+        return Compute(address, self.device, self.workers, self.shard_timeout, self.node_wait)
+
+
+class GuardedJob(Job):
+    max_rejected: Share = operational("fail if more than this share of inputs is rejected", 0.5)
+    max_vanished: Share = operational("fail if more than this share of the last run's is gone", 0.4)
+
+    @property
+    def guards(self) -> Guards:
+        return Guards(self.max_rejected, self.max_vanished)

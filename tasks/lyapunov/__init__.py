@@ -1,0 +1,1 @@
+"""The job that computes Lyapunov exponents of images."""

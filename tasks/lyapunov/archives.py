@@ -1,0 +1,30 @@
+"""List the images inside tar and Parquet files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from orbitlib.readers.image_sets import Entry, Reject
+from orbitlib.readers.image_sets.archives import read_members
+from orbitlib.reuse.image_index import Index
+from orbitlib.store.parts import write_part
+from tasks.cluster.context import Context, unseen
+
+
+def index_archives(
+    archives: Sequence[Entry], context: Context, index: Index
+) -> list[Reject | None]:
+    """The result for an archive that may not be read is a reject."""
+    results: list[Reject | None] = []
+    for archive in archives:
+        try:
+            members = read_members(archive, index.label_column, context.alive)
+        except FileNotFoundError:
+            raise unseen(archive.file) from None
+        except PermissionError:
+            results.append(Reject(archive.path, "unreadable: Permission denied"))
+        else:
+            write_part(index.part(archive), members)
+            results.append(None)
+        context.alive()
+    return results

@@ -1,0 +1,143 @@
+"""Look at a Lyapunov job's inputs: its images and its model."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from orbitlib.errors import InputError, UnusableImage
+from orbitlib.fingerprints import fingerprint
+from orbitlib.locations import Location, denials
+from orbitlib.readers.image_sets import (
+    Entry,
+    Listing,
+    Reject,
+    list_archive,
+    list_images,
+    read_entries,
+    tars,
+)
+from orbitlib.readers.image_sets.entries import is_hidden
+from orbitlib.reuse.image_index import Index, Partition, partition
+from orbitlib.store.layout import Run
+from tasks.lyapunov.model_stamp import settings_stamp
+from tasks.runs import ActiveRun, Tally
+
+if TYPE_CHECKING:
+    from tasks.lyapunov.models import Weights
+    from tasks.lyapunov.settings import LyapunovJob
+
+_log = logging.getLogger("orbitlib")
+
+
+class ImageInputs:
+    """The model is loaded only when it is needed, since torch alone takes seconds to import."""
+
+    def __init__(self, job: LyapunovJob, earlier: Sequence[Run]) -> None:
+        _require_store_outside(Location.of(job.images), job.store.root)
+        _log.info("Listing %s.", job.images)
+        self.job, self.earlier = job, earlier
+        self.listing = list_images(job.images, job.label_column)
+        self.index = Index(job.store.root / "_index" / job.name, job.label_column)
+        # Once a job has run, its unchanged files are not read again, even for this.
+        if not earlier or not (self.listing.entries or self.listing.archives):
+            _require_an_image(self.listing, job)
+        self.settings_stamp = settings_stamp(job)
+
+    @cached_property
+    def models(self) -> list[Weights]:
+        _log.info("Loading %s.", self.job.model)
+        from tasks.lyapunov.models import open_models
+
+        return open_models(self.job, self.earlier[-1] if self.earlier else None)
+
+    @cached_property
+    def partitioned(self) -> tuple[list[Partition], list[Reject]]:
+        """The set or its sample, and the rejects that belong to no partition."""
+        job = self.job
+        return partition(self.listing, self.index, job.limit, job.seed, save=not job.dry_run)
+
+    @property
+    def input_stamp(self) -> str:
+        partitions, rejects = self.partitioned
+        return fingerprint([each.digest for each in partitions], rejects)
+
+    def are_those_of(self, run: Run) -> bool:
+        is_same_model = self.settings_stamp and self.settings_stamp == run.settings_stamp
+        if not is_same_model or self.index.lacking(self.listing.archives):
+            return False
+        return self.input_stamp == run.input_stamp
+
+    def run(self, active: ActiveRun) -> Tally:
+        models = self.models
+        from tasks.lyapunov.stages import measure_images
+
+        return measure_images(active, self, models)
+
+    def describe(self) -> list[str]:
+        from orbitlib.reuse.image_rows import ImageRows
+
+        job, last = self.job, self.models[-1]
+        whole, rejects = partition(self.listing, self.index, None, job.seed, save=False)
+        images, others, labels = 0, len(rejects), set()
+        for entries, refused in (piece for part in whole for piece in part.read()):
+            meant = entries.filter(entries["is_image"])
+            images, others = images + len(meant), others + len(entries) - len(meant) + len(refused)
+            labels.update(meant["label"].unique().to_pylist())
+        pending = total = 0
+        for weights in self.models:
+            sample = self.partitioned[0] if job.limit else whole
+            rows = ImageRows(job.store, job.name, self.earlier, sample, weights.rows, job.recompute)
+            pending += len(rows.ledger.unsettled())
+            total += rows.ledger.entries + rows.unchanged_rows
+        series, single = f"{len(self.models):,} checkpoints", last.method.weights_sha256[:12]
+        return [
+            f"found {images:,} images in {len(labels):,} classes, and {others:,} other files",
+            f"model {job.model}, depth {last.method.depth}, "
+            + (series if last.checkpoint else f"weights {single}"),
+            f"would read and compute up to {pending:,}, and reuse {total - pending:,}",
+        ]
+
+
+def _require_store_outside(images: Location, out: Location) -> None:
+    is_inside = f"{out.path}/".startswith(f"{images.path}/")
+    if is_inside and not is_hidden(out.path.removeprefix(images.path)):
+        raise InputError(
+            f"{out} is inside {images}, where the next run would take its files for inputs. "
+            "Put --out elsewhere."
+        )
+
+
+def _require_an_image(listing: Listing, job: LyapunovJob) -> None:
+    from orbitlib.readers.images import decode_image
+
+    reasons = [f"{reject.source}: {reject.reason}" for reject in listing.rejects[:1]]
+
+    def members(archive: Entry) -> Iterator[Entry]:
+        try:
+            with denials():
+                yield from tars.first_images(archive) if archive.file.suffix == ".tar" else ()
+            inside = list_archive(archive, job.label_column)
+        except PermissionError:
+            inside = Listing(rejects=[Reject(archive.path, "unreadable: Permission denied")])
+        reasons.extend(f"{reject.source}: {reject.reason}" for reject in inside.rejects[:1])
+        yield from inside.entries if archive.file.suffix != ".tar" else ()
+
+    loose = sorted(listing.entries, key=lambda entry: not entry.is_meant_as_image)
+    if any(a.file.suffix == ".parquet" and not a.file.is_local for a in listing.archives):
+        return  # to see one image would be to download its whole row group
+    packed = itertools.chain.from_iterable(map(members, listing.archives))
+    for entry in itertools.chain(packed, loose):
+        try:
+            with denials():
+                decode_image(next(read_entries([entry])))
+        except (UnusableImage, PermissionError, FileNotFoundError) as error:
+            reasons = [*reasons[:1], f"{entry.path}: {error}"]
+        else:
+            return
+    raise InputError(
+        f"{job.images}: no usable image" + (f" ({reasons[0]})." if reasons else "; it is empty.")
+    )

@@ -1,0 +1,170 @@
+"""A Lyapunov job's network, with each set of weights that it is to be computed under."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from orbitlib.errors import InputError, OrbitError
+from orbitlib.fingerprints import fingerprint
+from orbitlib.locations import Location
+from orbitlib.lyapunov import METHOD_VERSION
+from orbitlib.lyapunov.jacobians.operators import Network
+from orbitlib.lyapunov.measure.estimates import require_logits
+from orbitlib.lyapunov.measure.evaluator import require_backend
+from orbitlib.lyapunov.measure.method import Method
+from orbitlib.lyapunov.models import load_model
+from orbitlib.lyapunov.models.classes import Classes
+from orbitlib.lyapunov.models.networks import as_network
+from orbitlib.lyapunov.models.preprocessing import Preprocessing
+from orbitlib.lyapunov.models.resnets import residual_blocks
+from orbitlib.lyapunov.models.series import Checkpoint, list_checkpoints
+from orbitlib.patterns import fixed_folder, is_pattern
+from orbitlib.reuse.image_rows import RowSpec
+from orbitlib.store.layout import Run
+
+if TYPE_CHECKING:
+    from tasks.lyapunov.settings import LyapunovJob, ModelSettings
+
+_ALWAYS_HASHED = (
+    *("model", "at", "top_k", "trials", "epsilon", "tolerance"),
+    *("max_iterations", "precision", "seed"),
+)
+_log = logging.getLogger("orbitlib")
+
+
+class CheckpointSkipped(OrbitError):
+    """It does not fit the model, or a training script replaced it after it was listed."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """`load` gives the network, and is called only if there is something to compute."""
+
+    method: Method
+    rows: RowSpec
+    load: Callable[[], Network]
+    checkpoint: Checkpoint | None = None
+
+
+def fingerprint_of(done: Sequence[Weights]) -> str:
+    names = [weights.rows.fingerprints[0] for weights in done]
+    return fingerprint(names) if done[0].checkpoint else names[0]
+
+
+def resolved_by(done: Sequence[Weights]) -> dict[str, Any]:
+    """What the run records of its model, besides the job's own settings."""
+    series = [
+        asdict(weights.checkpoint) | {"fingerprint": weights.rows.fingerprints[0]}
+        for weights in done
+        if weights.checkpoint
+    ]
+    return done[-1].method.resolved | ({"checkpoints": series} if series else {})
+
+
+@contextlib.contextmanager
+def _warnings_logged() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        _log.warning("%s", message)
+
+
+def _load(settings: ModelSettings, weights: str | Location | None) -> tuple[Any, Preprocessing]:
+    model = load_model(
+        settings.model,
+        weights,
+        weights_key=settings.weights_key,
+        arguments=settings.model_args,
+        folder=settings.model_folder,
+    )
+    own = Preprocessing.of(model)
+    return model, own.overridden(settings.image_size, settings.mean, settings.std)
+
+
+def open_model(settings: ModelSettings) -> tuple[nn.Module, Preprocessing]:
+    with _warnings_logged():
+        return _load(settings, settings.weights)
+
+
+def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
+    """One set of weights, or one for each checkpoint. The last stands for all in the checks."""
+    # On a cluster, only the workers can tell whether they have a GPU.
+    if job.device == "cpu" or (job.compute.address == "local" and not torch.cuda.is_available()):
+        require_backend(job.options.backend, torch.device("cpu"))
+    pattern = Location.of(job.weights) if job.weights else None
+    if pattern is None or not is_pattern(pattern):
+        with _warnings_logged():
+            method, network = _open(job, pattern)
+        return [Weights(method, _row_spec(job, method, network), lambda: network)]
+
+    recorded = (latest and latest.settings.get("checkpoints")) or []
+    known = [
+        Checkpoint(*(each[name] for name in Checkpoint.__dataclass_fields__)) for each in recorded
+    ]
+    series, folder = list_checkpoints(pattern, known), fixed_folder(pattern)
+    with _warnings_logged():
+        last, network = _open(job, folder / series[-1].name)
+    series[-1] = replace(series[-1], sha256=last.weights_sha256)
+    shared = _row_spec(job, last, network)
+
+    def load(method: Method, name: str) -> Network:
+        if method == last:
+            return network
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                found, own = _open(job, folder / name)
+        except (InputError, FileNotFoundError) as error:
+            raise CheckpointSkipped(f"{name} is skipped. {error}") from None
+        if found.weights_sha256 != method.weights_sha256:
+            raise CheckpointSkipped(f"{name} is skipped: it changed after it was listed.")
+        if found != method:
+            raise InputError(
+                f"{name} has another network than {series[-1].name}. Narrow --weights."
+            )
+        return own
+
+    def weights(checkpoint: Checkpoint) -> Weights:
+        method = replace(last, weights_sha256=checkpoint.sha256)
+        rows = replace(shared, checkpoint=checkpoint.name, step=checkpoint.step)
+        rows = replace(rows, fingerprints=_fingerprints(job, method))
+        return Weights(method, rows, partial(load, method, checkpoint.name), checkpoint)
+
+    return [weights(checkpoint) for checkpoint in series]
+
+
+def _open(job: LyapunovJob, file: Location | None) -> tuple[Method, Network]:
+    model, preprocessing = _load(job, file)
+    network = as_network(model, job.at, job.depth, preprocessing=preprocessing)
+    # Some stores hold the logits of anything but a ResNet as "hidden". Those must not be reused.
+    is_located = job.at == "hidden" and not residual_blocks(model)
+    parts = [getattr(model, "code_hash", None), job.weights_key, is_located]
+    variant = fingerprint(parts) if any(parts) else None
+    weights = model.weights_sha256
+    return Method(job.model, weights, preprocessing, network.depth, job.options, variant), network
+
+
+def _fingerprints(job: LyapunovJob, method: Method) -> list[str]:
+    """The method's own, and the other under which stores hold the same numbers. Their hashes take
+    in `features` and an empty `batch_size`, although neither changes a number."""
+    numbers = job.fingerprinted(_ALWAYS_HASHED) | method.identity | {"batch_size": None}
+    both = (method.options.features, not method.options.features)
+    return [fingerprint(numbers | {"features": features}, METHOD_VERSION) for features in both]
+
+
+def _row_spec(job: LyapunovJob, method: Method, network: Network) -> RowSpec:
+    trajectory = method.check(network)
+    rows = RowSpec(_fingerprints(job, method), method.options.columns)
+    if job.classes is None:
+        return rows
+    classes = Classes.read(job.classes, max(require_logits(trajectory, "--classes").shape[1], 2))
+    return replace(rows, annotate=classes.judged, annotation=fingerprint(classes.names))

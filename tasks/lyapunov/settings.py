@@ -1,0 +1,140 @@
+"""The settings of `orbit lyapunov` and `orbit explain`."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, JsonValue, ValidationInfo, model_validator
+
+from orbitlib.locations import MOST_CONNECTIONS, Location
+from orbitlib.lyapunov.measure.options import Options
+from orbitlib.settings import Effect, setting
+from orbitlib.store.layout import Run
+from tasks.job import GuardedJob, Inputs, operational
+from tasks.settings import Count, Declared, Place, Positive, absolute, declared_in, listed
+
+
+def _per_channel(value: Any) -> Any:
+    values = listed(value)
+    if len(values) not in (1, 3):
+        raise ValueError("give one number, or one each for red, green and blue")
+    return values * (3 // len(values))
+
+
+def _model_name(name: str, info: ValidationInfo) -> str:
+    """A factory's file, and a folder after `hf/`, are paths like any other."""
+    file, _, factory = name.rpartition(":")
+    if file.endswith(".py"):
+        return f"{absolute(file, info)}:{factory}"
+    if name.startswith("hf/") and name[3:] and Location.of(absolute(name[3:], info)).is_folder():
+        return f"hf/{absolute(name[3:], info)}"
+    return name
+
+
+def _factory_arguments(given: Any) -> Any:
+    """Flags give `NAME=VALUE`, where a value is JSON or else text; or one JSON object."""
+    found: dict[str, Any] = {}
+    for word in [given] if isinstance(given, str) else given if isinstance(given, list) else ():
+        name, is_pair, text = ("", "", word) if word.startswith("{") else word.partition("=")
+        try:
+            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except (ValueError, RecursionError):
+            value = text
+        if not (is_pair or isinstance(value, dict)):
+            raise ValueError(f'give NAME=VALUE, not "{word}"')
+        found |= {name: value} if is_pair else value
+    return found or given
+
+
+def _classes_source(source: str, info: ValidationInfo) -> str:
+    return source if source == "imagenet" else absolute(source, info)
+
+
+def _by_content(about: str, default: Any = None, **more: Any) -> Any:
+    return setting(Effect.NUMBERS, about, default, by_content=True, **more)
+
+
+class ModelSettings(Declared):
+    model: Annotated[str, AfterValidator(_model_name)] = setting(
+        Effect.NUMBERS,
+        "a torchvision name, timm/NAME, hf/NAME, FILE.py:FACTORY or MODULE:FACTORY",
+        "resnet101",
+    )
+    model_args: Annotated[dict[str, JsonValue], BeforeValidator(_factory_arguments)] | None = (
+        _by_content("the factory's arguments, each as NAME=VALUE")
+    )
+    model_folder: Place | None = operational("where MODULE is looked for first (default: here)")
+    weights: Place | None = _by_content(
+        "a safetensors file or checkpoint, or a pattern for a series (default: pretrained)"
+    )
+    weights_key: str | None = _by_content("which of a checkpoint's networks, as state_dict_ema")
+    at: str = setting(
+        Effect.NUMBERS, "where the Jacobian ends: hidden, logits or a layer's name", "hidden"
+    )
+    depth: Count | None = _by_content("what exponents are divided by (default: counted layers)")
+    image_size: int | None = _by_content("pixels a side (default: the model's)", ge=8, le=2048)
+    mean: Annotated[tuple[float, ...], BeforeValidator(_per_channel)] | None = _by_content(
+        "normalisation, as R,G,B (default: the model's)"
+    )
+    std: Annotated[tuple[Positive, ...], BeforeValidator(_per_channel)] | None = _by_content(
+        "normalisation, as R,G,B (default: the model's)"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _finds_its_module(cls, given: Any) -> Any:
+        """A scheduled run starts elsewhere, so the folder is fixed when the job is read."""
+        is_module = isinstance(given, dict) and re.fullmatch(
+            r"[\w.]+(?<!\.py):[\w.]+", str(given.get("model"))
+        )
+        return given | {"model_folder": given.get("model_folder") or "."} if is_module else given
+
+
+class LyapunovJob(GuardedJob, declared_in(Options), ModelSettings):  # type: ignore[misc]
+    """Compute each image's Lyapunov exponents, and summarise them by class."""
+
+    summary = "lyapunov_classes"
+    publishes_unchanged = True
+
+    kind: Literal["lyapunov"] = "lyapunov"
+    images: Place = _by_content(
+        "a folder, an image, a manifest, or tar or Parquet shards", ..., positional=True
+    )
+    limit: Count | None = _by_content("take a seeded sample of this many images across the classes")
+    label_column: str | None = _by_content("the labels' column in a table, or their JSON key")
+    classes: Annotated[str, BeforeValidator(str), AfterValidator(_classes_source)] | None = setting(
+        Effect.COLUMNS, "a text or JSON file that names the model's outputs, or imagenet"
+    )
+    readers: Count | None = operational(
+        "a worker's requests in flight (default: 64 on a GPU)", le=MOST_CONNECTIONS
+    )
+    decoders: Count | None = operational("a worker's decoding threads (default: its CPUs)", le=1024)
+
+    @property
+    def options(self) -> Options:
+        return Options(**self.model_dump(include={field.name for field in fields(Options)}))
+
+    def inspect(self, earlier: Sequence[Run]) -> Inputs:
+        from tasks.lyapunov.inputs import ImageInputs
+
+        return ImageInputs(self, earlier)
+
+    def _default_name(self) -> tuple[list[str], object]:
+        words = [Location.of(self.images).name[:30], posixpath.basename(self.model)]
+        words += [f"limit{self.limit}"] if self.limit else []
+        choices = [choice for choice in (self.model_args, self.weights_key) if choice]
+        return words, (self.images, self.model, self.weights, self.limit, *choices)
+
+
+class ExplainJob(ModelSettings):
+    """Draw where an image is most sensitive, and how a perturbation grows through the layers."""
+
+    image: Place = _by_content("an image file", ..., positional=True)
+    output: Place | None = operational("a .png, .pdf or .svg file (default: IMAGE-explained.png)")
+    epsilon: Positive | None = setting(Effect.NUMBERS, "the size of the perturbation that is drawn")
+    seed: int = setting(Effect.NUMBERS, "seeds the random directions", 0, ge=0)

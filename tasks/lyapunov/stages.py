@@ -1,0 +1,190 @@
+"""The stages of a Lyapunov run."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from orbitlib.errors import InputError, OrbitError
+from orbitlib.readers.image_sets import Entry, Listing, Reject
+from orbitlib.reuse.image_index import Partition
+from orbitlib.reuse.image_rows import ImageRows, reject_rows, vanished_images
+from orbitlib.store.summaries import summarise_images, summarise_rejects
+from tasks.cluster.connection import connect
+from tasks.cluster.context import Usage, unseen
+from tasks.cluster.policy import Sizing
+from tasks.cluster.workload import Workload
+from tasks.lyapunov.archives import index_archives
+from tasks.lyapunov.feeding import READERS
+from tasks.lyapunov.models import CheckpointSkipped, Weights, fingerprint_of, resolved_by
+from tasks.lyapunov.worker import ImageWork, compute_images
+from tasks.runs import ActiveRun, Tally, stage
+
+if TYPE_CHECKING:
+    from tasks.lyapunov.inputs import ImageInputs
+    from tasks.lyapunov.settings import LyapunovJob
+
+SIZING = {
+    "cuda": Sizing(64, 4096, 32, per_worker=30_000, reads_ahead=True),
+    "cpu": Sizing(4, 4096, 1, per_worker=100, reads_ahead=True),
+}
+_log = logging.getLogger("orbitlib")
+
+
+def measure_images(active: ActiveRun, inputs: ImageInputs, models: list[Weights]) -> Tally:
+    job, draft = inputs.job, active.draft
+    partitions, to_retry = list_inputs(active, inputs)
+    done: list[Weights] = []
+    total = reused = 0
+    for weights in models:
+        rows = ImageRows(
+            job.store, job.name, draft.earlier, partitions, weights.rows, job.recompute
+        )
+        try:
+            late = compute_exponents(active, job, rows, weights)
+        except CheckpointSkipped as skipped:
+            _log.warning("%s", skipped)
+            continue
+        counts = gather_rows(active, rows, late)
+        done, total, reused = [*done, weights], total + counts[0], reused + counts[1]
+        to_retry += late
+    rejected = check_guards(active, job, partitions, total // max(len(done), 1))
+    summarise_classes(active, job.classes is not None)
+    is_final = not to_retry and len(done) == len(models)
+    stamps = (inputs.settings_stamp, inputs.input_stamp if is_final else None)
+    return Tally(total, reused, rejected, fingerprint_of(done), None, *stamps, resolved_by(done))
+
+
+@stage
+def list_inputs(active: ActiveRun, inputs: ImageInputs) -> tuple[list[Partition], list[Reject]]:
+    """Open the archives that are new, on Ray. Also returns those that may not be read."""
+    listing, index = inputs.listing, inputs.index
+    work = Workload[Entry](
+        "Listing", "archives", index_archives, (index,), Sizing(largest=64), name_of=_path
+    )
+    denied = dict(active.run(work, index.lacking(listing.archives), "cpu").results)
+    archives = [archive for archive in listing.archives if archive not in denied]
+    inputs.listing = Listing(listing.entries, archives, [*listing.rejects, *denied.values()])
+    partitions, rejects = inputs.partitioned
+    active.draft.write("rejects", reject_rows(rejects))
+    return partitions, list(denied.values())
+
+
+def _path(entry: Entry) -> str:
+    return entry.path
+
+
+@stage
+def compute_exponents(
+    active: ActiveRun, job: LyapunovJob, rows: ImageRows, weights: Weights
+) -> list[Reject]:
+    """Returns the rejects that only the driver can know of."""
+    if not (pending := rows.ledger.unsettled()):
+        return []
+    import ray
+
+    files = rows.ledger.entries + rows.unchanged_rows
+    _log.info("%s of %s files are new or changed.", f"{len(pending):,}", f"{files:,}")
+    network, tiles = ray.cloudpickle.dumps(weights.load()), job.store.root / "_tiles"
+    connect(active.compute.address)
+    images = ImageWork(
+        weights.method, ray.put(network), rows.shards, tiles, job.readers, job.decoders
+    )
+    groups = pending.row_group_starts()
+    work = Workload[Entry](
+        "Computing",
+        "images",
+        compute_images,
+        (images, rows.ledger.known()),
+        replace(SIZING["cpu"], groups=groups),
+        replace(SIZING["cuda"], groups=groups),
+        name_of=_path,
+        review=_judge_unread,
+        may_reject=True,
+    )
+    outcome = active.run(work, pending, share_cores=True)
+    if outcome.devices == {"cuda"} and (advice := starvation(outcome.usage.values())):
+        _log.warning("%s", advice)
+    crashed = "crashed: it kept killing its worker, or timing out"
+    return [reject for _, reject in outcome.results] + [
+        Reject(e.path, crashed) for e in outcome.killers
+    ]
+
+
+def starvation(usage: Iterable[Usage]) -> str | None:
+    """What to tell the user, if the GPUs waited for input for more than a twentieth of the time."""
+    waiting: Counter[str] = Counter()
+    seconds = 0.0
+    for worker in usage:
+        waiting.update(worker.waiting)
+        seconds += worker.computing + sum(worker.waiting.values())
+    if waiting.total() <= seconds / 20:
+        return None
+    advice = {
+        "readers": f"storage. Raise --readers, which is {READERS['cuda']} by default.",
+        "decoders": "decoding. Give each GPU more CPUs, or raise --decoders.",
+    }
+    return (
+        f"The GPUs waited for input {waiting.total() / seconds:.0%} of the time, mostly for "
+        + advice[waiting.most_common(1)[0][0]]
+    )
+
+
+def _judge_unread(entry: Entry, host: str) -> Reject:
+    """A file that a worker could not read is a reject only if the driver cannot read it either."""
+    try:
+        entry.file.probe()
+    except PermissionError:
+        return Reject(entry.path, "unreadable: Permission denied")
+    except FileNotFoundError:
+        if not entry.file.parent.entries():
+            raise OrbitError(
+                f"{entry.file.parent} has vanished during the run. Check that its storage is "
+                "mounted, and run again to resume."
+            ) from None
+        return Reject(entry.path, "missing: deleted during the run")
+    raise unseen(entry.file, host)
+
+
+@stage
+def gather_rows(active: ActiveRun, rows: ImageRows, late: list[Reject]) -> tuple[int, int]:
+    """Account for every input. Returns the rows, and how many of them were reused."""
+    return rows.write(active.draft, late)
+
+
+@stage
+def check_guards(
+    active: ActiveRun, job: LyapunovJob, partitions: list[Partition], images: int
+) -> int:
+    """`images` have rows. Returns how many inputs were rejected."""
+    draft = active.draft
+    kinds = summarise_rejects(draft.parts("rejects"))
+    failed = sum(kind["count"] for kind in kinds if kind["is_image"])
+    example = kinds[0]["example"] if kinds else "there is none"
+    if not images:
+        raise InputError(f"No image is usable ({example}).")
+    job.guards.check_rejected(failed, failed + images, example)
+    if draft.earlier and draft.earlier[-1].settings.get("limit") == job.limit:
+        job.guards.check_vanished(*vanished_images(draft, draft.earlier[-1], partitions))
+    for kind in kinds:
+        _log.warning("Rejected, %s: %s", kind["kind"], f"{kind['count']:,}")
+    return sum(kind["count"] for kind in kinds)
+
+
+@stage
+def summarise_classes(active: ActiveRun, is_mapped: bool) -> None:
+    """`is_mapped` says whether labels were mapped to the model's outputs."""
+    classes = summarise_images(active.draft.parts("lyapunov"))
+    active.draft.write("lyapunov_classes", classes)
+    rows = classes.to_pylist() if is_mapped else []
+    last = [row for row in rows if row["checkpoint"] == rows[-1]["checkpoint"]]
+    if unknown := [row for row in last if row["accuracy"] is None]:
+        _log.warning(
+            "%s images have a label that --classes lacks, so their correct is null: %s%s",
+            f"{sum(row['count'] + row['excluded'] for row in unknown):,}",
+            ", ".join(str(row["label"]) for row in unknown[:10]),
+            f" and {len(unknown) - 10:,} more" if unknown[10:] else "",
+        )
