@@ -59,7 +59,7 @@ class Run:
 
     @cached_property
     def manifest(self) -> list[Part] | None:
-        """None for a run of release 0.1.0, which recorded no parts."""
+        """None for a run that recorded no parts."""
         listed = None if self.listed is None else self.listed.as_py()
         return None if listed is None else [Part(**part) for part in listed]
 

@@ -11,12 +11,12 @@ import pytest
 
 from flows.cli.arguments import build_parser
 from flows.jobs_file import read_jobs
-from orbitlib.store.schemas import SCHEMAS
+from orbitlib.store.schemas import COLUMNS
 from tasks.kinds import KINDS
 from tests.pictures import samples, write_folders
 from tests.servers import ROOT
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
 
 def text(name):
@@ -76,9 +76,22 @@ def test_the_jobs_file_and_every_command_parse(folder):
         build_parser().parse_args(shlex.split(command, comments=True)[1:])
 
 
-def test_every_column_and_setting_is_described():
-    columns = {column for schema in SCHEMAS.values() for column in schema.names}
-    assert [column for column in columns if f"`{column}`" not in text("store.md")] == []
+@pytest.mark.parametrize("table", COLUMNS)
+def test_a_tables_columns_are_described_as_they_are_declared(table):
+    section = text("store.md").partition(f"### `{table}`\n")[2].partition("\n#")[0]
+    assert re.findall(r"^\| `(\w+)` \| (\w+) \| (.*) \|$", section, re.MULTILINE) == [
+        (column.name, re.match(r"\w+", str(column.type))[0], column.meaning)
+        for column in COLUMNS[table]
+    ]
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`((?:orbitlib|tasks|flows|tests)/[\w/.]*)`", text("architecture.md"))
+    assert len(paths) > 20
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_every_setting_is_described():
     manual = "".join(map(text, PAGES)).replace("-", "_")
     settings = {key for model in KINDS.values() for key in model.model_fields}
     assert [key for key in settings if not re.search(rf"(`|__|\n){key}\b", manual)] == []
