@@ -6,9 +6,9 @@ estimate of a bound, and guarantees nothing about a network.
 """
 
 import math
-from numbers import Integral
 
 from orbitlib.errors import InputError
+from orbitlib.validation import check_integer
 
 
 def depth_lower_bound(complexity: float, entropy: float) -> float:
@@ -32,7 +32,7 @@ def vc_upper_bound(depth: int, entropy: float) -> float:
     Shattering m points takes 2^m distinct paths, and there are 2^(D·H_e). An H_e counted on M
     networks gives at most log₂ M, which can be far below the VC dimension of their architecture.
     """
-    _check_depth(depth)
+    check_integer("depth", depth, 1)
     _check_bits("entropy", entropy)
     return float(depth * entropy)
 
@@ -43,15 +43,9 @@ def vc_lower_bound(depth: int) -> int:
     The paper argues in the plane, so the layers need a width of at least 2. The value is the
     paper's statement: our copy lacks the proof, and no shattering network is built here.
     """
-    _check_depth(depth)
-    return int(depth) + 3
+    return check_integer("depth", depth, 1) + 3
 
 
 def _check_bits(name: str, bits: float) -> None:
     if not 0 <= bits < math.inf:
         raise InputError(f"{name}: {bits} cannot be used. Give a finite number of bits, 0 or more.")
-
-
-def _check_depth(depth: int) -> None:
-    if not isinstance(depth, Integral) or depth < 1:
-        raise InputError(f"depth: {depth!r} cannot be used. Give an integer, 1 or more.")

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from scipy.optimize import nnls
 
 from orbitlib.errors import InputError
+from orbitlib.validation import check_positive
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,7 @@ def epsilon_complexity(
     """
     sample, classes = _labelled_sample(points, labels)
     dimension = sample.shape[1]
-    if not 0 < epsilon < math.inf:
-        raise InputError(f"epsilon: {epsilon} cannot be used. Give a finite diameter above 0.")
+    check_positive("epsilon", epsilon)
     corner = sample.min(axis=0) if origin is None else np.asarray(origin, dtype=float)
     if corner.shape not in ((), (dimension,)) or not np.isfinite(corner).all():
         raise InputError(f"origin: it is not a point. Give {dimension} finite coordinates.")

@@ -7,7 +7,6 @@ of a perturbation never drives the activation into its flat part.
 import math
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from orbitlib.errors import InputError
 from orbitlib.lyapunov.spectra import Map
+from orbitlib.validation import check_integer, check_positive
 
 # float64 ends at e^709, and S⁻¹ can add a factor of e^36.
 _LARGEST_EXPONENT = 600
@@ -64,8 +64,7 @@ def chaotic_tanh_network(
             f"exponent: {exponent} cannot be built. "
             f"Give a number above 0 and at most {_LARGEST_EXPONENT}."
         )
-    if not isinstance(depth, Integral) or depth < 1:
-        raise InputError(f"depth: {depth!r} cannot be used. Give an integer, 1 or more.")
+    check_integer("depth", depth, 1)
     state = np.array(start, dtype=float)
     if state.ndim != 1 or len(state) < 2 or not 0 < np.abs(state).max() < 1:
         raise InputError(
@@ -91,10 +90,7 @@ def sensitive_relu_network(sensitivity: float) -> Construction:
     quadrant, tan(θ − π/4) therefore doubles, and the derivative at θ = π/4 is 2^T. T is the
     smallest depth, at least 1, at which that exceeds `sensitivity`.
     """
-    if not 0 < sensitivity < math.inf:
-        raise InputError(
-            f"sensitivity: {sensitivity} cannot be built. Give a finite number above 0."
-        )
+    check_positive("sensitivity", sensitivity)
     # frexp gives the T with 2^(T−1) ≤ C < 2^T, where a logarithm could round across an integer.
     depth = max(1, math.frexp(sensitivity)[1])
     weights = np.tile([[1.5, -0.5], [-0.5, 1.5]], (depth, 1, 1))

@@ -8,12 +8,11 @@ reading of Lemma 1. The module does not import torch, so that the workers of a s
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 
-from orbitlib.errors import InputError
 from orbitlib.lyapunov.mean_field import mean_field_exponent
+from orbitlib.validation import check_integer
 
 DEFAULT_WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
 # Steps of about √2, which are even on a logarithmic axis.
@@ -66,16 +65,12 @@ def ensemble_cell(
     the same networks, rescaled, so their errors are correlated.
     """
     mean_field = mean_field_exponent(activation, variance)
-    for name, value, least in (
-        ("width", width, 1),
-        ("depth", depth, 1),
-        ("networks", networks, 2),
-        ("burn_in", burn_in, 0),
-        ("top_k", top_k, 1),
-        ("seed", seed, 0),
-    ):
-        if not isinstance(value, Integral) or value < least:
-            raise InputError(f"{name}: {value!r} cannot be used. Give an integer, {least} or more.")
+    check_integer("width", width, 1)
+    check_integer("depth", depth, 1)
+    check_integer("networks", networks, 2)
+    check_integer("burn_in", burn_in, 0)
+    check_integer("top_k", top_k, 1)
+    check_integer("seed", seed, 0)
 
     rng = np.random.default_rng([seed, width])
     states = rng.uniform(-1, 1, (networks, width))

@@ -16,6 +16,7 @@ from scipy.spatial import KDTree
 
 from orbitlib.errors import InputError
 from orbitlib.lyapunov.spectra import Map, as_state, unroll
+from orbitlib.validation import check_positive
 
 # With fewer sample points than this to an orbit, a count measures the sample and not the map.
 _POINTS_PER_ORBIT = 10
@@ -77,7 +78,7 @@ def separated_orbits(
     spans the sample (Definition 1), so its size lies between the smallest spanning set and the
     largest separated set of the sample.
     """
-    _check_epsilon(epsilon)
+    check_positive("epsilon", epsilon)
     orbits = _orbits(maps, as_state(points), steps)
     counts = [_count_separated(orbits[: n + 1], epsilon) for n in range(len(orbits))]
     return OrbitCounts(np.array(counts), len(orbits[0]))
@@ -96,7 +97,7 @@ def ensemble_entropy(
     path in dL dimensions. r_e is the number of ε-separated paths, counted greedily. It cannot
     exceed M: a result of log₂(M) / n says that the ensemble is too small to show the entropy.
     """
-    _check_epsilon(epsilon)
+    check_positive("epsilon", epsilon)
     start = as_state(points)
     paths = [_orbits(network, start, steps) for network in networks]
     if len({tuple(state.shape for state in path) for path in paths}) != 1:
@@ -106,11 +107,6 @@ def ensemble_entropy(
         )
     orbits = [np.stack(states).reshape(len(paths), -1) for states in zip(*paths, strict=True)]
     return math.log2(_count_separated(orbits, epsilon)) / (len(orbits) - 1)
-
-
-def _check_epsilon(epsilon: float) -> None:
-    if not 0 < epsilon < math.inf:
-        raise InputError(f"epsilon: {epsilon} cannot be used. Give a finite distance above 0.")
 
 
 @torch.no_grad()

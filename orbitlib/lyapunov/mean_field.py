@@ -15,6 +15,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from orbitlib.errors import InputError
+from orbitlib.validation import check_positive
 
 ACTIVATIONS = ("tanh", "relu")
 
@@ -26,8 +27,7 @@ def mean_field_exponent(activation: str, variance: float, bias_variance: float =
     """
     if activation not in ACTIVATIONS:
         raise InputError(f"activation: {activation!r} is unknown. Use tanh or relu.")
-    if not 0 < variance < math.inf:
-        raise InputError(f"variance: {variance} cannot be used. Give a finite number above 0.")
+    check_positive("variance", variance)
     if not 0 <= bias_variance < math.inf:
         raise InputError(
             f"bias_variance: {bias_variance} cannot be used. Give a finite number, 0 or more."

@@ -19,8 +19,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from orbitlib.errors import InputError
-
-__all__ = ["Map", "Spectrum", "lyapunov_spectrum", "matrix_spectrum"]
+from orbitlib.validation import check_integer
 
 Map = Callable[[torch.Tensor], torch.Tensor]
 # Multiplies a frame, (d, k), by one step's Jacobian.
@@ -88,8 +87,8 @@ def matrix_spectrum(
 
 def unroll(maps: Map | Iterable[Map], steps: int | None) -> Iterator[Map]:
     """Yield the map of each step: one map repeated, or the first `steps` of a sequence."""
-    if steps is not None and (not isinstance(steps, Integral) or steps < 1):
-        raise InputError(f"steps: {steps!r} cannot be used. Give an integer, 1 or more.")
+    if steps is not None:
+        check_integer("steps", steps, 1)
     if not isinstance(maps, Iterable):
         if steps is None:
             raise InputError("steps: a single map has no length. Say how often to apply it.")
@@ -160,9 +159,8 @@ def _follow(
     k = size if top_k is None else top_k
     if not isinstance(k, Integral) or not 1 <= k <= size:
         raise InputError(f"top_k: {k!r} cannot be used. Give an integer from 1 to {size}.")
-    for name, value in (("burn_in", burn_in), ("seed", seed)):
-        if not isinstance(value, Integral) or value < 0:
-            raise InputError(f"{name}: {value!r} cannot be used. Give an integer, 0 or more.")
+    check_integer("burn_in", burn_in, 0)
+    check_integer("seed", seed, 0)
 
     frame = np.linalg.qr(np.random.default_rng(seed).standard_normal((size, k))).Q
     growth = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from orbitlib.errors import InputError
+from orbitlib.validation import check_integer, check_positive
 
 FIELDS = ("mlp", "affine", "recurrent", "constant")
 ENCODERS = ("mlp", "smooth", "linear")
@@ -40,13 +40,13 @@ class FitOptions:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> FitOptions:
         """Parse `OrbitManifold.get_params()`."""
-        dim = None if given["dim"] == "auto" else whole("dim", given["dim"], 1, ', or "auto"')
+        dim, steps, time = given["dim"], given["max_steps"], given["max_time"]
+        dim = None if dim == "auto" else check_integer("dim", dim, 1, ', or "auto"')
         family, modules = _fields(given["fields"], dim)
         if given["stable"] and family not in ("mlp", "affine"):
             raise InputError(f"{family} fields cannot be made stable. Use mlp or affine fields.")
         if given["bounded"] and modules:
             raise InputError("bounded=True cannot bound your own modules. Build the bound in.")
-        steps, time = given["max_steps"], given["max_time"]
         return cls(
             dim=dim,
             family=family,
@@ -55,11 +55,11 @@ class FitOptions:
             standardize=bool(given["standardize"]),
             stable=bool(given["stable"]),
             bounded=bool(given["bounded"]),
-            max_time=None if time is None else positive("max_time", time),
+            max_time=None if time is None else check_positive("max_time", time),
             refine=given["refine"],
             integrator=_one_of("integrator", given["integrator"], INTEGRATORS),
-            max_steps=None if steps is None else whole("max_steps", steps, 1, ", or None"),
-            threshold=positive("threshold", given["threshold"]),
+            max_steps=None if steps is None else check_integer("max_steps", steps, 1, ", or None"),
+            threshold=check_positive("threshold", given["threshold"]),
             seed=seed_of(given["random_state"]),
             device=device_of(given["device"]),
         )
@@ -84,7 +84,7 @@ def seed_of(random_state: Any) -> int:
         return int(np.random.default_rng().integers(2**31))
     if isinstance(random_state, np.random.RandomState):
         return int(random_state.randint(2**31 - 1))
-    return whole("random_state", random_state, 0, ", or None")
+    return check_integer("random_state", random_state, 0, ", or None")
 
 
 def device_of(name: str | torch.device) -> torch.device:
@@ -112,15 +112,3 @@ def _one_of(name: str, value: Any, choices: Collection[str], otherwise: str = ""
         shown = " ".join(repr(value).split())
         raise InputError(f"{name}={shown} is unknown. Use one of {', '.join(choices)}{otherwise}.")
     return value
-
-
-def whole(name: str, value: Any, least: int, otherwise: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name}={value!r} is unusable. Give an integer from {least}{otherwise}.")
-    return int(value)
-
-
-def positive(name: str, value: Any) -> float:
-    if not isinstance(value, Real) or not 0 < float(value) < np.inf:
-        raise InputError(f"{name}={value!r} is unusable. Give a positive number.")
-    return float(value)

@@ -132,7 +132,7 @@ def test_a_fit_works_where_gradients_are_off(mode):
     ("options", "points", "cause"),
     [
         ({"dim": 6}, gaussian(), "not below the 6"),
-        ({"dim": 0}, gaussian(), "dim=0"),
+        ({"dim": 0}, gaussian(), "dim: 0"),
         ({"dim": 2}, gaussian(13), "too few"),
         ({"dim": 2}, gaussian(0), "too few"),
         ({"dim": 1}, np.full((50, 3), np.nan), "finite"),

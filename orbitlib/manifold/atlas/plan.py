@@ -20,8 +20,9 @@ from orbitlib.manifold.atlas.solver import Solver
 from orbitlib.manifold.model.archive import nested, within
 from orbitlib.manifold.model.frame import Frame
 from orbitlib.manifold.moments import Moments
-from orbitlib.manifold.options import device_of, positive, seed_of, whole
+from orbitlib.manifold.options import device_of, seed_of
 from orbitlib.manifold.splits import point_hashes
+from orbitlib.validation import check_integer, check_positive
 
 GROUP_VALUES = 2_000_000
 """About the most coordinates that are fitted together."""
@@ -46,12 +47,12 @@ class AtlasOptions:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> AtlasOptions:
         charts, tolerance = given["charts"], given["tolerance"]
-        if charts is not None and whole("charts", charts, 1, ", or None") > MOST_CHARTS:
+        if charts is not None and check_integer("charts", charts, 1, ", or None") > MOST_CHARTS:
             raise InputError(f"charts={charts} is too many. Give at most {MOST_CHARTS:,}.")
         return cls(
-            whole("dim", given["dim"], 1, ""),
+            check_integer("dim", given["dim"], 1),
             DEFAULT_CHARTS if charts is None and tolerance is None else charts,
-            None if tolerance is None else positive("tolerance", tolerance),
+            None if tolerance is None else check_positive("tolerance", tolerance),
             bool(given["standardize"]),
             seed_of(given["random_state"]),
             device_of(given["device"]),

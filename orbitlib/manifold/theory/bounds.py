@@ -13,6 +13,7 @@ from scipy.optimize import minimize
 from scipy.special import softmax
 
 from orbitlib.errors import InputError
+from orbitlib.validation import check_positive
 
 _DEPTHS = np.linspace(0, 60, 2401)
 """The entropy integral is taken over δ = D e^{−depth}."""
@@ -28,7 +29,7 @@ class Covering:
     size: float
 
     def __post_init__(self) -> None:
-        _check_positive(parameters=self.parameters, size=self.size)
+        _check_sizes(parameters=self.parameters, size=self.size)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class ModelClass:
     drift: float = math.inf
 
     def __post_init__(self) -> None:
-        _check_positive(dim=self.dim, diameter=self.diameter, speed=self.speed, memory=self.memory)
+        _check_sizes(dim=self.dim, diameter=self.diameter, speed=self.speed, memory=self.memory)
 
     @classmethod
     def stable(
@@ -70,7 +71,7 @@ class ModelClass:
         contraction: float,
     ) -> ModelClass:
         """Example 1: times in [0, T], |f| ≤ speed, and Df + Dfᵀ ⪯ −2 · contraction · I."""
-        _check_positive(columns=columns, radius=radius, speed=speed, contraction=contraction)
+        _check_sizes(columns=columns, radius=radius, speed=speed, contraction=contraction)
         # A contracting flow slows as e^{−λt}, so it travels at most L₀/λ however long it runs.
         reach = radius + dim * speed / contraction
         origins = Covering(columns, radius)
@@ -81,7 +82,7 @@ class ModelClass:
         cls, dim: int, columns: int, radius: float, encoders: Covering, max_time: float
     ) -> ModelClass:
         """Example 2: f(x) = Ax + u with ‖A‖ ≤ 1 and |u| ≤ 1, and |times| ≤ max_time."""
-        _check_positive(columns=columns, radius=radius, max_time=max_time)
+        _check_sizes(columns=columns, radius=radius, max_time=max_time)
         reach = (radius + 1) * _exp(dim * max_time)
         fields, origins = Covering(columns**2 + columns, reach + 1), Covering(columns, radius)
         memory = math.expm1(max_time)
@@ -92,7 +93,7 @@ class ModelClass:
         cls, dim: int, columns: int, radius: float, encoders: Covering, max_time: float
     ) -> ModelClass:
         """Example 3: f(x) = σ(Ax + u) with |σ| ≤ 1, and otherwise as `affine`."""
-        _check_positive(columns=columns, radius=radius, max_time=max_time)
+        _check_sizes(columns=columns, radius=radius, max_time=max_time)
         reach = radius + dim * max_time
         fields, origins = Covering(columns**2 + columns, reach + 1), Covering(columns, radius)
         memory = _exp(max_time) - 1
@@ -101,7 +102,7 @@ class ModelClass:
 
 def rademacher_bound(family: ModelClass, count: int, constant: float = 1.0) -> float:
     """Theorem 3 for `count` points. The paper leaves the absolute `constant` unknown."""
-    _check_positive(count=count, constant=constant)
+    _check_sizes(count=count, constant=constant)
     scales = math.log(family.diameter) - _DEPTHS
     m, memory = family.dim, math.log(family.memory)
     through_all = _largest_nudge(family, scales, range(m))
@@ -152,7 +153,6 @@ def _exp(exponent: float) -> float:
     return math.exp(exponent)
 
 
-def _check_positive(**values: float) -> None:
+def _check_sizes(**values: float) -> None:
     for name, value in values.items():
-        if not 0 < value < math.inf:
-            raise InputError(f"{name}={value!r} is unusable. Give a positive number.")
+        check_positive(name, value)

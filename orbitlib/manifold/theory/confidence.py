@@ -10,6 +10,7 @@ from scipy.optimize import brentq
 from scipy.special import logsumexp
 
 from orbitlib.errors import InputError
+from orbitlib.validation import check_positive
 
 _STAKES = (0.999, *0.5 ** np.arange(1, 10))
 """Bold stakes suit errors far below the ceiling; cautious ones suit many, widely spread errors."""
@@ -41,8 +42,7 @@ def held_out_bound(errors: ArrayLike, ceiling: float, confidence: float = 0.95) 
     values = np.asarray(errors, dtype=np.float64)
     if values.ndim != 1 or not len(values) or not (values >= 0).all():
         raise InputError("the errors are empty, negative or missing. Give one distance a point.")
-    if not 0 < ceiling < np.inf:
-        raise InputError(f"ceiling={ceiling!r} is unusable. Give a positive distance.")
+    check_positive("ceiling", ceiling)
     if not 0 < confidence < 1:
         raise InputError(f"confidence={confidence!r} is unusable. Give a number between 0 and 1.")
     losses = np.minimum(values / ceiling, 1)
