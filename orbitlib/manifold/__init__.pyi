@@ -1,7 +1,7 @@
 from .estimator import OrbitManifold, PcaFallbackWarning
 from .moments import Moments
 from .orbit_atlas import OrbitAtlas, ToleranceWarning, load_manifold
-from .splits import METHOD_VERSION, SPLITS, minimum_points, split_of
+from .splits import split_of
 from .stream import PointStream, SavedState
 from .theory.bounds import Covering, ModelClass, excess_risk_bound, rademacher_bound
 from .theory.brackets import lie_bracket, orbit_dimension
@@ -9,8 +9,6 @@ from .theory.confidence import RiskBound, held_out_bound
 from .theory.geometry import SteeringPath
 
 __all__ = [
-    "METHOD_VERSION",
-    "SPLITS",
     "Covering",
     "ModelClass",
     "Moments",
@@ -26,7 +24,6 @@ __all__ = [
     "held_out_bound",
     "lie_bracket",
     "load_manifold",
-    "minimum_points",
     "orbit_dimension",
     "rademacher_bound",
     "split_of",

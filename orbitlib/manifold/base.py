@@ -12,22 +12,15 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, first_line
 from orbitlib.locations import Location
+from orbitlib.manifold.fit.phases import check_size
 from orbitlib.manifold.model.archive import nested, pack, unpack, within
 from orbitlib.manifold.model.frame import Frame, distances
 from orbitlib.manifold.sides import Sides, normals_of
-from orbitlib.manifold.splits import METHOD_VERSION
+from orbitlib.manifold.splits import METHOD_VERSION, split_of
 
-_RESULTS = (
-    "status",
-    "radius",
-    "train_error",
-    "validation_error",
-    "test_error",
-    "pca_error",
-    "flow_error",
-)
+File = str | os.PathLike[str] | Location
 
 
 class Projection(NamedTuple):
@@ -44,6 +37,17 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     """A fitted manifold. Lengths are in the input's units, and `crs_` is its reference system."""
 
     _KIND: str
+    _RESULTS: tuple[str, ...] = (
+        "status",
+        "radius",
+        "train_error",
+        "validation_error",
+        "test_error",
+        "pca_error",
+        "flow_error",
+        "crs",
+    )
+    """The attributes that a saved file's header holds, less their final underscore."""
     _pca: Frame
     _sides: Sides | None = None
     dim_: int
@@ -77,8 +81,7 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
 
     def transform(self, X: ArrayLike) -> np.ndarray:
         """The times (n, m) of points (n, d)."""
-        points = self._points(X)
-        return self._encode(points)[0]
+        return self._encode(self._points(X))[0]
 
     def project(self, X: ArrayLike) -> Projection:
         """All that is known of each point, from one search."""
@@ -124,11 +127,12 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
 
     def reconstruction_error(self, X: ArrayLike) -> np.ndarray:
         """Each point's distance |x − G(x)|."""
-        return self._errors(self._points(X))
+        batches = self._batches(X)
+        return np.concatenate([distances(x, self._decode(*self._encode(x))) for x in batches])
 
     def pca_reconstruction_error(self, X: ArrayLike) -> np.ndarray:
         """Each point's distance from PCA's subspace of the same dimension and training points."""
-        return self._pca_errors(self._points(X))
+        return np.concatenate([self._pca.error(batch) for batch in self._batches(X)])
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
         """Minus each point's error, so that anomalies score lowest."""
@@ -138,13 +142,16 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         """Minus the mean error."""
         return float(self.score_samples(X).mean())
 
-    def _errors(self, points: np.ndarray) -> np.ndarray:
-        batches = np.array_split(points, 1 + points.size // 2**21)
-        return np.concatenate([distances(x, self._decode(*self._encode(x))) for x in batches])
+    def _split(self, X: ArrayLike, dim: int | None, seed: int) -> list[np.ndarray]:
+        """The training, validation and test points of a new fit."""
+        points = self._points(X, reset=True)
+        check_size(dim, *points.shape)
+        splits = split_of(points, seed)
+        return [points[splits == index] for index in range(3)]
 
-    def _pca_errors(self, points: np.ndarray) -> np.ndarray:
-        batches = np.array_split(points, 1 + points.size // 2**21)
-        return np.concatenate([self._pca.error(batch) for batch in batches])
+    def _batches(self, X: ArrayLike) -> list[np.ndarray]:
+        points = self._points(X)
+        return np.array_split(points, 1 + points.size // 2**21)
 
     def _points(self, X: Any, reset: bool = False) -> np.ndarray:
         if not reset:
@@ -155,7 +162,7 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
                 warnings.filterwarnings("ignore", "X does not have valid feature names")
                 return validate_data(self, X, reset=reset, dtype=np.float64, ensure_min_samples=0)
         except ValueError as error:
-            cause = str(error).partition("\n")[0].rstrip(".:")
+            cause = first_line(error).rstrip(".:")
             raise InputError(f"{cause}. Give finite numbers, one row a point.") from None
 
     def _checked_times(self, X: Any) -> np.ndarray:
@@ -164,37 +171,30 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         try:
             times = check_array(X, dtype=np.float64, ensure_min_samples=0)
         except ValueError as error:
-            raise InputError(f"{str(error).splitlines()[0].rstrip('.:')}. {remedy}") from None
+            raise InputError(f"{first_line(error).rstrip('.:')}. {remedy}") from None
         if times.shape[1] != self.dim_:
             raise InputError(f"the times have {times.shape[1]} columns. {remedy}")
         return times
 
-    def _write(
-        self,
-        path: str | os.PathLike[str] | Location,
-        parameters: dict[str, Any],
-        header: dict[str, Any],
-        arrays: dict[str, np.ndarray],
-        results: Iterable[str] = (),
-    ) -> None:
+    def _write(self, path: File, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        """Save these with what all fits have: parameters, results, column names and PCA."""
+        parameters = self.get_params(deep=False)
         del parameters["device"]
         if isinstance(parameters["random_state"], np.random.RandomState):
             parameters["random_state"] = None
+        if not isinstance(parameters.get("fields", ""), str):
+            parameters["fields"] = "custom"
         names = getattr(self, "feature_names_in_", None)
         header |= {
             "method_version": METHOD_VERSION,
             "parameters": {name: np.asarray(value).item() for name, value in parameters.items()},
-            "results": {
-                n: np.asarray(getattr(self, f"{n}_")).item() for n in (*_RESULTS, "crs", *results)
-            },
+            "results": {n: np.asarray(getattr(self, f"{n}_")).item() for n in self._RESULTS},
             "feature_names": None if names is None else [str(name) for name in names],
         }
         Location.of(path).write(pack(self._KIND, header, arrays | nested("pca", vars(self._pca))))
 
-    def _read(
-        self, path: str | os.PathLike[str] | Location
-    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Take what all saved fits have, and return the file's header and arrays."""
+    def _read(self, path: File) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Set the attributes that all saved fits have, and return the header and the arrays."""
         location = Location.of(path)
         try:
             header, arrays = unpack(self._KIND, location.read())

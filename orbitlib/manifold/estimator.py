@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Sequence
 from numbers import Integral
@@ -16,11 +15,10 @@ from torch import nn
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
-from orbitlib.manifold.base import ManifoldEstimator
-from orbitlib.manifold.fit.phases import check_size, fit_stream
-from orbitlib.manifold.model.saved import FittedOrbit
+from orbitlib.manifold.base import File, ManifoldEstimator
+from orbitlib.manifold.fit.phases import fit_stream
+from orbitlib.manifold.model.orbit import Model
 from orbitlib.manifold.options import FitOptions, device_of, seed_of
-from orbitlib.manifold.splits import split_of
 from orbitlib.manifold.stream import ArrayStream, PointStream, SavedState
 from orbitlib.manifold.theory import brackets, geometry
 from orbitlib.manifold.theory.confidence import RiskBound, held_out_bound
@@ -92,14 +90,11 @@ class OrbitManifold(ManifoldEstimator):
     def fit(self, X: ArrayLike, y: object = None) -> OrbitManifold:
         """Split the points (n, d) by `split_of`, fit, and measure the test split."""
         options = FitOptions.of(self.get_params(deep=False))
-        points = self._points(X, reset=True)
-        check_size(options.dim, *points.shape)
-        splits = split_of(points, options.seed)
-        train, validation, test = (points[splits == index] for index in range(3))
+        train, validation, test = self._split(X, options.dim, options.seed)
         self._fit(ArrayStream(train, validation, options.seed), options, 0, None)
         if len(test):
-            self.test_error_ = float(self._errors(test).mean())
-            self.pca_error_ = float(self._pca_errors(test).mean())
+            self.test_error_ = float(self.reconstruction_error(test).mean())
+            self.pca_error_ = float(self.pca_reconstruction_error(test).mean())
         return self
 
     def fit_stream(
@@ -115,18 +110,15 @@ class OrbitManifold(ManifoldEstimator):
     ) -> None:
         with torch.inference_mode(False):
             fitted, self.dim_errors_ = fit_stream(cloud, options, start, checkpoint)
-        self._adopt(fitted)
-        self.radius_, self.test_error_, self.pca_error_ = cloud.moments.radius, None, None
-        if self.status_ == "pca_fallback":
-            message = "no orbit beat PCA on the validation points, so the fit is PCA's subspace."
-            warnings.warn(message, PcaFallbackWarning, stacklevel=3)
-
-    def _adopt(self, fitted: FittedOrbit) -> None:
         self._model, self._pca, self._times = fitted.model, fitted.pca, fitted.times
         self.dim_, self.n_features_in_ = fitted.pca.basis.shape
         self.train_error_, self.validation_error_ = fitted.train_error, fitted.validation_error
         self.status_, self.flow_error_ = fitted.status, fitted.flow_error
         self.history_, self._sides = fitted.history, None
+        self.radius_, self.test_error_, self.pca_error_ = cloud.moments.radius, None, None
+        if self.status_ == "pca_fallback":
+            message = "no orbit beat PCA on the validation points, so the fit is PCA's subspace."
+            warnings.warn(message, PcaFallbackWarning, stacklevel=3)
 
     @property
     def origin_(self) -> np.ndarray:
@@ -140,8 +132,7 @@ class OrbitManifold(ManifoldEstimator):
 
     def inverse_transform(self, X: ArrayLike) -> np.ndarray:
         """The points (n, d) at times (n, m), which are first clamped to `time_range_`."""
-        times = self._checked_times(X)
-        return self._model.decode(times, self.integrator)
+        return self._decode(self._checked_times(X))
 
     def sample(self, n_samples: int = 1, random_state: int | None = None) -> np.ndarray:
         """New points (n_samples, d) on the manifold, spread as the training points are."""
@@ -196,29 +187,36 @@ class OrbitManifold(ManifoldEstimator):
         errors = self.reconstruction_error(X)
         return held_out_bound(errors, 2 * self.radius_ if ceiling is None else ceiling, confidence)
 
-    def save(self, path: str | os.PathLike[str] | Location) -> None:
+    def save(self, path: File) -> None:
         """Write one safetensors file, to a local path or a URI."""
         check_is_fitted(self, "dim_")
-        parameters = self.get_params(deep=False)
-        parameters["fields"] = self.fields if isinstance(self.fields, str) else "custom"
         header = {"history": self.history_, "dim_errors": list(self.dim_errors_.items())}
-        self._write(path, parameters, header, self._model.arrays() | {"times": self._times})
+        self._write(path, header, self._model.arrays() | {"times": self._times})
 
     @classmethod
     def load(
-        cls,
-        path: str | os.PathLike[str] | Location,
-        device: str | torch.device = "cpu",
-        fields: Sequence[nn.Module] = (),
+        cls, path: File, device: str | torch.device = "cpu", fields: Sequence[nn.Module] = ()
     ) -> OrbitManifold:
         """Read what `save` wrote. A fit of your own modules needs them again, as `fields`."""
         orbit, where = cls(device=device), device_of(device)
         header, arrays = orbit._read(path)
+        file, family = Location.of(path), str(orbit.fields)
+        if family == "custom" and len(fields) != orbit.dim_:
+            raise InputError(
+                f"{file}: its {orbit.dim_} fields are a user's own modules. "
+                "Pass them to load as fields."
+            )
+        if family != "custom" and fields:
+            raise InputError(f"{file}: it has its own {family} fields. Load it without fields.")
+        family = "constant" if orbit.status_ == "pca_fallback" else family
         try:
-            orbit._adopt(FittedOrbit.restored(header, arrays, fields, where))
-        except ValueError as error:
-            raise InputError(f"{Location.of(path)}: {error}") from None
-        orbit.dim_errors_ = dict(header["dim_errors"])
+            orbit._model = Model.from_arrays(arrays, family, fields, where)
+        except RuntimeError:
+            raise InputError(
+                f"{file}: its weights do not fit these fields. Pass the same modules."
+            ) from None
+        orbit._times, orbit.dim_errors_ = arrays["times"], dict(header["dim_errors"])
+        orbit.history_ = [tuple(row) for row in header["history"]]
         return orbit.set_params(fields=fields) if fields else orbit
 
     def _encode(self, points: np.ndarray) -> tuple[np.ndarray, None]:

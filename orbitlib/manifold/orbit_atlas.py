@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -20,15 +19,13 @@ from orbitlib.manifold.atlas.model import Atlas
 from orbitlib.manifold.atlas.plan import AtlasOptions, Plan, plan_atlas
 from orbitlib.manifold.atlas.solver import Solver
 from orbitlib.manifold.atlas.surface import grid_times
-from orbitlib.manifold.base import ManifoldEstimator
+from orbitlib.manifold.base import File, ManifoldEstimator
 from orbitlib.manifold.estimator import OrbitManifold
-from orbitlib.manifold.fit.phases import check_size
 from orbitlib.manifold.model.archive import kind_of
 from orbitlib.manifold.model.decoder import Decoder
 from orbitlib.manifold.moments import Moments
 from orbitlib.manifold.options import device_of, seed_of
 from orbitlib.manifold.sides import MOST_PLACES
-from orbitlib.manifold.splits import split_of
 
 
 class ToleranceWarning(UserWarning):
@@ -48,6 +45,7 @@ class OrbitAtlas(ManifoldEstimator):
     """
 
     _KIND = "orbit atlas"
+    _RESULTS = (*ManifoldEstimator._RESULTS, "p95_error", "p99_error")
 
     def __init__(
         self,
@@ -69,13 +67,9 @@ class OrbitAtlas(ManifoldEstimator):
     def fit(self, X: ArrayLike, y: object = None) -> OrbitAtlas:
         """Split the points (n, d) by `split_of`, fit, and measure the test split."""
         options = AtlasOptions.of(self.get_params())
-        points = self._points(X, reset=True)
-        check_size(options.dim, *points.shape)
-        splits = split_of(points, options.seed)
-        train, validation, test = (points[splits == index] for index in range(3))
-        sample = np.random.default_rng(options.seed).permutation(train)[
-            : options.sample_size(train.shape[1])
-        ]
+        train, validation, test = self._split(X, options.dim, options.seed)
+        size = options.sample_size(train.shape[1])
+        sample = np.random.default_rng(options.seed).permutation(train)[:size]
         moments = Moments.of(train)
         plan = plan_atlas(sample, moments, options)
         cells, solver, fitted = plan.cells(train), Solver(options.dim, options.device), []
@@ -83,11 +77,9 @@ class OrbitAtlas(ManifoldEstimator):
             fitted += plan.fit(leaves, [next(cells) for _ in leaves], options, solver, {})
         self.assemble(plan, fitted, moments.radius, sample, validation)
         if len(test):
-            errors = self._errors(test)
-            self.test_error_, self.pca_error_ = (
-                float(errors.mean()),
-                float(self._pca_errors(test).mean()),
-            )
+            errors = self.reconstruction_error(test)
+            self.test_error_ = float(errors.mean())
+            self.pca_error_ = float(self.pca_reconstruction_error(test).mean())
             self.p95_error_, self.p99_error_ = np.quantile(errors, [0.95, 0.99]).tolist()
         if advice := shortfall(options.tolerance, options.charts, self.n_charts_, self.p95_error_):
             warnings.warn(advice, ToleranceWarning, stacklevel=2)
@@ -104,15 +96,12 @@ class OrbitAtlas(ManifoldEstimator):
         """Set the fitted attributes from a plan's charts, wherever they were fitted."""
         tree = plan.tree.grafted([subtree for subtree, _ in fitted])
         leaves = [chart for _, charts in fitted for chart in charts]
-        self.atlas_, self._pca, self._sides = (
-            Atlas(plan.frame, tree, leaves, device_of(self.device)),
-            plan.pca,
-            None,
-        )
+        self.atlas_ = Atlas(plan.frame, tree, leaves, device_of(self.device))
+        self._pca, self._sides = plan.pca, None
         self.dim_, self.n_features_in_ = plan.pca.basis.shape
         self.status_, self.radius_, self.flow_error_ = "fitted", radius, self.atlas_.flow_error()
         self.train_error_, self.validation_error_ = (
-            float(self._errors(rows[:4096]).mean()) if len(rows) else None
+            float(self.reconstruction_error(rows[:4096]).mean()) if len(rows) else None
             for rows in (train, validation)
         )
         self.test_error_ = self.pca_error_ = self.p95_error_ = self.p99_error_ = None
@@ -124,8 +113,7 @@ class OrbitAtlas(ManifoldEstimator):
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The chart (n,) of each point (n, d)."""
-        points = self._points(X)
-        return self.atlas_.encode(points)[1]
+        return self._encode(self._points(X))[1]
 
     def inverse_transform(self, X: ArrayLike, charts: ArrayLike) -> np.ndarray:
         """The points (n, d) at times (n, m) of those charts, moved first into their domains."""
@@ -165,15 +153,13 @@ class OrbitAtlas(ManifoldEstimator):
     def _mesh_pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         return mesh_pieces(self.atlas_)
 
-    def save(self, path: str | os.PathLike[str] | Location) -> None:
+    def save(self, path: File) -> None:
         """Write one safetensors file, to a local path or a URI."""
         check_is_fitted(self, "dim_")
-        self._write(path, self.get_params(), {}, self.atlas_.arrays(), ("p95_error", "p99_error"))
+        self._write(path, {}, self.atlas_.arrays())
 
     @classmethod
-    def load(
-        cls, path: str | os.PathLike[str] | Location, device: str | torch.device = "cpu"
-    ) -> OrbitAtlas:
+    def load(cls, path: File, device: str | torch.device = "cpu") -> OrbitAtlas:
         """Read what `save` wrote."""
         atlas = cls(device=device)
         atlas.atlas_ = Atlas.from_arrays(atlas._read(path)[1], device_of(device))
@@ -208,9 +194,7 @@ def shortfall(
     )
 
 
-def load_manifold(
-    path: str | os.PathLike[str] | Location, device: str = "cpu"
-) -> OrbitManifold | OrbitAtlas:
+def load_manifold(path: File, device: str = "cpu") -> OrbitManifold | OrbitAtlas:
     """Read a saved orbit or atlas, whichever the file holds."""
     file = Location.of(path)
     is_atlas = file.info().is_file and kind_of(file.read()) == OrbitAtlas._KIND

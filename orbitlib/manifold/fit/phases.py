@@ -15,8 +15,7 @@ from orbitlib.manifold.fit.polish import polish
 from orbitlib.manifold.fit.refine import refine
 from orbitlib.manifold.fit.training import FinishedRounds, Training
 from orbitlib.manifold.fit.training_set import TrainingSet
-from orbitlib.manifold.fit.verify import verify
-from orbitlib.manifold.model.saved import FittedOrbit
+from orbitlib.manifold.fit.verify import FittedOrbit, verify
 from orbitlib.manifold.options import FitOptions
 from orbitlib.manifold.splits import METHOD_VERSION, minimum_points
 from orbitlib.manifold.stream import PointStream, SavedState

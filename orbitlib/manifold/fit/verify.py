@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,9 +12,8 @@ from orbitlib.manifold.fit.training_set import TrainingSet
 from orbitlib.manifold.model.decoder import Decoder
 from orbitlib.manifold.model.encoder import Encoder
 from orbitlib.manifold.model.fields import Field
-from orbitlib.manifold.model.frame import distances
+from orbitlib.manifold.model.frame import Frame, distances
 from orbitlib.manifold.model.orbit import Model
-from orbitlib.manifold.model.saved import FittedOrbit
 from orbitlib.manifold.options import FitOptions
 
 _FLOW_TOLERANCE = 2e-4
@@ -22,6 +21,20 @@ _WORTH_REFINING = 0.05
 """The share of the error that refining must remove, since it encodes about eight times slower."""
 _ROUNDING = 1e-6
 """Errors that differ by less than this share of the radius are equal in float32."""
+
+
+@dataclass(frozen=True, eq=False)
+class FittedOrbit:
+    """Errors are in the input's units. `times` are those of a sample of the training points."""
+
+    model: Model
+    pca: Frame
+    times: np.ndarray
+    status: str
+    train_error: float
+    validation_error: float
+    flow_error: float
+    history: list[tuple[int, float, float]]
 
 
 def verify(training: Training, model: Model) -> FittedOrbit:
@@ -45,16 +58,9 @@ def verify(training: Training, model: Model) -> FittedOrbit:
             model, flow_error = _with_true_flows(_linear(cloud, options), cloud, options)
             validation_error = error(cloud.validation)
             status = "fitted" if linear < 10 * rounding else "pca_fallback"
-    times = model.encode(cloud.train[:2048], options.refine)
+    times, train_error = model.encode(cloud.train[:2048], options.refine), error(cloud.train)
     return FittedOrbit(
-        model,
-        cloud.pca,
-        times,
-        status,
-        error(cloud.train),
-        validation_error,
-        flow_error,
-        training.history,
+        model, cloud.pca, times, status, train_error, validation_error, flow_error, training.history
     )
 
 

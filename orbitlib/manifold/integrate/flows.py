@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torchdiffeq import odeint
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, first_line
 from orbitlib.manifold.integrate import simd
 from orbitlib.manifold.integrate.runge_kutta import fused_rk4
 
@@ -31,7 +31,7 @@ def checked_velocity(field: VectorField, points: Tensor) -> Tensor:
     try:
         velocity = field(points)
     except RuntimeError as error:
-        raise InputError(f"a field failed: {str(error).splitlines()[0]}. {remedy}") from error
+        raise InputError(f"a field failed: {first_line(error)}. {remedy}") from error
     if velocity.shape != points.shape or not velocity.isfinite().all():
         raise InputError(f"a field gave shape {tuple(velocity.shape)}, or NaN. {remedy}")
     return velocity
