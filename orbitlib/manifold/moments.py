@@ -47,3 +47,7 @@ class Moments:
     def radius(self) -> float:
         """The root-mean-square distance from the mean."""
         return float(np.sqrt(self.squares.sum() / max(self.count, 1)))
+
+    def units(self, standardize: bool) -> np.ndarray:
+        """What each column is divided by: its deviation if it varies and is standardized, or 1."""
+        return np.where(standardize & (self.deviations > 0), self.deviations, 1.0)

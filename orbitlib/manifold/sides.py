@@ -42,9 +42,8 @@ def _oriented(places: np.ndarray, normals: np.ndarray, tree: KDTree) -> np.ndarr
     second = tree.query(places, np.arange(2, min(count, 12) + 1))[1]
     first, second = np.repeat(np.arange(count), second.shape[1]), second.ravel()
     chords = places[second] - places[first]
-    across = np.abs((chords * normals[first]).sum(axis=1)) / (
-        np.linalg.norm(chords, axis=1) + 1e-300
-    )
+    lengths = np.linalg.norm(chords, axis=1) + 1e-300
+    across = np.abs((chords * normals[first]).sum(axis=1)) / lengths
     costs = 1.001 - np.abs((normals[first] * normals[second]).sum(axis=1)) + across
     forest = csgraph.minimum_spanning_tree(coo_array((costs, (first, second)), (count, count)))
     pieces = csgraph.connected_components(forest, directed=False)[1]

@@ -77,9 +77,8 @@ class Tree:
             elif not len(rows):
                 waiting += [(rows, outside)] * 2
             else:
-                sides = (cut if overlap else cut._replace(margins=(0, 0))).sides(
-                    points[rows], outside
-                )
+                plane = cut if overlap else cut._replace(margins=(0, 0))
+                sides = plane.sides(points[rows], outside)
                 waiting += [(rows[kept], now) for kept, now in sides][::-1]
 
     def locate(self, points: np.ndarray) -> np.ndarray:
@@ -120,10 +119,8 @@ def _powers(dim: int, most: int) -> np.ndarray:
     """The exponents of all monomials up to the highest degree that has at most that many."""
     found = [np.zeros(dim, int)]
     for degree in range(1, 7):
-        factors = itertools.islice(
-            itertools.combinations_with_replacement(range(dim), degree), most
-        )
-        new = [np.bincount(each, minlength=dim) for each in factors]
+        factors = itertools.combinations_with_replacement(range(dim), degree)
+        new = [np.bincount(each, minlength=dim) for each in itertools.islice(factors, most)]
         if degree > 1 and len(found) + len(new) > most:
             break
         found += new
@@ -140,9 +137,8 @@ def roughness(points: np.ndarray, dim: int, terms: int = _MOST_TERMS) -> float:
     design = table[np.arange(dim), powers].prod(axis=1)
     gram = design @ design.T + 1e-9 * len(points) * np.eye(len(design))
     gaps = local[:, dim:] - design.T @ np.linalg.solve(gram, design @ local[:, dim:])
-    return float(
-        np.linalg.norm(gaps, axis=1).mean() / np.sqrt(max(1 - len(design) / len(points), 0.05))
-    )
+    freedom = max(1 - len(design) / len(points), 0.05)
+    return float(np.linalg.norm(gaps, axis=1).mean() / np.sqrt(freedom))
 
 
 def best_cut(points: np.ndarray, dim: int, density: float = 1.0) -> tuple[Cut, list[float]] | None:
@@ -159,11 +155,8 @@ def best_cut(points: np.ndarray, dim: int, density: float = 1.0) -> tuple[Cut, l
     # Do not cut one sheet across its heights, which would turn a dome into steep rings.
     is_sheet = roughness(judged, dim, terms) < _SHEET * np.linalg.norm(deviations[dim:])
     normals = list(axes[deviations > deviations[0] / 5][: dim if is_sheet else dim + 2])
-    normals += [
-        (a + sign * b) / 2**0.5
-        for a, b in itertools.combinations(normals[:3], 2)
-        for sign in (1, -1)
-    ]
+    pairs = itertools.combinations(normals[:3], 2)
+    normals += [(a + sign * b) / 2**0.5 for a, b in pairs for sign in (1, -1)]
     options = []
     for normal in normals:
         is_above = (judged - centre) @ normal > 0
@@ -178,9 +171,8 @@ def best_cut(points: np.ndarray, dim: int, density: float = 1.0) -> tuple[Cut, l
     lower, upper = (
         _margin(side, len(side) / len(judged) * len(points) * density, dim) for side in sides
     )
-    return Cut(normal, float(centre @ normal), (lower, upper)), [
-        error * len(points) for error in errors
-    ]
+    cut = Cut(normal, float(centre @ normal), (lower, upper))
+    return cut, [error * len(points) for error in errors]
 
 
 def _margin(side: np.ndarray, count: float, dim: int) -> float:
@@ -205,9 +197,7 @@ def plan_cells(
         if found := best_cut(own, dim, density):
             cuts[path], errors = found
             for side, cell in enumerate(cuts[path]._replace(margins=(0, 0)).divide(Cell.of(own))):
-                heapq.heappush(
-                    heap,
-                    (-(errors[side] if by_error else len(cell.points)), (*path, side), cell.points),
-                )
+                priority = errors[side] if by_error else len(cell.points)
+                heapq.heappush(heap, (-priority, (*path, side), cell.points))
     paths = {(), *((*path, side) for path in cuts for side in (0, 1))}
     return Tree([cuts.get(path) for path in sorted(paths)])

@@ -54,9 +54,8 @@ class Chart:
             constant = half[time] * axes[time] + polynomial[1 + time] + readout.sum(dim=1)
             outer = torch.cat([curvature[time].T @ to_times, constant[:, None], readout], dim=1)
             fields.append(Field("mlp", outer, inner))
-        return Decoder(
-            polynomial[0] + torch.nn.functional.softplus(units[:, dim]) @ weights, fields
-        )
+        origin = polynomial[0] + torch.nn.functional.softplus(units[:, dim]) @ weights
+        return Decoder(origin, fields)
 
 
 _STACKED = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,11 +20,11 @@ of a tube fit no better than the whole, though its quarters do."""
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`lengths` gives the lengths of working vectors in the input's units."""
+    """`distance` is in the input's units, to which the matrix `stretch` takes working vectors."""
 
     distance: float
-    lengths: Callable[[np.ndarray], np.ndarray]
-    most_charts: float = np.inf
+    stretch: np.ndarray
+    most_charts: float
 
 
 @dataclass(eq=False)
@@ -56,8 +56,8 @@ def fit_cells(
     cells: Sequence[Cell],
     solver: Solver,
     seed: int,
-    tolerance: Tolerance | None = None,
-    earlier: Mapping[int, Chart] | None = None,
+    tolerance: Tolerance | None,
+    earlier: Mapping[int, Chart],
 ) -> list[tuple[Tree, list[Chart | None]]]:
     """For each cell, how it was cut further and each leaf's chart; None where it has no points.
 
@@ -67,7 +67,7 @@ def fit_cells(
     roots: dict[int, _Node] = {}
     cells = [canonical(cell, seed) for cell in cells]
     for number, cell in enumerate(cells):
-        found.append((Tree(), [chart := (earlier or {}).get(digest_of(cell))]))
+        found.append((Tree(), [chart := earlier.get(digest_of(cell))]))
         if chart is None and (cell.outside == 0).any():
             roots[number] = _Node(solver.initialise(cell))
     solver.refine([root.patch for root in roots.values()])
@@ -91,22 +91,18 @@ def _cut_to(tolerance: Tolerance, roots: list[_Node], solver: Solver, spare: flo
 
     def measure(nodes: list[_Node]) -> None:
         for node in nodes:
-            errors, node.count = (
-                tolerance.lengths(node.patch.residuals),
-                int(node.patch.is_own.sum()),
-            )
+            errors = np.linalg.norm(node.patch.residuals @ tolerance.stretch, axis=1)
+            node.count = int(node.patch.is_own.sum())
             # Errors count up to a few tolerances, so that outliers do not decide what a cut gains.
-            node.error = node.count * float(
-                np.minimum(errors, 10 * max(tolerance.distance, np.median(errors))).mean()
-            )
+            ceiling = 10 * max(tolerance.distance, np.median(errors))
+            node.error = node.count * float(np.minimum(errors, ceiling).mean())
             node.beyond = node.count * float((errors > tolerance.distance).mean())
 
     measure(roots)
     leaves, allowed = list(roots), _allowed(sum(root.count for root in roots))
     while (excess := sum(leaf.beyond for leaf in leaves) - allowed) > 0 and spare > 0:
-        worst = sorted(
-            (n for n in leaves if n.beyond and n.stalls < _PATIENCE), key=lambda n: -n.beyond
-        )
+        worst = [leaf for leaf in leaves if leaf.beyond and leaf.stalls < _PATIENCE]
+        worst.sort(key=lambda leaf: -leaf.beyond)
         if not worst:
             break
         # Cut just enough cells to remove the excess, and none that is far better than the worst.

@@ -42,13 +42,9 @@ class Atlas:
 
     def encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each point's times and chart."""
-        found = [
-            self.surface.encode(self.frame.lower(points[rows]))
-            for rows in self._batches(len(points))
-        ]
-        return np.concatenate([times for times, _ in found]), np.concatenate(
-            [own for _, own in found]
-        )
+        batches = (self.frame.lower(points[rows]) for rows in self._batches(len(points)))
+        times, charts = zip(*map(self.surface.encode, batches), strict=True)
+        return np.concatenate(times), np.concatenate(charts)
 
     def decode(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
         batches = self._batches(len(times))
@@ -72,10 +68,9 @@ class Atlas:
         gaps = []
         for number in np.unique(np.linspace(0, len(self.charts) - 1, 3).astype(int)):
             chart, own = self.charts[number], times[owners == number][::4]
+            tolerance = 1e-9 * min(1, chart.half.max())
             with torch.no_grad():
-                flowed = chart.decoder().adaptive(
-                    torch.tensor(own), 1e-9 * min(1, chart.half.max())
-                )
+                flowed = chart.decoder().adaptive(torch.tensor(own), tolerance)
             closed = self.decode(own, np.full(len(own), number))
             gaps.append(distances(closed, self.frame.lift(chart.centre + flowed.numpy())).max())
         return float(max(gaps))

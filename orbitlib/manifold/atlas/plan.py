@@ -123,17 +123,10 @@ class Plan:
         if options.tolerance is None:
             return None
         share = self.counts[leaves].sum() / self.counts.sum()
-        spare = (
-            np.inf
-            if options.charts is None
-            else math.floor((options.charts - len(self.counts)) * share)
-        )
-        stretch = self.frame.basis * self.frame.scale
-        return Tolerance(
-            options.tolerance,
-            lambda gaps: np.linalg.norm(gaps @ stretch, axis=1),
-            len(leaves) + spare,
-        )
+        most = np.inf
+        if options.charts is not None:
+            most = len(leaves) + math.floor((options.charts - len(self.counts)) * share)
+        return Tolerance(options.tolerance, self.frame.basis * self.frame.scale, most)
 
 
 def plan_atlas(
@@ -151,13 +144,10 @@ def plan_atlas(
         raise InputError(
             "the training points are too few, or all the same point. Check the columns."
         )
-    units = (
-        np.where(moments.deviations > 0, moments.deviations, 1.0) if options.standardize else 1.0
-    )
-    scale = np.ones(columns) * units * np.linalg.norm(moments.deviations / units)
-    pca = Frame.principal(
-        sample, moments.mean, scale, dim + 1, min(columns, max(_WORKING_AXES, 2 * dim))
-    )
+    units = moments.units(options.standardize)
+    scale = units * np.linalg.norm(moments.deviations / units)
+    most = min(columns, max(_WORKING_AXES, 2 * dim))
+    pca = Frame.principal(sample, moments.mean, scale, dim + 1, most)
     frame = pca if columns > _WORKING_AXES else Frame(moments.mean, scale, np.eye(columns))
     density = moments.count / len(sample)
     is_near = earlier and _is_near(earlier.frame, frame)
@@ -193,9 +183,8 @@ def _still_suits(earlier: Atlas, sample: np.ndarray, density: float) -> bool:
 
     They cannot if the cloud has spread, since all new points would fall to the charts at its edge.
     """
-    counts = np.bincount(
-        earlier.tree.locate(earlier.frame.lower(sample)), minlength=earlier.tree.leaves
-    )
+    leaves = earlier.tree.locate(earlier.frame.lower(sample))
+    counts = np.bincount(leaves, minlength=earlier.tree.leaves)
     before = np.array([chart.count if chart else 0 for chart in earlier.leaves]) / density
     expected = before * counts.sum() / before.sum()
     return bool((counts <= 2 * expected + 20).all() and (counts > 0).mean() > 0.75)

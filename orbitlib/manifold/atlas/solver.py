@@ -48,7 +48,7 @@ def digest_of(cell: Cell) -> int:
 
 @dataclass
 class Patch:
-    """A chart in the making. `local` are the cell's points as (times, heights) within its box.
+    """A chart that is being fitted. `local` are the cell's points as (times, heights).
 
     `residuals` are the leave-one-out gaps of its first few own points, in working coordinates.
     """
@@ -68,9 +68,8 @@ class Patch:
     @property
     def units(self) -> int:
         """How many hidden units the chart gets. More than it has points would only cost bytes."""
-        return int(
-            np.clip(32 * np.ceil(len(self.local) / 24), 32, 64 if len(self.half) == 1 else 256)
-        )
+        most = 64 if len(self.half) == 1 else 256
+        return int(np.clip(32 * np.ceil(len(self.local) / 24), 32, most))
 
 
 class Solver:
@@ -115,13 +114,10 @@ class Solver:
     def refine(self, patches: Sequence[Patch]) -> None:
         for batch in self._batches(patches):
             local = pad_sequence([self._tensor(p.local[:REFINED_POINTS]) for p in batch], True)
-            is_own = pad_sequence(
-                [self._tensor(p.is_own[:REFINED_POINTS]) for p in batch], True, -1
-            )
-            features, heights = (
-                self._features(local[..., : self.dim], batch[0].units),
-                local[..., self.dim :],
-            )
+            flags = [self._tensor(patch.is_own[:REFINED_POINTS]) for patch in batch]
+            is_own = pad_sequence(flags, batch_first=True, padding_value=-1)
+            features = self._features(local[..., : self.dim], batch[0].units)
+            heights = local[..., self.dim :]
             weights = torch.where(is_own > 0, 1.0, 0.01 * (is_own == 0)).to(local)
             for _ in range(2):
                 coefficients, penalties, gaps = _ridge(features, heights, weights, is_own > 0)
@@ -139,11 +135,10 @@ class Solver:
     def _batches(self, patches: Sequence[Patch]) -> Iterator[list[Patch]]:
         """The patches in batches of like sizes, so that little is padding."""
         batch: list[Patch] = []
+        most = _BATCH_VALUES[self._device.type]
         for patch in sorted(patches, key=lambda patch: len(patch.local)):
             values = (len(batch) + 1) * min(len(patch.local), REFINED_POINTS) * patch.units
-            if batch and (
-                patch.units != batch[0].units or values > _BATCH_VALUES[self._device.type]
-            ):
+            if batch and (patch.units != batch[0].units or values > most):
                 yield batch
                 batch = []
             batch.append(patch)
@@ -155,12 +150,8 @@ class Solver:
         size = _BATCH_VALUES[self._device.type] // patch.units
         gram = patch.penalty * torch.eye(len(patch.coefficients)).to(patch.coefficients)
         pull = -patch.penalty * patch.coefficients
-        batches = zip(
-            self._tensor(patch.local).split(size),
-            self._tensor(patch.is_own).split(size),
-            strict=True,
-        )
-        for local, is_own in batches:
+        points, flags = self._tensor(patch.local), self._tensor(patch.is_own)
+        for local, is_own in zip(points.split(size), flags.split(size), strict=True):
             features = self._features(local[:, : self.dim], patch.units)
             gaps = local[:, self.dim :] - features @ patch.coefficients
             weighted = features.T * _weights(gaps.norm(dim=1) / patch.softness, is_own > 0)
@@ -204,9 +195,8 @@ class Solver:
         scale = np.concatenate([patch.half, np.ones(heights.shape[1])])
         # Where the grid is coarser than the points, a cell's own can be far from its middle.
         reach = max(patch.reach, float(np.linalg.norm(patch.half / shape)))
-        gaps = KDTree(own * scale, balanced_tree=False).query(np.hstack([times, heights]) * scale)[
-            0
-        ]
+        places = np.hstack([times, heights]) * scale
+        gaps = KDTree(own * scale, balanced_tree=False).query(places)[0]
         return (gaps <= max(reach, gaps.min())).reshape(shape[:3])
 
 

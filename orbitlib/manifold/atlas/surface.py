@@ -48,17 +48,14 @@ class Surface:
         return torch.as_tensor(values, dtype=torch.float32, device=self._device)
 
     def _batches(self, count: int) -> Iterator[slice]:
-        size = max(
-            1, _BATCH_VALUES[self._device.type] // max(self._weights[0].numel(), self._axes[0].size)
-        )
+        values = max(self._weights[0].numel(), self._axes[0].size)
+        size = max(1, _BATCH_VALUES[self._device.type] // values)
         return (slice(start, start + size) for start in range(0, count, size))
 
     def _local(self, times: Tensor, charts: Tensor) -> tuple[Tensor, Tensor]:
         """Points (n, m + r) in their charts' axes, and the heights' slopes (n, r, m)."""
-        arguments, weights = (
-            basis.arguments(times, self._units),
-            self._weights.index_select(0, charts),
-        )
+        arguments = basis.arguments(times, self._units)
+        weights = self._weights.index_select(0, charts)
         polynomial, dim = self._polynomial[charts], self.dim
         # softplus(z) = z − ln σ(z), and the slopes need σ anyway.
         rates = arguments.clamp_(min=-20).sigmoid()
@@ -79,9 +76,8 @@ class Surface:
             own = charts[rows]
             index, axes = torch.as_tensor(own, device=self._device), self._axes[own]
             local, slopes = self._local(self._tensor(self.confined(times[rows], own)), index)
-            points[rows] = self._centres[own] + np.einsum(
-                "na,nak->nk", local.double().cpu().numpy(), axes
-            )
+            offsets = np.einsum("na,nak->nk", local.double().cpu().numpy(), axes)
+            points[rows] = self._centres[own] + offsets
             along = torch.cat([self._half[index].diag_embed(), slopes.mT], 2)
             tangents[rows] = (along @ self._tensor(axes)).cpu().numpy()
         return points, tangents
@@ -106,12 +102,9 @@ class Surface:
         for axis in range(axes):
             flat = flat * grids[:, axis] + cells[:, axis]
         nearest = self._nearest_cells[self._first_cell[charts] + flat]
-        inside = np.clip(
-            times[:, :axes], (nearest + 0.01) / grids * 2 - 1, (nearest + 0.99) / grids * 2 - 1
-        )
-        times[:, :axes] = np.where(
-            (nearest != cells).any(axis=1, keepdims=True), inside, times[:, :axes]
-        )
+        low, high = (nearest + 0.01) / grids * 2 - 1, (nearest + 0.99) / grids * 2 - 1
+        outside = (nearest != cells).any(axis=1)
+        times[outside, :axes] = np.clip(times[:, :axes], low, high)[outside]
         return times
 
     @cached_property
@@ -137,11 +130,8 @@ class Surface:
         ranks = np.arange(1, min(_NEAREST_ANCHORS, tree.n) + 1)
         gaps, nearest = tree.query(points, ranks, workers=torch.get_num_threads())
         candidates = anchor_charts[nearest]
-        times, charts, least = (
-            anchor_times[nearest[:, 0]],
-            candidates[:, 0].copy(),
-            gaps[:, 0] * 1.001,
-        )
+        times, charts = anchor_times[nearest[:, 0]], candidates[:, 0].copy()
+        least = gaps[:, 0] * 1.001
         for rank in range(len(ranks)):
             own = candidates[:, rank]
             is_new = (candidates[:, :rank] != own[:, None]).all(axis=1)
@@ -167,10 +157,8 @@ class Surface:
 
     def _project(self, points: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The nearest times within these charts' domains, and the distances left."""
-        offsets, index = (
-            points - self._centres[charts],
-            torch.as_tensor(charts, device=self._device),
-        )
+        offsets = points - self._centres[charts]
+        index = torch.as_tensor(charts, device=self._device)
         seen = np.einsum("nk,nak->na", offsets, self._axes[charts])
         targets, half = self._tensor(seen.clip(-1e15, 1e15)), self._half[index]
         times = (targets[:, : self.dim] / half).clamp(-1, 1)
@@ -180,15 +168,13 @@ class Surface:
         for _ in range(_ROUNDS):
             tangents = torch.cat([half[active].diag_embed(), slopes[active]], 1)
             gradient = (tangents * gaps[active, :, None]).sum(1)
-            move = torch.linalg.solve_ex(tangents.mT @ tangents, gradient)[0].nan_to_num(
-                0.0, 0.0, 0.0
-            )
+            move = torch.linalg.solve_ex(tangents.mT @ tangents, gradient)[0]
+            move = move.nan_to_num(0.0, 0.0, 0.0)
             trial = (times[active] + trust[active] * move).clamp(-1, 1)
             # A step is worth taking while it would shorten the distance by a thousandth.
             promise = ((trial - times[active]) * gradient).sum(1)
-            goes_on = promise > 2e-3 * gaps[active].square().sum(1) + 1e-13 * half[
-                active
-            ].square().sum(1)
+            rounding = 1e-13 * half[active].square().sum(1)
+            goes_on = promise > 2e-3 * gaps[active].square().sum(1) + rounding
             if not len(active := active[goes_on]):
                 break
             local, turned = self._local(trial := trial[goes_on], index[active])
@@ -199,9 +185,8 @@ class Surface:
         free = times.double().cpu().numpy()
         found = self.confined(free, charts)
         outside = torch.as_tensor(np.flatnonzero((found != free).any(axis=1)), device=self._device)
-        gaps[outside] = (
-            targets[outside] - self._local(self._tensor(found)[outside], index[outside])[0]
-        )
+        confined = self._local(self._tensor(found)[outside], index[outside])[0]
+        gaps[outside] = targets[outside] - confined
         squares = gaps.double().square().sum(1).cpu().numpy()
         if self._axes.shape[1] < self._axes.shape[2]:  # the part that lies off all the chart's axes
             squares += (np.square(offsets).sum(axis=1) - np.square(seen).sum(axis=1)).clip(min=0)

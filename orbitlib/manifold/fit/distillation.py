@@ -24,9 +24,8 @@ def distil(
 ) -> tuple[Encoder, Tensor]:
     """An encoder of this kind for the sketch's decoder, and its times for `points`."""
     decoder, size, hidden = sketch.decoder, points.shape[1], HIDDEN_UNITS[kind]
-    wanted = (
-        int(np.clip(len(points) // (2.5 * (size + 1 + hidden)), 1, 384)) if kind == "mlp" else 1
-    )
+    most = 384 if kind == "mlp" else 1
+    wanted = int(np.clip(len(points) // (2.5 * (size + 1 + hidden)), 1, most))
     times, lengths = sketch.locate(points)
     # Clustering the times too gives close sheets their own cells, and poles more of them.
     centres = centres_of(torch.cat([points, _TIME_WEIGHT * times], dim=1), wanted, generator)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from typing import cast
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ from orbitlib.manifold.fit.sketch import Sketch, ridge
 from orbitlib.manifold.fit.training import Training
 from orbitlib.manifold.fit.training_set import TrainingSet
 from orbitlib.manifold.model.decoder import Decoder
-from orbitlib.manifold.model.fields import Field, random_units
 from orbitlib.manifold.model.orbit import Model
 
 _MOST_AXES = 6
@@ -85,11 +83,6 @@ def _examples(data: TrainingSet, count: int, generator: np.random.Generator) -> 
     return torch.cat([points, *(points + noise * spacing / points.shape[1] ** 0.5)])
 
 
-def detail_units(points: Tensor, count: int, generator: np.random.Generator) -> Tensor:
-    """Hidden units as sharp as this many points can resolve."""
-    return random_units(points, count, float(np.clip(len(points) ** 0.5 / 6, 2, 9)), generator)
-
-
 @torch.no_grad()
 def _move_origin(sketch: Sketch) -> None:
     """Slide ξ along the first flow until it is next to a point, and so nearly in the convex hull.
@@ -121,11 +114,10 @@ def _lifted(sketch: Sketch, points: Tensor) -> Sketch:
     rest, level = points[:, core:], integrals.mean(dim=0)
     drives = ridge(integrals - level, rest - rest.mean(dim=0), 0.1 / len(points))
     origin = torch.cat([sketch.decoder.origin.data, rest.mean(dim=0) - drives @ level])
-    narrow = [cast(Field, field) for field in sketch.decoder.fields]
+    narrow = sketch.decoder.built_in
     fields = [field.resized(size) for field in narrow]
     parts = drives.split_with_sizes([field.outer.shape[1] for field in narrow], dim=1)
     for field, part in zip(fields, parts, strict=True):
-        field.outer.data[core:, :core], field.outer.data[core:, size:] = part.tensor_split(
-            [core], 1
-        )
+        field.outer.data[core:, :core] = part[:, :core]
+        field.outer.data[core:, size:] = part[:, core:]
     return Sketch(Decoder(origin, fields, sketch.decoder.steps), points, times, sketch.error)

@@ -7,15 +7,12 @@ hundred coefficients alone. Reweighting turns the squares into the risk, the mea
 
 from __future__ import annotations
 
-from typing import cast
-
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from orbitlib.manifold.integrate.runge_kutta import RecordedFlow
 from orbitlib.manifold.model.decoder import Decoder
-from orbitlib.manifold.model.fields import Field
 from orbitlib.manifold.model.projection import time_step
 
 _BATCH = 512
@@ -28,8 +25,8 @@ _PRIOR = 0.1
 _SLIDING_PENALTY = 0.03
 """On moving the manifold along itself, as a share of the cost of moving it across.
 
-Sliding does not change the risk. Without a penalty, it
-bunches the flow lines until no linearisation holds.
+Sliding does not change the risk. Without a penalty, it bunches the flow lines until no
+linearisation holds.
 """
 
 _SLIDING_POINTS = 192
@@ -54,7 +51,7 @@ def minimise(
         # The loss is Σ √(r² + softness²): the distance, with its corner at zero rounded off.
         softness = float(gaps.norm(dim=1).median()) + _EXACT
         normal, descent = _normal_equations(decoder, times, gaps, tangents, softness)
-        if tangents is not None and any(len(cast(Field, field).inner) for field in decoder.fields):
+        if tangents is not None and any(len(field.inner) for field in decoder.built_in):
             normal += _sliding(decoder, times, tangents, taken) * (_SLIDING_PENALTY / softness)
         # Marquardt damps each coefficient by its own curvature, which is near zero for a new hidden
         # unit and lets it take a huge step. So take the geometric mean with the average curvature.
@@ -153,11 +150,9 @@ def _sliding(decoder: Decoder, times: Tensor, tangents: Tensor, turn: int) -> Te
 def recorded_flows(decoder: Decoder, times: Tensor) -> list[RecordedFlow]:
     """The recorded flows that decode `times`, first to last."""
     here, path = decoder.origin.data[:, None].expand(-1, len(times)), []
-    for module, column, steps in zip(decoder.fields, times.T, decoder.steps, strict=True):
-        field = cast(Field, module)
-        path.append(
-            RecordedFlow(field.outer.data, field.inner.data, here, column, steps, record=True)
-        )
+    for field, column, steps in zip(decoder.built_in, times.T, decoder.steps, strict=True):
+        outer, inner = field.outer.data, field.inner.data
+        path.append(RecordedFlow(outer, inner, here, column, steps, record=True))
         here = path[-1].end
     return path
 
@@ -165,8 +160,7 @@ def recorded_flows(decoder: Decoder, times: Tensor) -> list[RecordedFlow]:
 def jacobian_rows(decoder: Decoder, path: list[RecordedFlow], directions: Tensor) -> Tensor:
     """∂⟨direction, g(t)⟩/∂θ as (coefficients, n), in the order of the learnt parameters."""
     cotangent, parts = directions.T, []
-    for module, recorded in reversed(list(zip(decoder.fields, path, strict=True))):
-        field = cast(Field, module)
+    for field, recorded in reversed(list(zip(decoder.built_in, path, strict=True))):
         of_outer, of_inner, cotangent = recorded.gradients_by_point(cotangent)
         for parameter, part in ((field.inner, of_inner), (field.outer, of_outer)):
             if parameter.requires_grad:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import numpy as np
 import torch
@@ -86,9 +85,8 @@ def straight(training: Training, generator: np.random.Generator) -> Model:
     origin = points.mean(dim=0)
     directions = torch.eye(training.dim, points.shape[1]).to(points)
     if options.modules:  # these see the input's own axes
-        directions = torch.linalg.svd(points[:4096] - origin, full_matrices=False)[2][
-            : training.dim
-        ]
+        axes = torch.linalg.svd(points[:4096] - origin, full_matrices=False).Vh
+        directions = axes[: training.dim]
     speed = first_speed(options.family)
     hidden = HIDDEN_UNITS["linear" if options.encoder == "linear" else "smooth"]
     encoder = Encoder.projecting(directions / speed, random_units(points, hidden, 2.0, generator))
@@ -123,8 +121,7 @@ def within_bounds(model: Model, options: FitOptions) -> tuple[Encoder, Decoder]:
     """Copies of the model to train, slowed to meet any norm bounds on the same manifold."""
     encoder, decoder = copy.deepcopy(model.encoder), copy.deepcopy(model.decoder)
     if options.bounded and not options.stable and options.family != "recurrent":
-        for index, module in enumerate(decoder.fields):
-            field = cast(Field, module)
+        for index, field in enumerate(decoder.built_in):
             excess = max(1.0, field.lipschitz(), float(field.parts()[1].norm()))
             field.outer.data /= excess
             for tensor in (encoder.heads.data, encoder.low, encoder.high):
@@ -170,7 +167,7 @@ def _descend(
 def settled(
     cloud: TrainingSet, options: FitOptions, encoder: Encoder, decoder: Decoder, tolerance: float
 ) -> Model:
-    """The model that these parts make once every constraint holds."""
+    """Enforce the constraints on the fields, the origin and the times, and make a model."""
     _constrain(decoder, options)
     decoder.confine(cloud.points)
     points = cloud.points[:16_384]

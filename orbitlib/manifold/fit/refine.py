@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import cast
 
 import numpy as np
 import torch
 
-from orbitlib.manifold.fit.leading_axes import LeadingAxes, detail_units
+from orbitlib.manifold.fit.leading_axes import LeadingAxes
 from orbitlib.manifold.fit.sketch import Sketch
 from orbitlib.manifold.fit.training import Training
 from orbitlib.manifold.model.decoder import Decoder
-from orbitlib.manifold.model.fields import Field
+from orbitlib.manifold.model.fields import random_units
 from orbitlib.manifold.model.orbit import Model
 from orbitlib.manifold.model.projection import project
 
@@ -39,11 +38,13 @@ def improved(
     """One round on `count` fresh points, with up to `width` hidden units in a field."""
     axes, full = LeadingAxes(training), training.data.draw(count, generator)
     points = full[:, : axes.count].contiguous()
-    fields = [cast(Field, field).resized(axes.count) for field in model.decoder.fields]
+    fields = [field.resized(axes.count) for field in model.decoder.built_in]
     if training.options.family == "mlp" and width:
+        # The new hidden units are as sharp as this many points can resolve.
+        sharpness = float(np.clip(len(points) ** 0.5 / 6, 2, 9))
         for index, wanted in enumerate(axes.widths(width)):
             more = max(0, wanted - len(fields[index].inner))
-            fields[index] = fields[index].widened(detail_units(points, more, generator))
+            fields[index] = fields[index].widened(random_units(points, more, sharpness, generator))
     decoder = Decoder(model.decoder.origin.data[: axes.count], fields, model.decoder.steps)
     with torch.no_grad():
         times, lengths = project(decoder, points, model.encoder(full), 2)

@@ -52,9 +52,7 @@ class TrainingSet:
                 f"only {len(pool)} points fell in the training split, too few for dim={dim}. "
                 "Give more distinct points, or lower dim."
             )
-        units = np.ones(columns)
-        if options.standardize:
-            units = np.where(moments.deviations > 0, moments.deviations, 1.0)
+        units = moments.units(options.standardize)
         most = min(columns, max(_WORKING_AXES, 2 * dim))
         radius = np.linalg.norm(moments.deviations / units)
         frame = pca = Frame.principal(pool, mean, units * radius, dim + 1, most)

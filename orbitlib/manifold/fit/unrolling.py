@@ -132,9 +132,8 @@ def _develop(
         parent, before = parents[root, patch], np.flatnonzero(done & (graph[patch] > 0))
         frames[patch] = _aligned(frames[patch], frames[parent])
         chords = centres[patch] - centres[before]
-        guesses = (
-            times[before] + np.einsum("nmk,nk->nm", frames[before] + frames[patch], chords) / 2
-        )
+        moves = np.einsum("nmk,nk->nm", frames[before] + frames[patch], chords) / 2
+        guesses = times[before] + moves
         apart = np.linalg.norm(guesses - guesses[before == parent], axis=1)
         agree = apart <= graph[patch, parent]
         frames[patch] = _aligned(frames[patch], frames[before[agree]].sum(axis=0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from scipy.optimize import nnls
 from torch import Tensor, nn
 
 from orbitlib.manifold.integrate.flows import dopri5, flow
+from orbitlib.manifold.model.fields import Field
 
 _MOST_STEPS = 64
 
@@ -27,6 +29,11 @@ class Decoder(nn.Module):
         self.origin = nn.Parameter(origin.clone())
         self.fields = nn.ModuleList(fields)
         self.steps = [2] * len(self.fields) if steps is None else list(steps)
+
+    @property
+    def built_in(self) -> list[Field]:
+        """The fields, for a caller that knows that they are not a user's own modules."""
+        return cast(list[Field], list(self.fields))
 
     def forward(self, times: Tensor) -> Tensor:
         """Points (n, k) at times (n, m)."""
