@@ -17,7 +17,7 @@ _Z = float(ndtri(0.975))
 
 @dataclass(frozen=True)
 class ClassAccuracy:
-    """With Wilson's 95% interval, and the commonest `mistake`, made `mistaken` times."""
+    """A class's accuracy, its Wilson 95% interval, and its commonest `mistake` with a count."""
 
     label: str | None
     count: int
@@ -41,7 +41,7 @@ class Accuracy:
 
 
 def find_accuracy(tables: RunTables) -> Accuracy | None:
-    """Of the tables `images` and `distinct_images`. None if no prediction was judged."""
+    """The accuracy in the tables that `find_sensitivity` leaves; None if nothing was judged."""
     counts = """
         SELECT label, count(*) AS count, count(*) FILTER (correct) AS "right"
         FROM {} WHERE correct IS NOT NULL GROUP BY label ORDER BY "right" / count, label
@@ -71,7 +71,7 @@ def _wilson(right: int, count: int) -> Row:
 
 
 def least_accurate(classes: list[Row]) -> tuple[Standout, ...]:
-    """Those with too few `right` of their `count`, by Fisher's exact test against the rest."""
+    """The classes that are less accurate than the rest, by Fisher's exact test."""
     if len(classes) < 2:
         return ()
     count, right = (np.array([row[name] for row in classes]) for name in ("count", "right"))

@@ -52,8 +52,8 @@ class PairedImages:
 
 @dataclass(frozen=True)
 class Comparison(PairedImages):
-    """With the images that `moved` most, the predictions that `flipped`, and the settings that
-    differ without changing a number."""
+    """Two paired runs, with the images that `moved` most, the predictions that `flipped`, and the
+    settings that differ without changing a number."""
 
     moved: pa.Table
     flipped: pa.Table
@@ -117,10 +117,9 @@ def pair_images(tables: RunTables, first: Run) -> PairedImages:
     )
     settings = changed_settings(first, tables.run)
     settings.pop("weights_sha256", None)  # of a series, the setting is the last checkpoint's
-    for name in ("weights_sha256", "method_version"):
-        old, new = (
-            tables.row(f"SELECT min({name}) AS x FROM {t}")["x"] for t in ("earlier", "later")
-        )
-        if None not in (old, new) and old != new:
-            settings[name] = (old, new)
+    recorded = "SELECT min(weights_sha256) AS weights_sha256, min(method_version) AS method_version"
+    old, new = tables.row(f"{recorded} FROM earlier"), tables.row(f"{recorded} FROM later")
+    for name in old:
+        if None not in (old[name], new[name]) and old[name] != new[name]:
+            settings[name] = (old[name], new[name])
     return PairedImages(classes, overall, settings, **counts)

@@ -46,7 +46,7 @@ def changed_images(tables: RunTables, before: Run, limit: int) -> ChangedFiles:
 
 
 def changed_clouds(tables: RunTables, before: Run, limit: int) -> ChangedFiles:
-    """A cloud's files are known by its stored points.
+    """The changed files of a cloud, found by comparing the two runs' stored points.
 
     Without coordinates, a file counts as replaced only if it has another number of points.
     """
@@ -74,7 +74,7 @@ def changed_clouds(tables: RunTables, before: Run, limit: int) -> ChangedFiles:
 
 
 def _changes(tables: RunTables, limit: int) -> ChangedFiles:
-    """From the table `old_files` to `new_files`."""
+    """The differences between the tables `old_files` and `new_files`."""
     execute = tables.use("rejects").connection.execute
     execute(
         """

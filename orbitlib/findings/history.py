@@ -221,7 +221,7 @@ def find_history(tables: RunTables, runs: list[Run], most_files: int) -> History
 
 
 def _rows(run: Run) -> int:
-    """Of a series, only one checkpoint is read."""
+    """The rows that a test of this run reads: of a series, only one checkpoint's."""
     return (run.rows or 0) // len(run.settings.get("checkpoints") or [None])
 
 
@@ -236,7 +236,7 @@ def _followed(runs: list[Run], steps: list[Step]) -> list[int]:
 def _changed_classes(
     before: pa.Table, after: pa.Table, files: ChangedFiles, shifted: set[str | None]
 ) -> tuple[ClassChange, ...]:
-    """Those that shifted, or whose files or count changed; the most serious first."""
+    """The classes that shifted, or whose files or count changed; the most serious first."""
     old, new = ({row["label"]: row for row in table.to_pylist()} for table in (before, after))
     classes = []
     for label in old | new:

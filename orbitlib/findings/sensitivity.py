@@ -129,7 +129,7 @@ def _anova(tables: RunTables) -> Anova | None:
 
 
 def _spearman(tables: RunTables, column: str) -> Correlation | None:
-    """Of the exponent and a column. Ties share their mean rank."""
+    """The rank correlation of the exponent and a column. Ties share their mean rank."""
     rank = "rank() OVER (ORDER BY {0}) + (count(*) OVER (PARTITION BY {0}) - 1) / 2".format
     count, rho = tables.row(
         f"""

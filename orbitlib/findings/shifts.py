@@ -36,7 +36,7 @@ class Shift:
 
 
 def paired_t_test(tables: RunTables, pairs: str, tolerance: float) -> tuple[Shift, ...]:
-    """For each class of a query for `label`, `before` and `after`."""
+    """Each class's shift, from a query for `label`, `before` and `after`."""
     sql = f"""
         SELECT label, count(after - before) AS count, avg(after - before) AS difference,
                stddev_samp(after - before) / sqrt(count) AS error, count - 1 AS freedom,
@@ -49,7 +49,7 @@ def paired_t_test(tables: RunTables, pairs: str, tolerance: float) -> tuple[Shif
 def welch_test(
     tables: RunTables, values: str, absolute: float = 0, relative: float = 0
 ) -> tuple[Shift, ...]:
-    """For each class of a query for `label`, `later` and `x`: the `later` rows less the others.
+    """Each class's `later` rows less its others, from a query for `label`, `later` and `x`.
 
     The tolerance is `absolute`, plus `relative` times the others' mean.
     """

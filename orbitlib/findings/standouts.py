@@ -36,7 +36,7 @@ class Standouts:
 def find_standouts(
     tables: RunTables, values: str, absolute: float = 0, relative: float = 0
 ) -> Standouts:
-    """Of a query for `label`, `x` and a `key` to sample by.
+    """The classes whose `x` stands out, in a query for `label`, `x` and a `key` to sample by.
 
     A class must differ from the rest by more than `absolute` plus `relative` times their mean:
     among a million points any difference is significant, and few matter.

@@ -1,4 +1,4 @@
-"""Each class's mean along a sequence of runs or checkpoints, in little room."""
+"""Each class's mean along a sequence of runs or checkpoints, encoded compactly."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Commands that the page offers for pasting into a shell. A user's text stays text in them."""
+"""Commands that the page offers for pasting into a shell, with a user's text safely quoted."""
 
 from __future__ import annotations
 

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
-from orbitlib.lyapunov.exponents import LyapunovResult, exact_float32, lyapunov_exponents
+from orbitlib.lyapunov.exponents import LyapunovResult, lyapunov_exponents
 from orbitlib.lyapunov.jacobians.operators import Network
+from orbitlib.lyapunov.measure.evaluator import exact_float32
 from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.perturbation import Directions

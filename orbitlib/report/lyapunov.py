@@ -71,18 +71,12 @@ def _histogram(tables: RunTables, column: str) -> Row | None:
         return None
     bins = min(60, math.ceil(2 * math.sqrt(span["n"])))
     low, step = span["low"], (span["high"] - span["low"]) / bins or 1e-3
-    counts = [0] * bins
-    for row in tables.rows(
-        f"""
-        SELECT least(floor(({column} - $low) / $step)::INT, $last) AS bin, count(*) AS n
-        FROM usable WHERE {column} IS NOT NULL GROUP BY bin
-        """,
-        low=low,
-        step=step,
-        last=bins - 1,
-    ):
-        counts[row["bin"]] = row["n"]
-    return {"low": low, "step": step, "counts": counts}
+    sql = f"""
+        SELECT histogram(least(floor(({column} - $low) / $step)::INT, $last)) AS counts
+        FROM usable WHERE {column} IS NOT NULL
+    """
+    counts = dict(tables.row(sql, low=low, step=step, last=bins - 1)["counts"])
+    return {"low": low, "step": step, "counts": [counts.get(index, 0) for index in range(bins)]}
 
 
 def _classes(tables: RunTables, limit: int) -> list[Row]:

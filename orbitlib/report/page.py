@@ -150,9 +150,8 @@ def _describe(store: Store, runs: list[Run], limits: Limits, others: list[Run]) 
         with naming_damage(store, run.job), database() as connection:
             tables = RunTables(connection, store, run)
             results, answers = section(tables, limits, others)
-            found = find_history(
-                tables, runs[-min(_MOST_RUNS, limits.classes) :], limits.classes // 2
-            )
+            recent = runs[-min(_MOST_RUNS, limits.classes) :]
+            found = find_history(tables, recent, limits.classes // 2)
             history = describe_history(tables, found, len(runs), limits)
     except DamagedFile as error:
         damage = _few([*damage, str(error)])

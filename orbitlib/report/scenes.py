@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +19,7 @@ _COLOURS = 10
 
 
 def build_scenes(
-    tables: RunTables,
-    overall: Row,
-    fits: list[Row],
-    outlying: float,
-    limit: int,
-    worst: Sequence[Row] = (),
+    tables: RunTables, overall: Row, fits: list[Row], outlying: float, limit: int, worst: list[Row]
 ) -> list[Row]:
     """One scene for each of `fits`, after one of the whole cloud if there is a fit per class.
 
@@ -58,7 +52,7 @@ def build_scenes(
         wire, remarks = _wire(tables, fit, times, max(500, limit // len(fits)))
         wires += wire
         scene = _scene(rows, width, wire, outlying, ranks)
-        scene["times"] = None if fit.get("charts") else _plane(times)
+        scene["times"] = None if fit["charts"] else _plane(times)
         scenes.append(scene | {"label": fit["label"], "dim": fit["dim"], "notes": notes + remarks})
         scenes[-1] |= {"whole": False, "total": fit["points"]}
     if per_class and width:
@@ -79,7 +73,7 @@ def _wire(
         wire = wireframe(tables.store.root / fit["model_path"], times, triangles)
     except (InputError, OSError) as error:
         return [], [f"The fitted manifold is not drawn. {error}"]
-    if fit.get("charts") and not len(wire.vertices):
+    if fit["charts"] and not len(wire.vertices):
         return [], [f"An atlas is drawn only up to two flows and {MESHED_CHARTS:,} charts."]
     sliced = "The surface is a slice along the first two flows, the others at their medians."
     return [wire], [sliced] if times.shape[1] > 2 else []

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def _machine() -> str:
-    """Equal for processes that share their process ids, which containers on one host do not."""
+    """A name for this space of process ids. Containers on one host each have their own."""
     first = psutil.Process(psutil.pids()[0])
     return f"{socket.gethostname()} {first.create_time():.1f}"
 
@@ -66,7 +66,7 @@ def read_claims(folder: Location) -> list[Claim]:
 
 
 class JobLock:
-    """A context manager that waits for its turn."""
+    """A job's lock, as a context manager. Entering it waits until no other run holds the job."""
 
     def __init__(self, folder: Location, run_id: str, lease: float = LEASE_SECONDS) -> None:
         self._folder, self._run_id, self._lease = folder, run_id, lease

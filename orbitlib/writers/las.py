@@ -16,7 +16,7 @@ from orbitlib.readers.clouds.formats.las_records import PROJECTION
 from orbitlib.writers.points import Points, numbers_of, numeric_types
 
 _MOST_EXTRAS = 341
-"""As many as one record can describe."""
+"""The most extra attributes that LAS's Extra Bytes record can describe."""
 _COLOURS = ("red", "green", "blue")
 
 
@@ -59,10 +59,8 @@ def _grid(points: Points, sources: list[LasTable]) -> tuple[np.ndarray, np.ndarr
     ranges = [points.statistics.ranges[axis] for axis in points.axes] + [(0, 0)]
     low, high = np.array(ranges[:3], float).T
     if sources:
-        scales, first = (
-            np.abs([s.scales for s in sources]).min(axis=0),
-            np.array(sources[0].offsets),
-        )
+        scales = np.abs([source.scales for source in sources]).min(axis=0)
+        first = np.array(sources[0].offsets)
         steps = np.array([(*(s.scales / scales), *((s.offsets - first) / scales)) for s in sources])
         for offsets in (first, first + np.round(((low + high) / 2 - first) / scales) * scales):
             is_within = (np.maximum(high - offsets, offsets - low) / scales < 2**31 - 1).all()

@@ -17,6 +17,7 @@ from orbitlib.readers.clouds import CloudPlan, Piece, plan_cloud, read_piece
 from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.parts import read_part
+from orbitlib.store.schemas import conform
 from orbitlib.store.summaries import run_rows
 
 _RESULTS = ("error", "signed_error", "chart", "split", "label", "id", "nearest_class")
@@ -99,15 +100,7 @@ class Points:
 
     def __iter__(self) -> Iterator[pa.Table]:
         """The tables, under one schema. A column that only some files have is null in the rest."""
-        schema = self.statistics.schema
-        for table in self._tables():
-            columns = [
-                table[f.name].cast(f.type)
-                if f.name in table.schema.names
-                else pa.nulls(len(table), f.type)
-                for f in schema
-            ]
-            yield pa.table(columns, schema=schema)
+        return (conform(table, self.statistics.schema) for table in self._tables())
 
     def _tables(self) -> Iterator[pa.Table]:
         wanted = ["source", "row", "coordinates", *_RESULTS]
@@ -143,7 +136,7 @@ class Points:
 
 
 class _Rows:
-    """Hands out a file's rows, which are asked for in rising order."""
+    """Reads chosen rows of an input file in one pass, so they must be taken in rising order."""
 
     def __init__(self, pieces: list[Piece]) -> None:
         self._chunks = (c for piece in pieces for c in read_piece(piece.with_all_attributes()))
@@ -155,9 +148,8 @@ class _Rows:
         while len(rows):
             if (chunk := self._chunk) is None:
                 return None
-            here, rows = np.split(
-                rows, [np.searchsorted(rows, chunk.rows.max(initial=-1), "right")]
-            )
+            end = np.searchsorted(rows, chunk.rows.max(initial=-1), "right")
+            here, rows = rows[:end], rows[end:]
             if not np.array_equal(chunk.rows[at := np.searchsorted(chunk.rows, here)], here):
                 return None
             points.append(chunk.points[at])
@@ -207,9 +199,8 @@ def numeric_types(points: Points) -> dict[str, np.dtype]:
         elif field.name in statistics.fractional and pa.types.is_integer(field.type):
             types[field.name] = np.dtype(np.float64)
         else:
-            types[field.name] = np.dtype(
-                np.int32 if field.name == "chart" else field.type.to_pandas_dtype()
-            )
+            kind = np.int32 if field.name == "chart" else field.type.to_pandas_dtype()
+            types[field.name] = np.dtype(kind)
     if texts:
         _log.warning(
             "This format holds no text, so %s is left out. CSV keeps it.", ", ".join(texts)

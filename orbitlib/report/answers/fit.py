@@ -54,12 +54,12 @@ def _quality(question: str, found: FitQuality, charts: int | None) -> Answer:
 def _worst(found: Standouts, data: Row) -> Answer:
     question, overall = "Where does it fit worst?", data["overall"]
     is_per_class = overall["fits"] > 1
-    counts = (
-        (overall["pca_fallback"] or overall["too_small"])
-        and is_per_class
-        and f"Of {overall['fits']:,} classes, {overall['pca_fallback']:,} fell back to PCA and "
-        f"{overall['too_small']:,} had too few points"
-    )
+    counts = ""
+    if is_per_class and (overall["pca_fallback"] or overall["too_small"]):
+        counts = (
+            f"Of {overall['fits']:,} classes, {overall['pca_fallback']:,} fell back to PCA and "
+            f"{overall['too_small']:,} had too few points"
+        )
     if not data["worst"]:
         detail = "The run kept no points (--points) to test the classes by"
         return Answer(question, "Classes were not tested", sentences(detail, counts))

@@ -42,23 +42,17 @@ def _most_sensitive(sensitivity: Sensitivity, data: Row) -> Answer:
             f"{first.rest:.4g} for the rest, which is beyond chance"
         )
         return Answer(question, names(found.above), sentences(mean, least, image))
-    variance = sensitivity.variance
-    together = (
-        variance
-        and variance.significant
-        and f"Together, classes explain {variance.explained:.0%} of the variance"
-    )
+    anova, together = sensitivity.variance, ""
+    if anova and anova.significant:
+        together = f"Together, classes explain {anova.explained:.0%} of the variance"
     none = f"No class is singled out as more sensitive beyond chance. The mean is {average}"
     answer = "No class stands above the rest" if least else "No class stands out"
     return Answer(question, answer, sentences(none, least, together, image))
 
 
 def _accuracy(accuracy: Accuracy) -> Answer:
-    question, answer, below = (
-        "How accurate is it?",
-        f"{accuracy.accuracy:.1%} right",
-        accuracy.below,
-    )
+    question, below = "How accurate is it?", accuracy.below
+    answer = f"{accuracy.accuracy:.1%} right"
     overall = f"{accuracy.right:,} of {many(accuracy.count, 'image')}"
     if not below:
         alike = len(accuracy.classes) > 1 and "No class does worse than the rest beyond chance"
