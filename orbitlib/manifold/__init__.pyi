@@ -1,30 +1,18 @@
-from .estimator import OrbitManifold, PcaFallbackWarning
-from .moments import Moments
-from .orbit_atlas import OrbitAtlas, ToleranceWarning, load_manifold
-from .splits import split_of
-from .stream import PointStream, SavedState
-from .theory.bounds import Covering, ModelClass, excess_risk_bound, rademacher_bound
-from .theory.brackets import lie_bracket, orbit_dimension
-from .theory.confidence import RiskBound, held_out_bound
-from .theory.geometry import SteeringPath
-
-__all__ = [
-    "Covering",
-    "ModelClass",
-    "Moments",
-    "OrbitAtlas",
-    "OrbitManifold",
-    "PcaFallbackWarning",
-    "PointStream",
-    "RiskBound",
-    "SavedState",
-    "SteeringPath",
-    "ToleranceWarning",
-    "excess_risk_bound",
-    "held_out_bound",
-    "lie_bracket",
-    "load_manifold",
-    "orbit_dimension",
-    "rademacher_bound",
-    "split_of",
-]
+from .estimator import OrbitManifold as OrbitManifold
+from .estimator import PcaFallbackWarning as PcaFallbackWarning
+from .moments import Moments as Moments
+from .orbit_atlas import OrbitAtlas as OrbitAtlas
+from .orbit_atlas import ToleranceWarning as ToleranceWarning
+from .orbit_atlas import load_manifold as load_manifold
+from .splits import split_of as split_of
+from .stream import PointStream as PointStream
+from .stream import SavedState as SavedState
+from .theory.bounds import Covering as Covering
+from .theory.bounds import ModelClass as ModelClass
+from .theory.bounds import excess_risk_bound as excess_risk_bound
+from .theory.bounds import rademacher_bound as rademacher_bound
+from .theory.brackets import lie_bracket as lie_bracket
+from .theory.brackets import orbit_dimension as orbit_dimension
+from .theory.confidence import RiskBound as RiskBound
+from .theory.confidence import held_out_bound as held_out_bound
+from .theory.geometry import SteeringPath as SteeringPath

@@ -157,7 +157,9 @@ class OrbitManifold(ManifoldEstimator):
     def is_immersion(self, times: ArrayLike, tolerance: float = 1e-3) -> np.ndarray:
         """Whether the tangents' least singular value exceeds `tolerance` times their largest."""
         checked = self._checked_times(times)
-        return geometry.ranks(self._model, checked, tolerance) == self.dim_
+        # In working coordinates, so that under `standardize` no column's unit decides it.
+        values = np.linalg.svd(self._model.tangents(checked), compute_uv=False)
+        return values[:, -1] > tolerance * values[:, 0]
 
     def orbit_dimension(self, depth: int = 3, tolerance: float = 1e-3) -> int:
         """The rank at ξ of the fields and their Lie brackets, which may exceed `dim_`."""

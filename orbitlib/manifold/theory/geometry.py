@@ -31,15 +31,6 @@ def steering_path(
     return SteeringPath(times, legs, float(np.linalg.norm(legs[-1, -1] - target)))
 
 
-def ranks(model: Model, times: np.ndarray, tolerance: float) -> np.ndarray:
-    """How many singular values of ∂g/∂t exceed `tolerance` times the largest, at each time.
-
-    Measured in working coordinates, so that under `standardize` no column's unit decides it.
-    """
-    values = np.linalg.svd(model.tangents(times), compute_uv=False)
-    return (values > tolerance * values[:, :1]).sum(axis=1)
-
-
 def tangent_spaces(model: Model, times: np.ndarray, tolerance: float) -> np.ndarray:
     """Orthonormal rows (n, m, d) that span ∂g/∂t; rows beyond its rank are zero."""
     _, values, axes = np.linalg.svd(model.tangents(times), full_matrices=False)
