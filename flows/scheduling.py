@@ -16,7 +16,7 @@ from prefect.types.entrypoint import EntrypointType
 from flows.jobs_file import JobsFile, Schedule
 from flows.nightly import jobs_flow
 from flows.prefect_server import has_server, local_server
-from orbitlib.errors import InputError, OrbitError
+from orbitlib.errors import InputError, OrbitError, first_line
 from orbitlib.scratch import scratch_folder
 
 _USUAL_PORT = 4200
@@ -56,7 +56,7 @@ def register(file: JobsFile, schedule: Schedule, work_pool: str) -> None:
     try:
         deployment.apply()
     except (DeploymentApplyError, prefect.exceptions.PrefectException) as error:
-        cause = str(error).strip().partition("\n")[0] or "it does not exist"
+        cause = first_line(error) if str(error) else "it does not exist"
         raise OrbitError(
             f'Work pool "{work_pool}" did not take the deployment ({cause}). '
             "prefect work-pool create makes a pool."

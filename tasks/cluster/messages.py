@@ -21,7 +21,8 @@ from tasks.cluster.context import Usage
 HEARTBEAT_SECONDS = 2.0
 
 Addressed = tuple[str, bytes | None]
-"""A recipient, and a pickled message. None tells a worker to stop."""
+"""A recipient, and a pickled message. None tells a worker to stop, and EXIT to end its process."""
+EXIT = b"exit"
 
 _brokers: dict[str, Any] = {}
 

@@ -15,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tasks.cluster.context import Context
-from tasks.cluster.messages import Addressed, GpuFault, Heartbeat, Results, open_broker
+from tasks.cluster.messages import EXIT, Addressed, GpuFault, Heartbeat, Results, open_broker
 from tasks.cluster.worker import Work, serve
 
 # Ray ends a GPU worker after each task unless told otherwise, and its model would go with it. It
@@ -57,14 +57,16 @@ class Pool:
     def send(self, name: str, message: object) -> None:
         self._outgoing.append((name, ray.cloudpickle.dumps(message)))
 
-    def stop(self, name: str) -> None:
-        self._outgoing.append((name, None))
+    def stop(self, name: str, message: bytes | None = None) -> None:
+        self._outgoing.append((name, message))
         self._stopping.append(self.workers.pop(name))
 
     def cancel(self, name: str) -> None:
-        """Ray drops the cancel of a task that is just starting, so it gets a stop message too."""
-        ray.cancel(self.workers[name].task, force=True)
-        self.stop(name)
+        """Ray drops the cancel of a task that is just starting, and aborts the driver over one
+        that is just returning. So it cancels only those that wait, and all get a message."""
+        if not self.workers[name].heartbeat:
+            ray.cancel(self.workers[name].task, force=True)
+        self.stop(name, EXIT)
 
     def exchange(self, seconds: float) -> list[Results | GpuFault]:
         """Send what waits, and receive. Raises a `RayError` if the broker died and was replaced."""

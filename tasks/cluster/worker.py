@@ -21,7 +21,7 @@ import ray
 from orbitlib.errors import first_line
 from orbitlib.locations import Location
 from tasks.cluster.context import USER_HOME, Context, UnusableGpu, fetch, unseen
-from tasks.cluster.messages import HEARTBEAT_SECONDS, GpuFault, Heartbeat, Results
+from tasks.cluster.messages import EXIT, HEARTBEAT_SECONDS, GpuFault, Heartbeat, Results
 
 _first_gpus: list[Any] = []
 _log = logging.getLogger("orbitlib")
@@ -93,6 +93,8 @@ class _Channel(logging.Handler):
             while self._is_open:
                 asked = self._broker.exchange.remote(messages, self._worker, HEARTBEAT_SECONDS)
                 for message in fetch(asked):
+                    if message == EXIT and self._is_open:
+                        os._exit(1)
                     self._inbox.put(message)
                     if message is None:
                         return

@@ -74,3 +74,16 @@ def test_one_point_repeated_is_too_few(orbit, tmp_path):
     line = orbit.refuses("fit", tmp_path / "same.npy", "--out", tmp_path / "out", "--dim", 1)
     assert "points" in line
     assert not (tmp_path / "out/runs").exists()
+
+
+@pytest.mark.parametrize("model", [QUICK, ["--dim", 1, "--charts", 2]], ids=["orbit", "atlas"])
+def test_storing_more_of_each_point_refits_nothing(orbit, tmp_path, model):
+    arcs(600).query("Z == 0").to_csv(cloud := tmp_path / "a.csv", index=False)
+    command = ["fit", cloud, "--out", (out := tmp_path / "out"), *model]
+    assert "Fitting on cpu" in orbit(*command, "--points", "errors").err
+    before = orbit.query(out, sql := "SELECT error FROM points ORDER BY row")
+    assert "Fitting" not in orbit(*command).err
+    assert orbit.query(out, sql) == before
+    assert orbit.query(out, "SELECT count(times) FROM points") == [(300,)]
+    assert "Nothing has changed" in orbit(*command).err
+    assert list(out.glob("_checked/*.json"))

@@ -138,3 +138,13 @@ def test_older_columns_are_null_and_newer_formats_are_refused(tmp_path):
     write_part(Location.of(part), pa.table({"format_version": [2]}))
     with pytest.raises(InputError, match="Upgrade orbitlib"):
         connect(tmp_path)
+
+
+def test_a_table_that_only_its_kind_declares_is_queried_and_pruned(tmp_path):
+    for value in (1, 2):
+        with open_run(Store(Location.of(tmp_path)), "own", "own", keep=1, grace=0) as draft:
+            draft.write("squares", pa.table({"square": [value]}))
+            draft.publish(rows=1, settings="{}")
+    with connect(tmp_path) as store:
+        assert store.sql("SELECT square, job FROM squares_history").fetchall() == [(2, "own")]
+    assert len(list(tmp_path.glob("squares/*/*"))) == 1

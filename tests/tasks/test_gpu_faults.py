@@ -9,6 +9,7 @@ from orbitlib.errors import OrbitError
 from tasks.cluster.driver import run_shards
 from tasks.cluster.placement import Placement, place
 from tasks.cluster.workload import Compute, Workload
+from tasks.fit.settings import FitJob
 from tests.servers import wait_for
 from tests.tasks import works
 
@@ -31,6 +32,8 @@ def test_a_gpu_that_torch_cannot_use_leaves_auto_the_cpus_and_fails_cuda(cluster
         outcome = run_shards(workload, [0, 1], place(compute))
         assert (sorted(outcome.results), outcome.devices) == ([(0, "cpu"), (1, "cpu")], {"cpu"})
         assert place(compute).device == "cpu"
+        fit = FitJob(clouds="in", out="out", dim=1)
+        assert (place(fit.compute).device, place(Compute()).device) == ("cpu", "cuda")
         with pytest.raises(OrbitError, match=r"torch cannot use it.*no other GPU works"):
             run_shards(workload, [0], place(Compute(device="cuda")))
 

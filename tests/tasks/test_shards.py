@@ -68,7 +68,7 @@ def test_a_spare_worker_leaves_even_if_ray_drops_its_cancel(tmp_path, monkeypatc
         assert cancelled
         assert not ray.wait(cancelled, num_returns=len(cancelled), timeout=60)[1]
     finally:
-        for task in cancelled:
+        for task in ray.wait(cancelled, num_returns=len(cancelled), timeout=0)[1]:
             cancel(task, force=True)
 
 

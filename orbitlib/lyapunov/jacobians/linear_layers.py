@@ -62,7 +62,8 @@ def _multiplier(matrix: Tensor, rows: int, packs: bool) -> Map:
 
 
 def _has_fast_mkl() -> bool:
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)
+    name = capabilities().get("cpu_name", "")
     return "Intel" in name and hasattr(torch.ops.mkl, "_mkl_linear")
 
 
