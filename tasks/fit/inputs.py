@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tasks.fit.settings import FitJob
 
 _ALWAYS_HASHED = (
-    *("kind", "seed", "features_from", "dim", "charts", "tolerance", "where", "fields", "encoder"),
+    *("seed", "features_from", "dim", "charts", "tolerance", "where", "fields", "encoder"),
     *("columns", "label", "labels", "id", "per_class", "standardize", "stable", "bounded"),
     *("refine", "integrator", "threshold", "max_steps", "starts"),
 )
