@@ -37,18 +37,22 @@ def rows(device: str, quick: bool) -> Iterator[Row]:
             command = [sys.executable, *map(str, words)]
             subprocess.run(command, env=environment | variables, check=True, capture_output=True)
 
-        def orbit() -> None:
+        def orbit(job: str | None = None) -> None:
             flags = ["--model", MODEL, "--device", device, "--out", f"{home}/store"]
-            python("-m", "flows", "lyapunov", image, *flags, "--job", next(jobs))
+            python("-m", "flows", "lyapunov", image, *flags, "--job", job or next(jobs))
 
         def bare() -> None:
             python("-c", _BARE, HOME=home, RAY_TMPDIR=home)
 
-        ours, theirs = fastest([orbit, bare], 2 if quick else 4)
+        ours, theirs = fastest([orbit, bare], 2 if quick else 3)
         runs = Store(Location.of(f"{home}/store")).runs()
+        before = sum(os.times()[2:4])
+        orbit("one-0")
+        unchanged = sum(os.times()[2:4]) - before
     yield Row(
         f"`orbit lyapunov` on one image, ResNet-50: {ours:.1f} s",
         f"an empty flow with one Ray task: {theirs:.1f} s",
         f"{ours / theirs:.2f}× its time",
         f"{sum(run.computed for run in runs)} of {len(runs)} runs computed their image",
     )
+    yield Row(f"Its next night, unchanged: {unchanged:.1f} s of processor time", "", "", "")

@@ -209,7 +209,7 @@ def encode_points(active: ActiveRun, cloud: ReadCloud, encoding: Encoding) -> in
 def summarise_errors(
     active: ActiveRun, cloud: ReadCloud, encoding: Encoding, keep_points: bool
 ) -> list[dict[str, Any]]:
-    """Stage every table of the run, and return the rows of `fits`."""
+    """Write every table of the run, and return the rows of `fits`."""
     draft = active.draft
     parts = list_parts(cloud.segments.folder / "points")
     classes, measured = summarise_points(parts, cloud.points), summarise_fits(parts, cloud.points)
