@@ -16,7 +16,7 @@ from torch import Tensor
 
 from orbitlib.errors import InputError, UnusableImage
 from orbitlib.locations import Location
-from orbitlib.readers import rasters
+from orbitlib.readers import bitmaps, tiffs
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
@@ -78,8 +78,8 @@ def _decode(content: bytes) -> Image.Image:
     except Image.DecompressionBombError:
         raise UnusableImage(_OVERSIZED) from None
     except Image.UnidentifiedImageError:
-        if rasters.is_tiff(content):
-            raise rasters.unsupported_tiff(content) from None
+        if tiffs.is_tiff(content):
+            raise tiffs.unsupported_tiff(content) from None
         raise UnusableImage(f"not an image: not {_NAMES}") from None
     except (MemoryError, UnusableImage):
         raise
@@ -92,18 +92,20 @@ def _decode(content: bytes) -> Image.Image:
 
 
 def _load(content: bytes) -> Image.Image:
+    if (bitmap := bitmaps.unusual_bmp(content, MAX_PIXELS)) is not None:
+        return bitmaps.loaded_bmp(bitmap)
     image: Any = Image.open(io.BytesIO(content), formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if (kind := image.format) in ("TIFF", "BMP"):
-        image = (rasters.opened_tiff if kind == "TIFF" else rasters.opened_bmp)(image, content)
+        image = (tiffs.opened_tiff if kind == "TIFF" else bitmaps.opened_bmp)(image, content)
     image.load()
     # Viewers show a picture whose EXIF block is damaged.
     with contextlib.suppress(SyntaxError, ValueError, TypeError, OSError):
         ImageOps.exif_transpose(image, in_place=True)
     if kind == "TIFF":
-        return rasters.loaded_tiff(image, image.tag_v2)
-    return rasters.loaded_bmp(image) if kind == "BMP" else image
+        return tiffs.loaded_tiff(image, image.tag_v2)
+    return bitmaps.loaded_bmp(image) if kind == "BMP" else image
 
 
 def _deep_grey(image: Image.Image) -> Tensor:

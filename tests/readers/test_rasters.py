@@ -214,6 +214,8 @@ def test_bmp_with_a_palette(bits, colours):
         (32, (0xFF0000, 0xFF00, 0xFF), True),
         (32, (0xFF0000, 0xFF00, 0xFF, 0xFF000000), True),
         (32, (0x3FF00000, 0xFFC00, 0x3FF), True),
+        (32, (0x3FF, 0xFFC00, 0x3FF00000, 0xC0000000), True),
+        (32, (0xFFE00000, 0x1FFC00, 0x3FF), True),
     ],
 )
 @pytest.mark.parametrize("opacity", [0, 1])
@@ -225,10 +227,25 @@ def test_bmp_in_true_colour(bits, masks, declared, opacity):
     )
     content = bmp(parts @ units, bits, masks=masks * declared, header=124 if masks[3:] else 40)
     alpha = (parts / tops)[..., 3:] if masks[3:] and opacity else 1
-    if isinstance(found := read(content), str):
-        assert (found, tops[0] == 255) == ("unsupported BMP bitfields layout", False)
-    else:
-        assert found == pytest.approx((parts / tops)[..., :3] * alpha + 1 - alpha, abs=0.005)
+    wanted = (parts / tops)[..., :3] * alpha + 1 - alpha
+    assert read(content) == pytest.approx(wanted, abs=0.005)
+    assert read(content[:-9]).startswith("corrupt or truncated")
+
+
+@pytest.mark.parametrize("bits", [48, 64])
+@pytest.mark.parametrize("top_down", [False, True])
+def test_bmp_in_linear_light(bits, top_down):
+    def content(levels):
+        rows = [row.astype("<u2").tobytes() for row in levels[:: 1 if top_down else -1]]
+        body = b"".join(row + bytes(-len(row) % 4) for row in rows)
+        size = (40, levels.shape[1], len(levels) * (-1 if top_down else 1), 1, bits)
+        return b"BM" + struct.pack("<I4xIIiiHH24x", 54 + len(body), 54, *size) + body
+
+    colours = LEVELS[..., :3] * 0.9 + 0.1
+    light = np.dstack([((colours[..., ::-1] + 0.055) / 1.055) ** 2.4, np.ones(colours.shape[:2])])
+    light = light[..., : bits // 16]
+    assert read(content((light * 8192).round())) == pytest.approx(colours, abs=0.005)
+    assert read(content((light * 65535).round())).startswith("unknown brightness scale")
 
 
 @pytest.mark.parametrize("top", [15, 255, 1023, 65535])

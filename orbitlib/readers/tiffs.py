@@ -1,10 +1,9 @@
-"""The kinds of TIFF and BMP that Pillow would misread: each is mended here, or refused by name."""
+"""The kinds of TIFF that Pillow would misread: each is mended here, or refused by name."""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import struct
 import threading
 from typing import Any
 
@@ -92,25 +91,3 @@ def loaded_tiff(image: Image.Image, tags: Any) -> Image.Image:
     greys = greys.view(np.uint32) if greys.dtype == np.int32 else greys
     greys = (greys / np.float32(2**bits - 1 if kind == 1 else 1)).astype(np.float32, copy=False)
     return Image.fromarray(1 - greys if is_inverted else greys)
-
-
-def opened_bmp(image: Image.Image, content: bytes) -> Image.Image:
-    """Pillow takes a palette of the first few greys for no palette, whatever the depth."""
-    (header,) = struct.unpack_from("<I", content, 14)
-    (bits,) = struct.unpack_from("<H", content, 24 if header == 12 else 28)
-    # It ignores the alpha mask of 16 bits too.
-    if bits == 16 and header >= 56 and content[30] == 3 and any(content[66:70]):
-        raise UnusableImage("unsupported BMP bitfields layout")
-    if (image.mode, bits) in (("1", 1), ("L", 8)) or image.mode not in ("1", "L"):
-        return image
-    greys = [0, 255] if image.mode == "1" else range(256)
-    tinted = content[: 14 + header] + b"\1" + content[15 + header :]
-    image = Image.open(io.BytesIO(tinted), formats=["BMP"])
-    image.putpalette([grey for grey in greys for _ in "RGB"])
-    return image
-
-
-def loaded_bmp(image: Image.Image) -> Image.Image:
-    """Many writers declare an alpha channel and leave it zero. Viewers then ignore it."""
-    is_blank = image.mode == "RGBA" and not image.getchannel("A").getbbox()
-    return image.convert("RGB") if is_blank else image
