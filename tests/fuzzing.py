@@ -19,6 +19,7 @@ import tarfile
 import tempfile
 import traceback
 import warnings
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,7 @@ def originals(folder):
     shapes = pa.table({"g": [struct.pack("<BI3d", 1, 1001, *p) for p in POINTS]}, metadata=geo)
     pq.write_table(shapes, folder / "geo.parquet", compression="none", store_schema=True)
     readers = {path.name: read_cloud for path in folder.iterdir()}
+    readers |= dict.fromkeys(["lists.ply", "text-lists.ply"], lambda path: read_cloud(path, "x"))
 
     np.save(cloud := folder / "cloud.npy", POINTS)
     (folder / "labels.csv").write_text("class\n" + '"a"\nb\n' * 6)
@@ -103,6 +105,18 @@ def originals(folder):
     with tarfile.open(folder / "a.tar", "w") as outer:
         outer.add(folder / "inner.tar", "n01.tar", filter=lambda m: m.replace(mtime=0, deep=False))
     readers |= dict.fromkeys(["manifest.csv", "images.parquet", "inner.tar", "a.tar"], read_set)
+    records = '{"file_name": "1.png", "label": "a"}\n{"file_name": "2", "label": [1]}\n'
+    (folder / "manifest.jsonl").write_text(records)
+    with zipfile.ZipFile(folder / "a.zip", "w") as archive:
+        archive.writestr(zipfile.ZipInfo("a/metadata.jsonl"), records)
+        for name, method in (("a/1.png", zipfile.ZIP_DEFLATED), ("a/2.png", zipfile.ZIP_LZMA)):
+            archive.writestr(zipfile.ZipInfo(name), b"image", method)
+    readers |= dict.fromkeys(["manifest.jsonl", "a.zip"], read_set)
+    fields = struct.pack(
+        "<I4xIIiiHHI20x3I", 82, 66, 40, 2, 2, 1, 32, 3, 1023 << 20, 1023 << 10, 1023
+    )
+    (folder / "deep.bmp").write_bytes(b"BM" + fields + bytes(range(16)))
+    readers["deep.bmp"] = read_image
     for name, mode in (("a.tif", "I;16"), ("b.tif", "P"), ("a.bmp", "1"), ("b.bmp", "RGBA")):
         Image.open(io.BytesIO(picture(0))).convert("L").convert(mode).save(folder / name)
         readers[name] = read_image

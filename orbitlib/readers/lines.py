@@ -22,7 +22,7 @@ def lines_of(text: IO[str]) -> Iterator[str]:
 
 
 def csv_fault(error: Exception, text: str) -> str:
-    """The `csv` module gives up on a long field, which may or may not begin at a stray quote."""
+    """The cause and remedy of a `csv.Error`. A field that is too long may come of a stray quote."""
     if "field limit" in str(error) and '"' not in text:
         return "a field of more than 131,072 characters. Shorten it"
     return f"an unbalanced quote ({error}). Correct its quoting, or copy the file again"

@@ -63,10 +63,30 @@ def choose(table: Table, names: Sequence[str] | None, label: str | None, id: str
                 f"no column holds coordinates; it has {_inventory(table)}. "
                 "Name numeric columns with --columns."
             )
+        if table.needs_axes and reason != _AXES:
+            is_packed = any(column.name == "packed_position" for column in taken)
+            raise FormatError(
+                "is a compressed splat, whose positions are packed. Export it as a plain PLY."
+                if is_packed
+                else f"has no x, y and z, but {_inventory(table)}. "
+                "Name the coordinates with --columns."
+            )
+        doubtful = [table.columns.index(column) for column in taken if column.may_count]
+        if doubtful and (table.numbered or reason != _AXES):
+            raise FormatError(
+                f'column "{doubtful[0] if table.numbered else table.columns[doubtful[0]].name}" '
+                "may hold point numbers or a coordinate; it has "
+                f"{_inventory(table)}. Name the coordinates with --columns."
+            )
         if len({column.name for column in taken}) < len(taken):
             raise FormatError("two columns have the same name. Rename one of them.")
     if table.numbered and names is None and reason == _AXES:
-        reason = "the first three numeric columns, as there is no header"
+        after = (
+            " after the point numbers"
+            if taken[0] != table.columns[0] and table.columns[0].counter
+            else ""
+        )
+        reason = f"the first three numeric columns{after}, as there is no header"
     elif table.numbered:
         reason += "; columns are numbered from 0"
     return Choice(tuple(taken), label, id, reason)

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.formats import npy
-from orbitlib.readers.clouds.formats.text.cells import is_number
+from orbitlib.readers.clouds.formats.text.spelling import is_number
 from orbitlib.readers.clouds.sources import CloudFile
 from orbitlib.readers.clouds.table import FormatError, as_text, naming
 from orbitlib.readers.lines import csv_fault, lines_of
@@ -74,7 +74,7 @@ class Labels:
 
 
 def _is_heading(first: str, classes: Counter[str]) -> bool:
-    """Of a first line that never recurs: it is called like one, or is unlike all the others."""
+    """Whether a first line that never recurs is worded like a header, or is unlike the rest."""
     others = {label: count for label, count in classes.items() if label != first}
     if _HEADING.fullmatch(first):
         return not all(map(_HEADING.fullmatch, others))

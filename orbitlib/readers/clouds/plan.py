@@ -14,7 +14,7 @@ from orbitlib.errors import InputError
 from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.choice import Choice, agree, choose
-from orbitlib.readers.clouds.formats import FORMATS
+from orbitlib.readers.clouds.formats import inspect_file
 from orbitlib.readers.clouds.labels import Labels
 from orbitlib.readers.clouds.sources import CloudFile, list_files
 from orbitlib.readers.clouds.table import Request, Table, listing, naming
@@ -48,7 +48,7 @@ class Piece:
         return Request(chosen.coordinates, attributes, self.dimension)
 
     def with_all_attributes(self) -> Piece:
-        """Those that hold a number or text for each row."""
+        """The same rows, unfiltered, with every column that can be exported."""
         columns = self.table.exportable()
         names = (c.name for c in columns if c.name not in self.choice.names)
         return replace(self, attributes=tuple(dict.fromkeys(names)), where=None)
@@ -88,12 +88,14 @@ def plan_cloud(
     id: str | None = None,
     labels: Source | None = None,
     where: str | None = None,
+    header: bool | None = None,
 ) -> CloudPlan:
     """Check files, folders or glob patterns as one cloud, from their headers and first rows.
 
     `columns` names the coordinates, as a sequence or as "a,b,c". `label` is a column, or "source"
     for the file's name; `labels` is instead a file with one label per row, which is counted
-    here. `where` is a SQL condition on the columns. Raises `InputError` for whatever is unusable.
+    here. `where` is a SQL condition on the columns. `header` says whether a text file's first
+    row of numbers names the columns. Raises `InputError` for whatever is unusable.
     """
     if label is not None and labels is not None:
         raise InputError("--label and --labels both give the classes. Pass only one of them.")
@@ -107,7 +109,7 @@ def plan_cloud(
     files = list_files(
         [Location.of(source) for source in sources], labels_file.location if labels_file else None
     )
-    parts = _inspect(files, _names(columns), label, id, where)
+    parts = _inspect(files, _names(columns), label, id, where, header)
     dimension = _dimension(parts)
     first = parts[0].choice
     counts = [part.table.rows for part in parts]
@@ -146,7 +148,7 @@ def plan_cloud(
 
 
 def stamp_of(plan: CloudPlan) -> str:
-    """Changes when a file's place, size or modification time does."""
+    """A hash that changes when a file's place, size or modification time does."""
     files = filter(None, (*plan.files, plan.labels_file))
     return fingerprint([(file.location, file.size, file.mtime_ns) for file in files])
 
@@ -166,12 +168,13 @@ def _inspect(
     label: str | None,
     id: str | None,
     where: str | None,
+    header: bool | None,
 ) -> list[_Part]:
     parts: list[_Part] = []
     for file in files:
         file.require_content()
         with naming(file.location):
-            table = FORMATS[file.location.suffix](file.location)
+            table = inspect_file(file.location, header)
             # Spark and tiling tools write valid parts without rows.
             if table.rows == 0:
                 continue
@@ -191,12 +194,12 @@ def _inspect(
 
 
 def _try_condition(where: str, table: Table, tested: tuple[str, ...]) -> None:
-    """On no rows, and with columns of no type, which finds wrong syntax and unknown names."""
+    """Run the condition on no rows, to find wrong syntax and unknown names early."""
     satisfied(where, dict.fromkeys(tested, pa.nulls(0)), 0, table.columns)
 
 
 def _system(parts: list[_Part]) -> str | None:
-    """A file that names none is taken to be in the others'. The fullest definition is kept."""
+    """The files' reference system, in its fullest definition. A file may state none."""
     known: dict[str, CloudFile] = {}
     for part in (part for part in parts if part.choice.is_spatial):
         if not (system := part.table.crs or _beside(part.file.location)) or system in known:

@@ -92,7 +92,7 @@ def _sift(
     ids: pa.Array | None,
     values: dict[str, pa.Array],
 ) -> Chunk:
-    """A row without coordinates is a reject, whatever the condition says of it."""
+    """Sort a block into points, rejects and rows left out. `where` never hides a reject."""
     kept = np.asarray(np.isfinite(block.points).all(axis=1))
     bad = np.flatnonzero(~kept)
     gaps = np.isnan(block.points[bad]).sum(axis=1)
@@ -122,9 +122,10 @@ def read_cloud(
     id: str | None = None,
     labels: Source | None = None,
     where: str | None = None,
+    header: bool | None = None,
 ) -> Cloud:
     """Read files, folders or glob patterns into memory. The arguments are those of `plan_cloud`."""
-    plan = plan_cloud(path, columns, label, id, labels, where)
+    plan = plan_cloud(path, columns, label, id, labels, where, header)
     chunks = [chunk for piece in plan.pieces for chunk in read_piece(piece)]
     left_out = sum(chunk.left_out for chunk in chunks)
     if left_out and not any(len(chunk.rows) for chunk in chunks):

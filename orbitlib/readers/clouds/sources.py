@@ -16,7 +16,7 @@ from orbitlib.readers.clouds.table import naming
 
 _KNOWN = ", ".join(FORMATS)
 _BY_PRODUCTS = (".asc", ".stl", ".e57")
-"""These often lie beside the clouds that they were made from or into, and then do not count."""
+"""Formats that a folder or pattern gives only if it has no other: they are often conversions."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _preferred(files: list[fs.FileInfo]) -> list[fs.FileInfo]:
 
 
 def _require_one_format(folder: Location, suffixes: set[str]) -> None:
-    """A README.txt or an export beside the scans must not become points."""
+    """Refuse a folder of mixed formats, lest a README.txt or an export become points."""
     if len({".las" if suffix == ".laz" else suffix for suffix in suffixes}) > 1:
         raise InputError(
             f"{folder}: holds several kinds of file ({', '.join(sorted(suffixes))}). "

@@ -34,7 +34,7 @@ _INDEX_NAMES = {"", "#", "id", "idx", "index", "row", "unnamed: 0", "__index_lev
 
 
 class FormatError(Exception):
-    """A cause and a remedy, to which `naming` adds the file."""
+    """What is wrong with a file, and the remedy. `naming` puts the file's name in front."""
 
 
 @contextlib.contextmanager
@@ -63,7 +63,7 @@ def naming(location: Location) -> Iterator[None]:
 
 
 def _may_pass(error: BaseException) -> bool:
-    """A fault of the storage, and not of the file: pyarrow raises OSError for both."""
+    """Whether the storage is at fault, and not the file. pyarrow raises OSError for both."""
     if not isinstance(error, OSError):
         return False
     return (
@@ -102,6 +102,8 @@ class Column:
     width: int = 1
     """Coordinates per row; 0 for a list column that has no values."""
     counter: bool = False
+    may_count: bool = False
+    """It may hold point numbers, so it is a coordinate only if the user says so."""
 
     @classmethod
     def of_numbers(cls, name: str, sample: NDArray[Any], *, whole: bool, first: bool) -> Column:
@@ -195,6 +197,8 @@ class Table(ABC):
     axes: tuple[str, ...] | None = None
     """The coordinates, where the file itself says which they are."""
     crs: str | None = None
+    needs_axes: bool = False
+    """The format keeps positions in x, y and z, so other columns are no cloud unless named."""
 
     def typed(self, name: str, values: pa.Array) -> pa.Array:
         """An attribute as numbers, if it is such a column and was read as text."""

@@ -25,7 +25,7 @@ _SEALED: dict[str, Any] = {
 
 
 def mentioned(condition: str, columns: Sequence[Column]) -> list[str]:
-    """The columns that it may need. A word inside a string only costs a column's reading."""
+    """The columns whose names occur in the condition. One too many only costs its reading."""
     text = condition.replace('""', '"').casefold()
     return [
         column.name
@@ -40,7 +40,7 @@ def mentioned(condition: str, columns: Sequence[Column]) -> list[str]:
 def satisfied(
     condition: str, values: Mapping[str, pa.Array], count: int, columns: Sequence[Column]
 ) -> NDArray[np.bool_]:
-    """Which of `count` rows meet it. As in SQL, a missing value meets no comparison."""
+    """Which of `count` rows meet the condition. As in SQL, a null meets no comparison."""
     import duckdb
 
     table = pa.table({n: _widened(v) for n, v in values.items()} | {_POSITION: np.arange(count)})
@@ -60,7 +60,10 @@ def satisfied(
 
 
 def _widened(values: pa.Array) -> pa.Array:
-    """In DuckDB a sum of two bytes overflows, and NaN is greater than every number."""
+    """The values in a wide type, with NaN as null.
+
+    In DuckDB a sum of two bytes overflows, and NaN is greater than every number.
+    """
     if pa.types.is_integer(values.type) and values.type.bit_width < 64:
         return values.cast(pa.int64())
     if pa.types.is_floating(values.type):

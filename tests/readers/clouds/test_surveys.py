@@ -278,3 +278,45 @@ def test_a_condition_is_only_a_condition_on_a_row(tmp_path, refusal, condition):
     path = save_as(tmp_path, ".csv")
     assert "--where" in refusal(path, late=True, where=condition.format(folder=tmp_path))
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("data", ["ascii", "binary", "binary_compressed"])
+@pytest.mark.parametrize(("name", "is_stored"), [("_", False), ("ring", False), ("ring", True)])
+def test_the_data_says_what_a_count_of_zero_means(write, data, name, is_stored):
+    values = np.insert(POINTS, 2, 7, axis=1).astype("<f4") if is_stored else POINTS.astype("<f4")
+    packed = lzf.compress(values.T.tobytes(), 9999)
+    body = {
+        "ascii": "".join(" ".join(map(str, row)) + "\n" for row in values.tolist()).encode(),
+        "binary": values.tobytes(),
+        "binary_compressed": struct.pack("<II", len(packed), values.nbytes) + packed,
+    }[data]
+    head = f"FIELDS x y {name} z\nCOUNT 1 1 0 1\nPOINTS 40\nDATA {data}\n"
+    assert np.array_equal(read_cloud(write("a.pcd", head.encode() + body)).points, POINTS)
+
+
+def float_ply(names, values, order="binary_little_endian"):
+    properties = "".join(f"property float {name}\n" for name in names.split())
+    head = f"ply\nformat {order} 1.0\nelement vertex {len(values)}\n{properties}end_header\n"
+    text = "".join(" ".join(map(str, row)) + "\n" for row in values.tolist())
+    return head.encode() + (text.encode() if order == "ascii" else values.astype("<f4").tobytes())
+
+
+@pytest.mark.parametrize("order", ["ascii", "binary_little_endian"])
+def test_ply_with_a_repeated_property(write, refusal, order):
+    values = POINTS[:, [0, 1, 2, 0, 1]]
+    for names in ("x y z red red", "x y z x y"):
+        cloud = read_cloud(write("a.ply", float_ply(names, values, order)))
+        assert np.array_equal(cloud.points, POINTS)
+    path = write("a.ply", float_ply("x y z z red", values, order))
+    assert "z, z (2) could each be an axis" in refusal(path)
+    assert np.array_equal(read_cloud(path, "x,y,z (2)").points, values[:, [0, 1, 3]])
+
+
+def test_other_properties_are_no_positions(write, refusal):
+    path = write("a.ply", float_ply("nx ny nz", POINTS))
+    assert "no x, y and z, but nx, ny, nz. Name the coordinates with --columns" in refusal(path)
+    assert np.array_equal(read_cloud(path, "nx,ny,nz").points, POINTS)
+    splat = float_ply("packed_position packed_rotation packed_scale", POINTS)
+    assert "compressed splat" in refusal(write("a.ply", splat))
+    normals = b"FIELDS normal_x normal_y normal_z\nPOINTS 40\nDATA binary\n" + BINARY
+    assert "no x, y and z" in refusal(write("a.pcd", normals))

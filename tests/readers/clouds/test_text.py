@@ -218,3 +218,105 @@ def test_stray_lines_deep_in_a_file_keep_their_row_numbers(write, accounts):
         15_000: "has 2 fields, not 3",
     }
     assert len(rows) == 19_998
+
+
+def table(rows, spelling="{:g}"):
+    return "".join(",".join(map(spelling.format, row)) + "\n" for row in rows)
+
+
+TIMES = np.linspace(0, 6.1, 100)
+SCATTER = np.random.default_rng(3).normal(size=(40, 3))
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        np.column_stack([TIMES, np.cos(TIMES)]),
+        np.column_stack([TIMES, np.cos(TIMES), 2 + np.sin(TIMES)]),
+        np.array([[0, 1, 2], [0.5, 3, 1], [2, 0.25, 7]]),
+    ],
+)
+def test_a_first_point_of_0_1_2_is_no_header(write, points):
+    assert read_cloud(write("t.csv", table(points))).points == pytest.approx(points, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "points", [SCATTER, SCATTER[:, :2], SCATTER.round(2), np.column_stack([TIMES, np.cos(TIMES)])]
+)
+def test_the_positions_that_pandas_writes_are_a_header(write, points):
+    text = pd.DataFrame(points).to_csv(index=False)
+    assert np.array_equal(read_cloud(write("t.csv", text)).points, points)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,1\n" + table(SCATTER[:, :2], "{:.4f}"),
+        "0,1,2\n3,1,4\n1,5,9\n2,6,5\n",
+        "400,410,420\n" + table(SCATTER),
+        "species,2019,2020\noak,1500,3000\nelm,2500,1200\nash,900,2100\n",
+    ],
+)
+def test_a_first_row_that_the_numbers_leave_open_needs_the_flag(write, refusal, text):
+    path, lines = write("t.csv", text), text.count("\n")
+    assert "Pass --header or --no-header" in refusal(path)
+    assert len(read_cloud(path, header=True).points) == lines - 1
+    assert len(read_cloud(path, header=False).points) == lines
+
+
+def test_a_first_label_like_a_heading_is_a_label(write):
+    text = "target,1.5,0.5,2.5\nwall,0.25,3.5,1.5\nwall,2.5,0.75,0.5\n"
+    assert len(read_cloud(write("t.csv", text)).points) == 3
+
+
+@pytest.mark.parametrize(
+    ("closing", "totals"),
+    [
+        ({"average": [0.7, -0.9, 0.4]}, 0),
+        ({"total": [0.7, -0.9, 0.4]}, 0),
+        ({"centre": "mean"}, 0),
+        ({"Average": "mean"}, 1),
+        ({"Итого": "sum"}, 1),
+        ({"Total": "sum", "Mean": "mean"}, 2),
+    ],
+)
+def test_totals_are_known_by_their_numbers(write, accounts, small_pieces, closing, totals):
+    points = np.random.default_rng(4).uniform(-1, 2, (400, 3))
+    rows = [("good", point) for point in points]
+    rows += [(k, getattr(points, v)(0) if isinstance(v, str) else v) for k, v in closing.items()]
+    text = "grade,x,y,z\n" + "".join(f"{k},{table([row], '{:.3f}')}" for k, row in rows)
+    kept, rejects = accounts(write("t.csv", text))
+    assert (len(kept), list(rejects.values())) == (len(rows) - totals, ["a row of totals"] * totals)
+
+
+SURVEY = (SCATTER + np.array([431_000, 5_412_000, 200])).round(3)
+
+
+def survey(numbers, header):
+    return header + "".join(
+        f"{n},{x},{y},{z},GND\n" for n, (x, y, z) in zip(numbers, SURVEY, strict=True)
+    )
+
+
+NUMBERED = [("t.csv", ""), ("t.xyz", ""), ("t.csv", "Point,East,North,Height,Code\n")]
+
+
+@pytest.mark.parametrize(("name", "header"), NUMBERED)
+def test_point_numbers_are_no_coordinate(write, name, header):
+    path = write(name, survey([*range(101, 121), *range(501, 521)], header))
+    assert np.array_equal(read_cloud(path).points, SURVEY)
+
+
+@pytest.mark.parametrize(("name", "header"), NUMBERED)
+@pytest.mark.parametrize("numbers", [range(10, 410, 10), [n * 17 % 41 for n in range(1, 41)]])
+def test_numbers_that_may_be_a_coordinate_need_the_columns(write, refusal, name, header, numbers):
+    path = write(name, survey(numbers, header))
+    assert "point numbers" in refusal(path)
+    columns = "East,North,Height" if header else "1,2,3"
+    assert np.array_equal(read_cloud(path, columns).points, SURVEY)
+
+
+def test_point_numbers_in_the_last_column_or_with_a_decimal_point(write, refusal):
+    rows = np.column_stack([SURVEY, [*range(101, 121), *range(501, 521)]])
+    assert np.array_equal(read_cloud(write("t.csv", table(rows, "{:.10g}"))).points, SURVEY)
+    assert 'column "3" may hold point numbers' in refusal(write("t.csv", table(rows, "{:.3f}")))

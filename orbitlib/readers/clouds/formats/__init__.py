@@ -27,3 +27,9 @@ FORMATS: dict[str, Callable[[Location], Table]] = {
     ".stl": stl.inspect,
     ".e57": e57.inspect,
 }
+
+
+def inspect_file(location: Location, header: bool | None) -> Table:
+    """A file as a table. `header` says whether a text file's first row of numbers is names."""
+    inspect = FORMATS[location.suffix]
+    return layout.inspect(location, header) if inspect is layout.inspect else inspect(location)

@@ -53,7 +53,7 @@ def geometry_of(parquet: pq.ParquetFile) -> Geometry | None:
 
 
 def coordinates(shapes: pa.Array, faults: dict[int, str]) -> np.ndarray:
-    """(n, 3), with NaN where a row lacks one. A shape that is no point is noted in `faults`."""
+    """Coordinates (n, 3), with NaN for a missing one. `faults` gets each shape but a point."""
     import shapely
 
     shapes = getattr(shapes, "storage", shapes)

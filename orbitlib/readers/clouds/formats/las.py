@@ -38,7 +38,10 @@ _HEADER_1_4 = struct.Struct("<235xQIQ")
 
 @dataclass(frozen=True, kw_only=True)
 class LasTable(Table):
-    """`laszip` describes any compression. LAS 1.0 has no flags, and so no withheld points."""
+    """A LAS or LAZ file. `laszip` is the record that describes its compression, if it has any.
+
+    LAS 1.0 has no flags, and so no withheld points.
+    """
 
     rows: int
     start: int
@@ -82,7 +85,7 @@ class LasTable(Table):
             raise damaged(error) from error
 
     def _filler(self, file: Any, span: range) -> Callable[[bytearray], object]:
-        """What reads the next points into a buffer."""
+        """A function that reads the next points into a buffer."""
         import lazrs
 
         if self.laszip and self.point_format >= 6 and self._has_table(file):
@@ -97,12 +100,13 @@ class LasTable(Table):
         return decompressor.decompress_many
 
     def _has_table(self, file: Any) -> bool:
-        """A writer that was stopped leaves none, and its points can still be read in order."""
+        """Whether the chunks have a table. Without one, as a stopped writer leaves them, they
+        can still be read in order."""
         file.seek(self.start)
         return int.from_bytes(file.read(8), "little") > self.start
 
     def _check_layers(self, file: Any, span: range) -> None:
-        """A chunk states the sizes of its layers, and lazrs reserves gigabytes if they say so."""
+        """Refuse a chunk whose layers claim too many bytes, which lazrs would reserve."""
         import laspy
         import lazrs
 
@@ -167,7 +171,7 @@ def inspect(location: Location) -> Table:
 
 
 def _check_chunks(file: IO[bytes], start: int, size: int, laszip: bytes, point_size: int) -> bool:
-    """Whether they are all of one length. In those of COPC, lazrs can seek to the wrong point."""
+    """Whether the chunks are of one length. In uneven ones, as COPC has, lazrs seeks wrongly."""
     import lazrs
 
     def number(at: int, length: int) -> int:

@@ -29,7 +29,7 @@ Records = Mapping[tuple[bytes, int], bytes]
 
 
 def read_records(file: IO[bytes], start: int, end: int, count: int, extended: bool) -> Records:
-    """Those that matter here, by their user's name and their number."""
+    """The metadata records that the reader uses, by their user id and record id."""
     head, found = struct.Struct("<2x16sHQ32x" if extended else "<2x16sHH32x"), {}
     if count > MOST_RECORDS:
         raise FormatError(
@@ -51,7 +51,7 @@ def read_records(file: IO[bytes], start: int, end: int, count: int, extended: bo
 
 
 def system_of(records: Records) -> str | None:
-    """From WKT, or else from GeoTIFF keys."""
+    """The reference system, from WKT or else from GeoTIFF keys."""
     if system := crs.normalised(records.get(_WKT, b"").decode(errors="replace")):
         return system
     content = records.get(_KEYS, b"")[8:]
@@ -82,7 +82,7 @@ class Extra:
     scaling: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 
     def of(self, points: np.ndarray) -> np.ndarray:
-        """From the points' bytes (n, size)."""
+        """The attribute's values, from the points' bytes of shape (n, size)."""
         end = self.start + np.dtype(self.dtype).itemsize * self.width
         values: Any = np.ascontiguousarray(points[:, self.start : end]).view(self.dtype)
         values = values * self.scaling[0] + self.scaling[1] if self.scaling else values
@@ -90,7 +90,7 @@ class Extra:
 
 
 def extras_of(records: Records, start: int, end: int, taken: set[str]) -> Iterator[Extra]:
-    """Those that fit between two bytes of a point. A name that is empty or taken gets a number."""
+    """The extra attributes within those bytes of a point. An empty or taken name is numbered."""
     content = records.get(_EXTRA_BYTES, b"")
     descriptors = _DESCRIPTOR.iter_unpack(content[: len(content) // 192 * 192])
     for number, (kind, options, raw_name, *numbers) in enumerate(descriptors, 1):

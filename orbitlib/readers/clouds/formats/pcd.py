@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -72,6 +72,8 @@ def inspect(location: Location) -> Table:
             f"its COUNT adds up to {count:,} numbers a point, and at most {MOST_COLUMNS:,} are "
             "read. Correct the header, or export fewer fields."
         )
+    if not all(count for _, _, count in fields):
+        fields = _settled(location, fields, encoding, offset, rows)
     if encoding == "ascii":
         table = records.lines(location, _record(fields), offset, rows)
     elif encoding == "binary" or not rows:
@@ -79,7 +81,10 @@ def inspect(location: Location) -> Table:
         table = records.binary(location, _record(fields), start, rows)
     else:
         table = _compressed(location, fields, offset, rows)
-    return replace(table, columns=tuple(c for c in table.columns if not c.name.startswith("#")))
+    columns = tuple(c for c in table.columns if not c.name.startswith("#"))
+    # A file of one descriptor, such as FPFH, has no positions and leaves nothing to choose.
+    needs_axes = sum(not name.startswith("#") for name, _, _ in fields) > 1
+    return records.without_copied_axes(replace(table, columns=columns, needs_axes=needs_axes))
 
 
 def _fields(header: dict[str, list[str]]) -> list[tuple[str, str, int]]:
@@ -92,9 +97,48 @@ def _fields(header: dict[str, list[str]]) -> list[tuple[str, str, int]]:
     types = [f"{kind.lower()}{size}" for kind, size in zip(kinds, sizes, strict=True)]
     if not set(types) <= _TYPES or not all(count.isdecimal() for count in counts):
         raise ValueError
-    named = [f"#{place}" if name == "_" else name for place, name in enumerate(names)]
-    # PCL's oldest writers gave a single number the count 0.
-    return [(n, f"<{t}", int(c) or 1) for n, t, c in zip(named, types, counts, strict=True)]
+    named = records.distinct(f"#{at}" if name == "_" else name for at, name in enumerate(names))
+    return [(n, f"<{t}", int(c)) for n, t, c in zip(named, types, counts, strict=True)]
+
+
+def _settled(
+    location: Location, fields: list[tuple[str, str, int]], encoding: str, offset: int, rows: int
+) -> list[tuple[str, str, int]]:
+    """The fields, with each COUNT 0 as the size of the data shows it to be meant.
+
+    PCL's oldest writers gave that count to a single number; others give it to an absent field.
+    """
+    tests: list[Callable[[str], bool]] = [
+        lambda name: name in ("x", "y", "z"),
+        lambda name: not name.startswith("#"),
+        lambda name: True,
+    ]
+    readings = [[(n, t, c or 1) for n, t, c in fields if c or is_there(n)] for is_there in tests]
+    with location.open() as file:
+        size, head = file.size(), file.read_at(2**20, offset)
+
+    def fits(reading: list[tuple[str, str, int]]) -> bool:
+        if encoding == "ascii":
+            return len(head.strip().splitlines()[0].split()) == sum(count for *_, count in reading)
+        if encoding == "binary":
+            return rows * _record(reading).itemsize in (size - offset, size - _PAGE)
+        unpadded = [field for field in reading if not field[0].startswith("#")]
+        sizes = (rows * _record(each).itemsize for each in (reading, unpadded))
+        return struct.unpack_from("<I", head, 4)[0] in sizes
+
+    if not (rows and head.strip()):
+        return readings[-1]
+    found = [reading for reading in readings if reading and fits(reading)]
+    if not found and encoding == "binary":  # something follows the points, such as a line end
+        found = [
+            each for each in readings if 0 <= size - offset - rows * _record(each).itemsize < rows
+        ]
+    if not found:
+        raise FormatError(
+            "its data fits no reading of COUNT 0, so it may be truncated. Correct the COUNT line, "
+            "or export it again."
+        )
+    return found[0]
 
 
 def _rows(header: dict[str, list[str]]) -> int:
@@ -117,7 +161,7 @@ def _record(fields: Any) -> np.dtype[Any]:
 
 
 def _start(location: Location, offset: int, size: int) -> int:
-    """PCL pads a binary file by a page: today after the points, and at first before them."""
+    """Where the points begin. PCL pads a file by a page: after them, or in old files before."""
     with location.open() as file:
         if offset < _PAGE and file.size() == _PAGE + size:
             before, after = (file.read_at(_PAGE - offset, at) for at in (offset, offset + size))

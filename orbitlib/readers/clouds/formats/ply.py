@@ -34,7 +34,7 @@ _AS_IN_NUMPY = re.compile(r"u?(int(8|16|32|64)|byte|short|long)|float(16|32|64)|
 
 
 class _Property(NamedTuple):
-    """A list has the type of its `length` too."""
+    """A scalar, or a list of `dtype`, whose length is stored in the type `length`."""
 
     name: str
     dtype: np.dtype[Any]
@@ -49,7 +49,9 @@ class _Element:
 
     @property
     def scalars(self) -> np.dtype[Any]:
-        return np.dtype([(p.name, p.dtype) for p in self.properties if p.length is None])
+        own = [p for p in self.properties if p.length is None]
+        names = records.distinct(p.name for p in own)
+        return np.dtype([(name, p.dtype) for name, p in zip(names, own, strict=True)])
 
     @property
     def has_lists(self) -> bool:
@@ -115,9 +117,9 @@ class UnevenPly(Table):
 
 def inspect(location: Location) -> Table:
     header, offset = records.header_lines(location, b"end_header")
-    table = _vertices(location, *_parse(header), offset)
+    table = records.without_copied_axes(_vertices(location, *_parse(header), offset))
     systems = [line.removeprefix(CRS_COMMENT) for line in header if line.startswith(CRS_COMMENT)]
-    return replace(table, crs=crs.normalised("".join(systems)))
+    return replace(table, crs=crs.normalised("".join(systems)), needs_axes=True)
 
 
 def _vertices(location: Location, encoding: str, elements: list[_Element], offset: int) -> Table:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Callable, Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -46,6 +48,27 @@ def header_lines(location: Location, last: bytes) -> tuple[list[str], int]:
         f'its header has no "{last.decode()}" line, so it is truncated or not a '
         f"{location.suffix[1:].upper()} file. Export it again."
     )
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """The names, with a repeated one numbered: `red`, then `red (2)`."""
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        numbered.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return numbered
+
+
+def without_copied_axes(table: Table) -> Table:
+    """The table without a repeated x, y or z whose first block has the same values again."""
+    copies = []
+    for column in table.columns if table.rows else ():
+        if found := re.fullmatch(r"([xyz]) \(\d+\)", column.name, re.IGNORECASE):
+            block = next(table.blocks(Request((found[1], column.name), (), 2), None))
+            if np.array_equal(block.points[:, 0], block.points[:, 1], equal_nan=True):
+                copies.append(column)
+    return replace(table, columns=tuple(c for c in table.columns if c not in copies))
 
 
 def columns_of(sample: NDArray[Any]) -> tuple[Column, ...]:
@@ -92,7 +115,7 @@ def binary(location: Location, dtype: np.dtype[Any], offset: int, rows: int) -> 
 
 @dataclass(frozen=True, kw_only=True)
 class AsciiRecords(Table):
-    """`around` counts the lines of other things, such as faces, before and after the points."""
+    """A line to each point. `around` counts other lines, such as faces, before and after them."""
 
     rows: int
     dtype: np.dtype[Any]
@@ -159,7 +182,7 @@ def _is_survey_scale(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
 
 
 def _as_declared(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Unless the type is one of integers, and would change a value."""
+    """The values in their declared type, unless that is an integer type and would change one."""
     if values.dtype.kind == "U":
         with contextlib.suppress(ValueError, OverflowError):
             return values.astype(dtype)

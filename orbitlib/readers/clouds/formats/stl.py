@@ -36,7 +36,7 @@ class StlTable(Table):
 
 
 def _corners(content: bytes) -> np.ndarray:
-    """A binary file's header may begin with "solid" too, so its facets tell the two apart."""
+    """Every triangle's corners. A binary file may begin with "solid" too, so its facets decide."""
     if b"\0" not in content[:512] and re.search(rb"(?i)facet\s+normal", content[:4096]):
         if b"endsolid" not in content[-4096:].lower():
             raise truncated('it does not end with "endsolid"')

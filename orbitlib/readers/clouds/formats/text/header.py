@@ -6,31 +6,37 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from orbitlib.readers.clouds.formats.text.cells import is_missing, is_number, is_word
+from orbitlib.readers.clouds.formats.text.first_row import names_columns
 from orbitlib.readers.clouds.formats.text.sample import COMMENT, Row, Sample, is_row
+from orbitlib.readers.clouds.formats.text.spelling import is_missing, is_number, is_word
 from orbitlib.readers.clouds.formats.text.stream import SPACES, records
 from orbitlib.readers.clouds.table import FormatError
 
 _UNIT = re.compile(r"[(\[].*[)\]]|.+/.+|[kcmµun]?[mgs][23²³]?|ft|in|deg|rad|px|[°%].?|units?")
-_TEXT_NAMES = {"id", "name", "label", "class", "sample", "target", "species", "category"}
 
 
 def find_header(
-    sample: Sample, numeric: list[int], lines: list[str], *, is_scan: bool
+    sample: Sample,
+    numeric: list[int],
+    lines: list[str],
+    *,
+    is_scan: bool,
+    header: bool | None = None,
 ) -> tuple[list[str] | None, int]:
     """The column names, if the file has any, and the line at which the data starts.
 
-    In a scan (XYZ or PTS), a comment names the columns only if it says x, y and z.
+    In a scan (XYZ or PTS), a comment names the columns only if it says x, y and z. `header`
+    is the user's word on whether the first row of numbers is their names.
     """
 
     def count(row: Row, test: Callable[[str], bool]) -> int:
         return sum(test(row.cells[i]) for i in numeric)
 
     first = next((r for r in sample.body if 2 * count(r, is_number) > len(numeric)), sample.body[0])
-    if _is_numeric_header(first, sample, numeric):
-        return first.cells, first.stop
     above = [_fitted(row, sample) for row in sample.rows if row.start < first.start]
     full = [row for row in above if len(row.cells) == sample.width]
+    if not full and (names_columns(first, sample, numeric) if header is None else header):
+        return first.cells, first.stop
     wordy = [row for row in full if 2 * count(row, is_word) >= max(1, len(numeric))]
     if wordy:
         best = max(reversed(wordy), key=_header_merit)
@@ -56,24 +62,6 @@ def _has_axes(cells: list[str]) -> bool:
     return {"x", "y", "z"} <= {re.split(r"[\s(\[]", c.casefold().lstrip("#"))[0] for c in cells}
 
 
-def _is_numeric_header(row: Row, sample: Sample, numeric: list[int]) -> bool:
-    """pandas' `0,1,2`, or names such as wavelengths beside a name such as `label`."""
-    others = [cell for i, cell in enumerate(row.cells) if i not in numeric]
-    below = [other for other in sample.body if other.start > row.start]
-    if any(other.start < row.start and len(other.cells) == sample.width for other in sample.rows):
-        return False
-    for name in others:
-        if name.casefold() in _TEXT_NAMES and not any(name in other.cells for other in below):
-            return True
-    numbers = [cell for cell in row.cells if is_number(cell)]
-    if sample.delimiter == SPACES or len(numbers) < 2:
-        return False
-    if numbers != [str(i) for i in range(len(numbers))]:
-        return False
-    fractions = any("." in other.cells[i] for other in below for i in numeric)
-    return fractions or len(numbers) > 4 or row.cells[0] == ""
-
-
 def _fitted(row: Row, sample: Sample) -> Row:
     """A header as wide as the data, where a known habit made it wider or narrower."""
     cells = row.cells
@@ -96,7 +84,7 @@ def _is_units(row: Row) -> bool:
 
 
 def _header_merit(row: Row) -> tuple[bool, int]:
-    """Rows of units and of group names repeat themselves and leave gaps; a header does not."""
+    """How like a header a row is. Rows of units and of group names have repeats and gaps."""
     return _has_axes(row.cells), len({c for c in row.cells if c and not _UNIT.fullmatch(c)})
 
 
@@ -112,7 +100,7 @@ def _comment_cells(line: str, sample: Sample) -> list[str]:
 
 
 def _refuse_misfit(row: Row, sample: Sample) -> None:
-    """A line of another width is a title, unless it looks like a header or like data."""
+    """Refuse a line of another width that looks like a header or like data, and not a title."""
     filled = [cell for cell in row.cells if cell]
     like_header = _has_axes(filled) or (sample.delimiter != SPACES and len(filled) > 2)
     if like_header or (len(filled) > 1 and all(map(is_number, filled))):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orbitlib.readers.clouds.formats.text.cells import is_missing, is_number
+from orbitlib.readers.clouds.formats.text.spelling import is_missing, is_number, is_whole, value_of
 from orbitlib.readers.clouds.formats.text.stream import SPACES, records
 from orbitlib.readers.clouds.table import SAMPLE_ROWS, Column, FormatError
 
@@ -45,16 +45,12 @@ class Sample:
         numbers = list(filter(is_number, cells))
         if not cells or 2 * len(numbers) < len(cells):
             return Column(name, "text" if cells else "empty")
-        try:
-            values = np.array([float(cell) for cell in numbers])
-        except ValueError:
-            return Column(name, "number")
-        whole = all(cell.lstrip("-").isdecimal() for cell in numbers)
+        values, whole = np.array(list(map(value_of, numbers))), all(map(is_whole, numbers))
         return Column.of_numbers(name, values, whole=whole, first=position == 0)
 
 
 def divide(lines: list[str]) -> Sample:
-    """Lines that begin like comments are left out, unless the labels of all rows begin so."""
+    """The lines as rows. Those that begin like comments are left out, unless all rows do."""
     bare = ["" if COMMENT.match(line) else line for line in lines]
     samples = [sample for delimiter in _DELIMITERS if (sample := _divide(bare, delimiter))]
     if not samples:
@@ -99,7 +95,10 @@ def _divide(lines: list[str], delimiter: str) -> Sample | None:
 
 
 def _is_clean_table(sample: Sample) -> bool:
-    """Such a table wins even if spaces would find more numbers, in labels like `plot 7`."""
+    """Whether this separator divides the rows evenly.
+
+    It is then preferred to spaces, though those would find more numbers in labels like `plot 7`.
+    """
     first = sample.body[0].start
     below = [row for row in sample.rows if row.start >= first]
     fitting = sum(len(row.cells) == sample.width for row in below)

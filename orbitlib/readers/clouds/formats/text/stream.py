@@ -11,7 +11,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from orbitlib.readers.clouds.formats.text.cells import (
-    MISSING,
-    is_missing,
-    is_number,
-    is_word,
-    to_floats,
-)
 from orbitlib.readers.clouds.formats.text.lines import (
     divided,
     has_bare_separators,
@@ -33,6 +26,14 @@ from orbitlib.readers.clouds.formats.text.lines import (
     row_end,
     single_spaced,
 )
+from orbitlib.readers.clouds.formats.text.spelling import (
+    MISSING,
+    is_missing,
+    is_number,
+    is_word,
+    to_floats,
+)
+from orbitlib.readers.clouds.formats.text.totals import Tally, closing_totals
 from orbitlib.readers.clouds.table import Block, FormatError, Request, Table, as_text, truncated
 from orbitlib.readers.lines import LONGEST_LINE, LongLine, csv_fault
 
@@ -42,7 +43,6 @@ SPACES = " "
 BLOCK_BYTES = 4 * 2**20
 _TRIAL_BYTES = 2**14
 _COMMENT = re.compile(r"\s*(#|//|%\s|```)")
-_TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt|mean|average", re.IGNORECASE)
 
 
 def records(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
@@ -55,6 +55,7 @@ def records(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> An
 class _Progress:
     rows: int = 0
     promised: int = 0
+    tally: Tally = field(default_factory=Tally)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +67,7 @@ class TextTable(Table):
     """The count that a PTS file gives above its points."""
 
     def narrowed(self, request: Request) -> Table:
-        """Also a trial of the first rows, so that a number that cannot be read shows early."""
+        """The table itself, once its first rows parse: a faulty number then shows in the plan."""
         with self.location.open() as file:
             content = file.read_at(_TRIAL_BYTES, self.offset)
         content = content[: row_end(content, len(content))]
@@ -92,7 +93,10 @@ class TextTable(Table):
         return pa.array(to_floats(cells, self.decimal, name, None, {}), from_pandas=True)
 
     def _contents(self) -> Iterator[tuple[bytes, bool]]:
-        """Whole rows, and whether they end the file. The last few come apart, to be looked at."""
+        """Blocks of whole rows, each with whether it ends the file.
+
+        The last few rows are a block of their own, which is checked for a cut and for totals.
+        """
         with self.location.open() as file:
             file.seek(self.offset)
             held = b""
@@ -115,6 +119,7 @@ class TextTable(Table):
             return Block.joined([self._parse(part, request, progress) for part in parts])
         block = block or self._parse_any(text, request, progress, is_last=is_last)
         progress.rows += len(block.points)
+        progress.tally = progress.tally.plus(block.points)
         return block
 
     def _positions(self, names: Iterable[str]) -> list[int]:
@@ -188,9 +193,6 @@ class TextTable(Table):
                 rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
         if is_last and short and not content.rstrip(" \t").endswith(("\n", "\r")):
             raise truncated(f"its last line {faults[len(rows) - 1]}")
-        if is_last and _ends_in_totals(rows):
-            faults[len(rows) - 1] = "a row of totals"
-            rows[-1] = [""] * width
         numbers = [
             to_floats([row[i] for row in rows], self.decimal, names[i], progress.rows, faults)
             for i in self._positions(request.coordinates)
@@ -199,7 +201,9 @@ class TextTable(Table):
             names[i]: as_text(pa.array([row[i] for row in rows], pa.string()))
             for i in self._positions(request.attributes)
         }
-        return Block(np.column_stack(numbers), texts, faults)
+        block = Block(np.column_stack(numbers), texts, faults)
+        totals = closing_totals(progress.tally, block.points, rows) if is_last else ()
+        return block.without(np.array(totals, np.intp), "a row of totals")
 
     def _rows(self, content: str, request: Request, progress: _Progress) -> Iterator[list[str]]:
         """The cells of every line that is neither blank nor a comment."""
@@ -241,9 +245,3 @@ def _without_blank_end(content: bytes) -> bytes:
     if len(filled := content.rstrip()) > LONGEST_LINE:
         raise LongLine
     return filled + b"\n"
-
-
-def _ends_in_totals(rows: list[list[str]]) -> bool:
-    """Whether the last row is a spreadsheet's sum, which would be a far outlier."""
-    words = [cell for row in rows[-1:] for cell in row if _TOTAL.fullmatch(cell)]
-    return bool(words) and not any(words[0] in row for row in rows[:-1])

@@ -1,4 +1,4 @@
-"""What one cell of a text file means."""
+"""How numbers and missing values are spelt in a text file."""
 
 from __future__ import annotations
 
@@ -33,6 +33,18 @@ def is_missing(cell: str) -> bool:
 def is_number(cell: str) -> bool:
     """Whether a person would call it a number, even in a spelling that `to_floats` refuses."""
     return _NUMBER.fullmatch(cell) is not None
+
+
+def is_whole(cell: str) -> bool:
+    return cell.lstrip("-").isdecimal()
+
+
+def value_of(cell: str) -> float:
+    """A cell's number with either decimal mark, or NaN, for judging a file's layout."""
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return np.nan
 
 
 def is_word(cell: str) -> bool:
