@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import posixpath
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,11 +20,17 @@ from orbitlib.errors import DamagedFile
 from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
 from orbitlib.readers.image_sets import Entry, Listing, Reject, sample_across_classes
-from orbitlib.readers.image_sets.archives import list_members, read_members
+from orbitlib.readers.image_sets.archives import (
+    classes_inside,
+    list_members,
+    outline_of,
+    read_members,
+)
+from orbitlib.readers.image_sets.classes import Classes
 from orbitlib.readers.image_sets.tables import EntryTable, entries_table
 from orbitlib.store.parts import list_parts, read_part
 
-_LISTING_VERSION = 2
+_LISTING_VERSION = 3
 """Raised by every change to what an archive is found to hold, so that it is listed again."""
 
 _LOOSE_FILES = 16_384
@@ -45,7 +50,8 @@ class Index:
         return fingerprint(_LISTING_VERSION, self.label_column)[:8]
 
     def part(self, archive: Entry) -> Location:
-        return self.folder / f"{archive.stamp}-{self.method}.parquet"
+        within = f"-{fingerprint(archive.within)[:8]}" if archive.within else ""
+        return self.folder / f"{archive.stamp}-{self.method}{within}.parquet"
 
     def lacking(self, archives: Sequence[Entry]) -> list[Entry]:
         indexed = set(list_parts(self.folder))
@@ -56,10 +62,8 @@ class Index:
             return read_part(self.part(archive))
         return read_members(archive, self.label_column)
 
-    def outlines(
-        self, archives: Sequence[Entry], save: bool
-    ) -> list[tuple[list[str] | None, bool]]:
-        """For each archive, the folders that all its images share, and whether it links to files.
+    def outlines(self, archives: Sequence[Entry], save: bool) -> list[tuple[list[str], bool]]:
+        """For each archive, the outline of its folders, and whether it links to files.
 
         These are kept in one file, so that an unchanged archive's table is not even read. To
         `save` also deletes the tables of archives that are gone.
@@ -81,24 +85,24 @@ class Index:
         return [found[self.part(archive).name] for archive in archives]
 
 
-def _outline(members: pa.Table) -> tuple[list[str] | None, bool]:
-    folders = [folder.split("/") for folder in members["folder"].unique().to_pylist() if folder]
-    shared = list(posixpath.commonprefix(folders)) if folders else None
-    return shared, members["link"].null_count < len(members)
+def _outline(members: pa.Table) -> tuple[list[str], bool]:
+    return outline_of(members), members["link"].null_count < len(members)
 
 
 @dataclass
 class Partition:
-    """Loose files, or archives. `depth` folders inside the set's archives are above its classes."""
+    """Loose files, or archives. `classes` is the rule for the folders inside the set's archives."""
 
     index: Index
-    depth: int
+    classes: Classes
     loose: list[Entry] = field(default_factory=list)
     archives: list[Entry] = field(default_factory=list)
 
     @cached_property
     def digest(self) -> str:
-        digest = hashlib.sha256(f"{self.index.method} {self.depth}".encode() * bool(self.archives))
+        digest = hashlib.sha256()
+        if self.archives:
+            digest.update(f"{self.index.method} {self.classes} {self.archives[0].within}".encode())
         digest.update(repr([entry[:3] for entry in (*self.loose, *self.archives)]).encode())
         return digest.hexdigest()[:20]
 
@@ -107,7 +111,7 @@ class Partition:
         if self.loose:
             yield entries_table(self.loose), []
         for archive in self.archives:
-            yield list_members(archive, self.index.members(archive), self.depth)
+            yield list_members(archive, self.index.members(archive), self.classes)
 
 
 def partition(
@@ -115,26 +119,28 @@ def partition(
 ) -> tuple[list[Partition], list[Reject]]:
     """The set's partitions, or those of a sample of it, and the rejects that belong to none."""
     outlines = index.outlines(listing.archives, save)
-    shared = [folders for folders, _ in outlines if folders]
-    depth = len(posixpath.commonprefix(shared))
+    classes = classes_inside(listing.archives, [own for own, _ in outlines], index.label_column)
     loose, rejects, archives = list(listing.entries), list(listing.rejects), []
     for archive, (_, has_links) in zip(listing.archives, outlines, strict=True):
         if not (has_links or limit):
             archives.append(archive)
             continue
         # A linked file can change while its archive does not, and a sample needs every entry.
-        for table, refused in Partition(index, depth, archives=[archive]).read():
+        for table, refused in Partition(index, classes, archives=[archive]).read():
             loose += EntryTable(table)
             rejects += refused
     if limit is not None and limit < len(loose):
         loose, rejects = sample_across_classes(loose, limit, seed), []
-    partitions = [Partition(index, depth, loose=run) for run in _runs(loose, _LOOSE_FILES)]
-    partitions += [Partition(index, depth, archives=run) for run in _runs(archives, _ARCHIVES)]
+    partitions = [Partition(index, classes, loose=run) for run in _runs(loose, _LOOSE_FILES)]
+    partitions += [Partition(index, classes, archives=run) for run in _runs(archives, _ARCHIVES)]
     return partitions, rejects
 
 
 def _runs(entries: list[Entry], mean: int) -> Iterator[list[Entry]]:
-    """Runs end at paths that their own hash picks, so a new file moves no other run's ends."""
+    """Cut the entries into runs of about `mean`.
+
+    A path's hash decides whether a run ends there, so a new file changes only its own run.
+    """
     start = 0
     for end, entry in enumerate(entries, 1):
         if (

@@ -72,8 +72,8 @@ def test_a_parquet_manifest_accounts_for_every_row(tmp_path):
     ("content", "words"),
     [
         (b"", "empty"),
-        (b"file,label\na,b\n", 'no column "path"'),
-        (b"path,class\na,b\n", 'no column "label"'),
+        (b"picture,label\na,b\n", 'no column "path"'),
+        (b"path,breed\na,b\n", 'no column "label"'),
         (b"path,label\nant/000.png,a,b\n", "line 2: more cells"),
         (b"path,label\nant/000.png,a\nant/000.png,b\n", "labelled both"),
         (b"path,label\nant/000.png,caf\xe9\n", "not UTF-8"),

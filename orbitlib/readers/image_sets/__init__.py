@@ -1,9 +1,10 @@
-"""Sets of images: folders, one file, a manifest, tar shards, or Parquet with embedded bytes."""
+"""Sets of images: a folder, one file, a manifest, tar or zip files, or Parquet with image bytes."""
 
 from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -11,8 +12,10 @@ from orbitlib.errors import InputError
 from orbitlib.locations import Location
 from orbitlib.readers.image_sets import archives, embedded
 from orbitlib.readers.image_sets.archives import list_archive, read_entries
+from orbitlib.readers.image_sets.classes import FOLDERS
 from orbitlib.readers.image_sets.entries import Entry, Listing, Reject
 from orbitlib.readers.image_sets.folders import list_folder
+from orbitlib.readers.image_sets.label_tables import TABLE_SUFFIXES
 from orbitlib.readers.image_sets.manifests import list_manifest
 
 __all__ = [
@@ -26,14 +29,13 @@ __all__ = [
     "sample_across_classes",
 ]
 
-_MANIFESTS = (".csv", ".tsv", ".parquet")
-_COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip")
+_COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 
 
 def list_images(
     images: str | os.PathLike[str] | Location, label_column: str | None = None
 ) -> Listing:
-    """List a set without reading any image, or opening any archive in a folder."""
+    """List a set without reading any image. Its archives are left to `list_archive`."""
     listing = _list(Location.of(images), label_column)
     listing.archives = archives.labelled_by_place(listing.archives, label_column)
     return listing
@@ -41,14 +43,16 @@ def list_images(
 
 def _list(source: Location, label_column: str | None) -> Listing:
     if source.is_folder():
-        return list_folder(source)
-    if not (info := source.info()).is_file:
+        return list_folder(source, label_column)
+    if archive := _archive_around(source):
+        files = [archive]
+    elif not (info := source.info()).is_file:
         files = archives.match_files(source)
     elif source.suffix in _COMPRESSED:
         raise InputError(
             f"{source}: a compressed archive cannot be read in place. Unpack it first."
         )
-    elif source.suffix in _MANIFESTS and not embedded.holds_images(source):
+    elif source.suffix in TABLE_SUFFIXES and not embedded.holds_images(source):
         return list_manifest(source, label_column)
     else:
         files = [archives.file_entry(source, info.size, info.mtime_ns)]
@@ -60,8 +64,21 @@ def _list(source: Location, label_column: str | None) -> Listing:
     return listing
 
 
+def _archive_around(source: Location) -> Entry | None:
+    """The archive of a source such as `photos.zip/train`, with that folder as its `within`."""
+    for found in re.finditer(r"\.(tar|zip)/", source.path, re.IGNORECASE):
+        file = source.at(source.path[: found.end() - 1])
+        if (info := file.info()).is_file:
+            archive = archives.file_entry(file, info.size, info.mtime_ns)
+            return archive._replace(within=f"{source.path[found.end() :]}/")
+    return None
+
+
 def sample_across_classes(entries: list[Entry], limit: int, seed: int) -> list[Entry]:
-    """One image from each class in turn. A larger limit or set keeps most of a sample."""
+    """Draw `limit` images, one from each class in turn.
+
+    Each image's lot depends on its path alone, so a larger limit or set keeps most of a sample.
+    """
 
     def lot(entry: Entry) -> bytes:
         return hashlib.blake2b(f"{seed}\0{entry.path}".encode(), digest_size=8).digest()
@@ -81,6 +98,7 @@ def sample_across_classes(entries: list[Entry], limit: int, seed: int) -> list[E
 def read_stored_paths(images: str | Location, paths: Iterable[str]) -> dict[str, bytes]:
     """The bytes behind values of a run's `path` column, leaving out what can no longer be read."""
     source = Location.of(images)
+    source = around.file if (around := _archive_around(source)) else source
     folder = source if source.is_folder() else source.parent
     members: dict[str, Entry] = {}
     opened, found = set(), {}
@@ -96,7 +114,9 @@ def read_stored_paths(images: str | Location, paths: Iterable[str]) -> dict[str,
                     info = (folder / name).info()
                     archive = archives.file_entry(folder / name, info.size or 0, info.mtime_ns)
                     archive = archive._replace(path=name)
-                    members |= {entry.path: entry for entry in list_archive(archive).entries}
+                    members |= {
+                        entry.path: entry for entry in list_archive(archive, FOLDERS).entries
+                    }
             if path in members:
                 found[path] = next(read_entries([members[path]]))
         except (OSError, InputError):

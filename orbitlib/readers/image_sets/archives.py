@@ -7,7 +7,8 @@ import glob
 import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -15,7 +16,15 @@ import pyarrow.compute as pc
 
 from orbitlib.errors import InputError, UnusableImage
 from orbitlib.locations import Location, denials
-from orbitlib.readers.image_sets import embedded, tars
+from orbitlib.readers.image_sets import embedded, tars, zips
+from orbitlib.readers.image_sets.classes import (
+    FOLDERS,
+    Classes,
+    archive_folders,
+    outline,
+    require_classes,
+    stem_of,
+)
 from orbitlib.readers.image_sets.entries import (
     MAX_BYTES,
     TOO_LONG,
@@ -29,7 +38,7 @@ from orbitlib.readers.image_sets.entries import (
 from orbitlib.readers.image_sets.manifests import find_files
 from orbitlib.readers.image_sets.tables import EntryTable, entries_table, members_table
 
-_FORMATS = {".tar": tars, ".parquet": embedded}
+_FORMATS = {".tar": tars, ".zip": zips, ".parquet": embedded}
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 
 
@@ -38,14 +47,23 @@ def is_archive(path: str) -> bool:
 
 
 def labelled_by_place(archives: list[Entry], label_column: str | None) -> list[Entry]:
-    """Each with the label that its folders give, or its name if it is one tar among several."""
+    """Each with the class that its place gives. One tar or zip among several counts as a folder."""
+    folders = {archive.path: posixpath.dirname(archive.path) for archive in archives}
+    if len(named := [a.path for a in archives if a.file.suffix != ".parquet"]) > 1:
+        folders.update(zip(named, archive_folders(named), strict=True))
+    classes = Classes.of(folders.values())
 
     def label(archive: Entry) -> str | None:
-        if archive.file.suffix == ".parquet":
-            return embedded.partition_label(archive.path, label_column)
-        return archive.label or (tars.class_of(archive.path) if archives[1:] else None)
+        if archive.file.suffix == ".parquet" and (keys := embedded.hive_keys(archive.path)):
+            return embedded.partition_label(keys, None if label_column == FOLDERS else label_column)
+        return classes.label(folders[archive.path])
 
     return [archive._replace(label=label(archive)) for archive in archives]
+
+
+def first_images(archive: Entry) -> Iterator[Entry]:
+    """An archive's images one by one, without labels, for a look that reads little."""
+    return _FORMATS[archive.file.suffix].first_images(archive)
 
 
 def read_members(
@@ -57,18 +75,35 @@ def read_members(
 
 
 def list_archive(archive: Entry, label_column: str | None = None) -> Listing:
-    entries, rejects = list_members(archive, read_members(archive, label_column))
+    """The images of an archive, as if it were the only one in its set."""
+    members = read_members(archive, label_column)
+    classes = classes_inside([archive], [outline_of(members)], label_column)
+    entries, rejects = list_members(archive, members, classes)
     return Listing(list(EntryTable(entries)), rejects=rejects)
 
 
-def _class_folders(
-    folders: Iterable[str | None], depth: int | None = None
-) -> dict[str | None, str]:
-    """The class of each folder in a set's archives: its first part below the `depth` that all of
-    the set's share."""
-    paths = {folder: folder.split("/") for folder in folders if folder}
-    depth = len(posixpath.commonprefix(list(paths.values()))) if depth is None else depth
-    return {folder: parts[depth] for folder, parts in paths.items() if parts[depth:]}
+def outline_of(members: pa.Table) -> list[str]:
+    return outline(members["folder"].unique().to_pylist())
+
+
+def classes_inside(
+    archives: Sequence[Entry], outlines: Sequence[list[str]], label_column: str | None
+) -> Classes:
+    """The rule for the folders inside a set's archives, as if all were unpacked in one place."""
+    folders = [folder for own in outlines for folder in own]
+    classes = Classes.of(folders)
+    if label_column == FOLDERS or not folders:
+        return classes
+    first = next(archive for archive, own in zip(archives, outlines, strict=True) if own)
+    try:
+        require_classes(folders, str(first.file / first.within))
+    except InputError:
+        # As with `cat/train/1.jpg` on a disk, the splits of a class's own archive do not matter.
+        are_last = all(folder.count("/") <= len(classes.trunk) for folder in folders)
+        if not (are_last and all(archive.label for archive in archives)):
+            raise
+        return Classes(apply=False)
+    return classes
 
 
 def _other_members(archive: Entry, members: pa.Table) -> Listing:
@@ -88,10 +123,12 @@ def _other_members(archive: Entry, members: pa.Table) -> Listing:
 
 
 def list_members(
-    archive: Entry, members: pa.Table, depth: int | None = None
+    archive: Entry, members: pa.Table, classes: Classes
 ) -> tuple[pa.Table, list[Reject]]:
     """An archive's entries as a table, and its rejects."""
-    classes = _class_folders(members["folder"].unique().to_pylist(), depth)
+    # A lone folder is a class only if the archive has none, and was not just named after it.
+    if archive.label or classes.only == stem_of(archive.path):
+        classes = replace(classes, only=None)
     is_plain = pc.and_(members["reason"].is_null(), members["link"].is_null())
     others = _other_members(archive, members.filter(pc.invert(is_plain)))
     tables = [

@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from orbitlib.errors import InputError, UnusableImage
 from orbitlib.locations import Location, is_storage_error
+from orbitlib.readers.image_sets.classes import FOLDERS
 from orbitlib.readers.image_sets.entries import (
     GAP_BYTES,
     LABEL_NAMES,
@@ -33,8 +34,10 @@ _STREAMED_BYTES = 4 * RANGE_BYTES
 
 
 class _Window(io.RawIOBase):
-    """Some bytes of a file, at their own place. An error in reading them is then the content's
-    fault, where pyarrow's would look like one of the storage."""
+    """A file of which only one range of bytes is held, in memory.
+
+    Reading from it cannot fail for the storage's sake, so any error of pyarrow's means damage.
+    """
 
     def __init__(self, content: bytes, start: int) -> None:
         self._content, self._start = io.BytesIO(content), start
@@ -55,7 +58,7 @@ class _Window(io.RawIOBase):
 
 @dataclass(frozen=True)
 class _Layout:
-    """`starts` are the row groups' first rows."""
+    """Where a Parquet file keeps its rows. `starts` are the row groups' first rows."""
 
     file: Location
     stamp: str
@@ -144,8 +147,10 @@ class _Unread(_Window):
 
 
 def _check_chunks(metadata: pq.FileMetaData, size: int) -> None:
-    """pyarrow aborts the process if it is asked for a chunk whose statistics contradict the schema.
-    Planning a read meets the same fault as an exception."""
+    """Raise if a chunk's statistics contradict the schema.
+
+    Asking pyarrow for such a chunk aborts the process, but planning a read raises an exception.
+    """
     with contextlib.suppress(EOFError):
         pq.ParquetFile(_Unread(b"", size), metadata=metadata, pre_buffer=True).read(None, False)
 
@@ -175,17 +180,28 @@ def holds_images(file: Location) -> bool:
         return False
 
 
-def partition_label(path: str, label_column: str | None) -> str | None:
-    """The label in Hive folders such as `label=a%20b`, or else the first folder."""
-    folders = path.split("/")[:-1]
-    pairs = (folder.split("=", 1) for folder in folders if "=" in folder[1:])
-    values = {unquote(key).lower(): unquote(value) for key, value in pairs}
-    if not values:
-        return folders[0] if folders else None
+def hive_keys(path: str) -> dict[str, str]:
+    """The values in a path's Hive folders, such as `label=a%20b`."""
+    pairs = (folder.split("=", 1) for folder in path.split("/")[:-1] if "=" in folder[1:])
+    return {unquote(key).lower(): unquote(value) for key, value in pairs}
+
+
+def partition_label(values: dict[str, str], label_column: str | None) -> str | None:
+    """The label among the values of Hive folders."""
     others = [key for key in values if key != "split"]
     keys = [label_column.lower()] if label_column else [*LABEL_NAMES, *others[: len(others) == 1]]
     value = next((values[key] for key in keys if key in values), None)
     return None if value == "__HIVE_DEFAULT_PARTITION__" else value
+
+
+def first_images(archive: Entry) -> Iterator[Entry]:
+    """Its rows one by one, without labels, from the footer alone."""
+    try:
+        layout = _layout(archive.file, archive.stamp)
+    except UnusableImage:
+        return
+    for row in range(layout.starts[-1] if _image_column(layout.schema) else 0):
+        yield archive._replace(path=f"{archive.path}#{row}", label=None, offset=row)
 
 
 def members(archive: Entry, label_column: str | None, alive: Callable[[], None]) -> pa.Table:
@@ -194,7 +210,7 @@ def members(archive: Entry, label_column: str | None, alive: Callable[[], None])
         if (column := _image_column(layout.schema)) is None:
             reason = "not an image: Parquet without a column of image bytes"
             return pa.Table.from_pylist([{"member": "", "reason": reason}], MEMBERS)
-        labels = iter(_labels(layout, label_column))
+        labels = iter([] if label_column == FOLDERS else _labels(layout, label_column))
         rows = []
         for group, (first, after) in enumerate(itertools.pairwise(layout.starts)):
             start, end = layout.span(group, column)
@@ -222,12 +238,12 @@ def _links(layout: _Layout, group: int, column: str) -> Iterator[str | None]:
 
 
 def _type_of(schema: pa.Schema, column: str) -> pa.DataType:
-    """`schema.field` fails if two columns have the name."""
+    """The type of the first column of that name. `schema.field` fails if there are two."""
     return schema.types[schema.names.index(column)]
 
 
 def _labels(layout: _Layout, label_column: str | None) -> list[str | None]:
-    """Several labels are joined into one. A mask is no label."""
+    """Each row's label, or none at all. A row's several labels are joined into one."""
     schema, class_names = layout.schema, _class_names(layout.schema)
     columns = {field.name.lower(): field.name for field in schema if _is_label(field.type)}
     wanted = [label_column] if label_column else [*LABEL_NAMES, *class_names]
@@ -262,7 +278,7 @@ def _is_label(kind: pa.DataType) -> bool:
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """From Hugging Face's metadata, in which a list of classes has one more level."""
+    """The names of each column's numbered classes, from Hugging Face's metadata."""
     found = {}
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         described = json.loads((schema.metadata or {})[b"huggingface"])
@@ -274,7 +290,7 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
 
 
 def requests(entries: Sequence[Entry]) -> Iterator[Read]:
-    """For rising rows of one file. Only their row groups are read."""
+    """Reads for entries of one file, in rising order. Only their row groups are read."""
     layout = _layout(entries[0].file, entries[0].stamp)
     column = _image_column(layout.schema) or ""
     groups = itertools.groupby(entries, lambda e: bisect.bisect(layout.starts, e.offset or 0) - 1)

@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -17,14 +17,19 @@ from orbitlib.locations import Location
 MAX_BYTES = 256 * 2**20
 TOO_LONG = f"oversized: more than {MAX_BYTES // 2**20} MiB"
 RANGE_BYTES = 16 * 2**20
-"""The most that neighbours in an archive are joined to, for one request."""
+"""Neighbours in an archive are read in one request, of up to this many bytes."""
 GAP_BYTES = 2**19
 """Reading this much takes about as long as starting another request."""
 LABEL_NAMES = ("label", "labels", "fine_label", "class", "cls", "target", "category")
-SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
     *(".avif", ".pbm", ".pgm", ".ppm", ".pnm"),
+}
+# What file servers and desktops keep for themselves: thumbnails, deleted files and snapshots.
+_SYSTEM_FOLDERS = {
+    *("__macosx", "@eadir", "@__thumb", "@recycle", "@recently-snapshot", "@transcode"),
+    *("#recycle", "#snapshot", "~snapshot", "$recycle.bin", "system volume information"),
+    *("lost+found", "network trash folder"),
 }
 
 
@@ -33,11 +38,19 @@ def has_image_name(path: str) -> bool:
 
 
 def is_hidden(path: str) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in path.split("/"))
+    return any(part.startswith(".") or part in _SYSTEM_FOLDERS for part in path.lower().split("/"))
+
+
+def label_text(value: Any) -> str | None:
+    """A value from JSON as a label. Several labels of one image are joined into one."""
+    if value is None:
+        return None
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text.encode(errors="backslashreplace").decode()
 
 
 def stamp_of(file: Location, size: int, modified_ns: int | None) -> str:
-    """Changes when the file's place, size or modification time does."""
+    """A hash that changes when the file's place, size or modification time does."""
     return hashlib.blake2b(f"{file}\0{size}\0{modified_ns}".encode(), digest_size=12).hexdigest()
 
 
@@ -53,9 +66,10 @@ def read_range(file: Location, stamp: str, start: int, end: int) -> bytes:
 
 
 class Entry(NamedTuple):
-    """A file, or one image inside an archive: `offset` is its byte in a tar, or its Parquet row.
+    """A file, or one image inside an archive.
 
-    A Parquet row also has its row `group`, whose mean size stands for its own.
+    `offset` is the image's first byte in a tar or zip, or its row in Parquet. A Parquet row also
+    has its row `group`, and as its `size` the mean of that group's rows.
     """
 
     path: str
@@ -65,6 +79,8 @@ class Entry(NamedTuple):
     size: int
     offset: int | None = None
     group: int | None = None
+    within: str = ""
+    """Of an archive: the folder inside it that is the set, such as `train/`."""
 
     @property
     def is_meant_as_image(self) -> bool:
@@ -81,7 +97,7 @@ class Read(NamedTuple):
 
 
 class Reject(NamedTuple):
-    """With a `stamp`, the verdict holds until the file changes."""
+    """An input that cannot be used. One with a `stamp` is not tried again until it changes."""
 
     source: str
     reason: str
@@ -92,7 +108,7 @@ class Reject(NamedTuple):
 
 @dataclass
 class Listing:
-    """`archives` are tar and Parquet files whose images have not been listed yet."""
+    """What a set holds. The images inside its `archives` have not been listed yet."""
 
     entries: list[Entry] = field(default_factory=list)
     archives: list[Entry] = field(default_factory=list)
@@ -118,6 +134,8 @@ MEMBERS = pa.schema(
         "is_meant_as_image": pa.bool_(),
     }.items()
 )
-"""What an archive holds, wherever it lies. `member` follows its path. A row without a `label` of
-its own may get one from its `folder`; one with a `link` stands for that file; one with a `reason`
-is a reject."""
+"""The columns of an archive's table of contents, with a row for each image.
+
+An image's path is the archive's followed by `member`. A null `label` is left to the rule for
+classes, which goes by `folder`; an empty one means that the image has none. A row with a `link`
+stands for that file outside the archive, and a row with a `reason` is a reject."""
