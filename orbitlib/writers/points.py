@@ -64,7 +64,12 @@ class Points:
     def _input(self, columns: list[str]) -> CloudPlan | None:
         settings, plan = self._run.settings, None
         try:
-            plan = plan_cloud(settings["clouds"], columns, labels=settings.get("labels"))
+            plan = plan_cloud(
+                settings["clouds"],
+                columns,
+                labels=settings.get("labels"),
+                header=settings.get("header"),
+            )
         except InputError as error:
             if not self._has_coordinates:
                 raise InputError(

@@ -129,7 +129,7 @@ def _unfitted(job: FitJob) -> OrbitManifold | OrbitAtlas:
 
 def _plan(job: FitJob, saved: list[SavedManifold]) -> CloudPlan:
     def plan(columns: Any) -> CloudPlan:
-        return plan_cloud(job.clouds, columns, job.label, job.id, job.labels, job.where)
+        return plan_cloud(job.clouds, columns, job.label, job.id, job.labels, job.where, job.header)
 
     names = list(getattr(saved[0].orbit, "feature_names_in_", [])) if saved else []
     if names and not job.columns:

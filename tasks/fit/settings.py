@@ -48,6 +48,9 @@ class FitJob(GuardedJob):
     columns: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = _numbers(
         "the coordinates, as a,b,c"
     )
+    header: bool | None = _numbers(
+        "whether a text file's first row of numbers names the columns (default: as the rest shows)"
+    )
     label: str | None = _numbers("the column or attribute of classes, or source for the file")
     labels: Place | None = _numbers("a file with one label per row")
     id: str | None = _numbers("a column to carry into points")

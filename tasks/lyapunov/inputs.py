@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from orbitlib.errors import InputError, UnusableImage
+from orbitlib.errors import InputError
 from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location, denials
-from orbitlib.readers.image_sets import (
-    Entry,
-    Listing,
-    Reject,
-    list_archive,
-    list_images,
-    read_entries,
-    tars,
-)
+from orbitlib.locations import Location
+from orbitlib.readers.image_sets import Reject, list_images
 from orbitlib.readers.image_sets.entries import is_hidden
+from orbitlib.readers.image_sets.trial import require_an_image
 from orbitlib.reuse.image_index import Index, Partition, partition
 from orbitlib.store.layout import Run
 from tasks.lyapunov.model_stamp import settings_stamp
@@ -44,7 +36,7 @@ class ImageInputs:
         self.index = Index(job.store.root / "_index" / job.name, job.label_column)
         # Once a job has run, its unchanged files are not read again, even for this.
         if not earlier or not (self.listing.entries or self.listing.archives):
-            _require_an_image(self.listing, job)
+            require_an_image(self.listing, job.images, job.label_column)
         self.settings_stamp = settings_stamp(job)
 
     @cached_property
@@ -109,35 +101,3 @@ def _require_store_outside(images: Location, out: Location) -> None:
             f"{out} is inside {images}, where the next run would take its files for inputs. "
             "Put --out elsewhere."
         )
-
-
-def _require_an_image(listing: Listing, job: LyapunovJob) -> None:
-    from orbitlib.readers.images import decode_image
-
-    reasons = [f"{reject.source}: {reject.reason}" for reject in listing.rejects[:1]]
-
-    def members(archive: Entry) -> Iterator[Entry]:
-        try:
-            with denials():
-                yield from tars.first_images(archive) if archive.file.suffix == ".tar" else ()
-            inside = list_archive(archive, job.label_column)
-        except PermissionError:
-            inside = Listing(rejects=[Reject(archive.path, "unreadable: Permission denied")])
-        reasons.extend(f"{reject.source}: {reject.reason}" for reject in inside.rejects[:1])
-        yield from inside.entries if archive.file.suffix != ".tar" else ()
-
-    loose = sorted(listing.entries, key=lambda entry: not entry.is_meant_as_image)
-    if any(a.file.suffix == ".parquet" and not a.file.is_local for a in listing.archives):
-        return  # to see one image would be to download its whole row group
-    packed = itertools.chain.from_iterable(map(members, listing.archives))
-    for entry in itertools.chain(packed, loose):
-        try:
-            with denials():
-                decode_image(next(read_entries([entry])))
-        except (UnusableImage, PermissionError, FileNotFoundError) as error:
-            reasons = [*reasons[:1], f"{entry.path}: {error}"]
-        else:
-            return
-    raise InputError(
-        f"{job.images}: no usable image" + (f" ({reasons[0]})." if reasons else "; it is empty.")
-    )

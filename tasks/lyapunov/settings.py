@@ -106,7 +106,7 @@ class LyapunovJob(GuardedJob, declared_in(Options), ModelSettings):  # type: ign
         "a folder, an image, a manifest, or tar or Parquet shards", ..., positional=True
     )
     limit: Count | None = _by_content("take a seeded sample of this many images across the classes")
-    label_column: str | None = _by_content("the labels' column in a table, or their JSON key")
+    label_column: str | None = _by_content("the labels' column or JSON key, or folders")
     classes: Annotated[str, BeforeValidator(str), AfterValidator(_classes_source)] | None = setting(
         Effect.COLUMNS, "a text or JSON file that names the model's outputs, or imagenet"
     )
