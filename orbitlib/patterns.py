@@ -10,6 +10,16 @@ from pyarrow import fs
 from orbitlib.locations import Location
 
 _WILDCARD = re.compile(r"[*?\[]")
+# What file servers and desktops keep for themselves: thumbnails, deleted files and snapshots.
+_SYSTEM_FOLDERS = {
+    *("__macosx", "@eadir", "@__thumb", "@recycle", "@recently-snapshot", "@transcode"),
+    *("#recycle", "#snapshot", "~snapshot", "$recycle.bin", "system volume information"),
+    *("lost+found", "network trash folder"),
+}
+
+
+def is_hidden(path: str) -> bool:
+    return any(part.startswith(".") or part in _SYSTEM_FOLDERS for part in path.lower().split("/"))
 
 
 def is_pattern(path: Location) -> bool:
@@ -35,7 +45,7 @@ def visible_below(folder: Location) -> list[fs.FileInfo]:
     return [
         info
         for info in folder.entries(recursive=True)
-        if not re.search(r"/[._]", "/" + info.path.removeprefix(folder.path))
+        if not is_hidden(below := info.path.removeprefix(folder.path)) and "/_" not in f"/{below}"
     ]
 
 
@@ -50,7 +60,8 @@ def _matches(folder: Location, parts: list[str]) -> list[fs.FileInfo]:
         hits = [
             info
             for info in folder.entries()
-            if fnmatchcase(info.base_name, part) and (info.base_name[0] != "." or part[0] == ".")
+            if fnmatchcase(info.base_name, part)
+            and (not is_hidden(info.base_name) or part[0] == ".")
         ]
     if not rest:
         return hits

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from orbitlib import crs
@@ -13,7 +14,9 @@ from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
 from orbitlib.manifold.splits import METHOD_VERSION, minimum_points
 from orbitlib.readers.clouds import CloudPlan, plan_cloud, read_piece
+from orbitlib.readers.clouds.formats.text.stream import TextTable
 from orbitlib.readers.clouds.plan import stamp_of
+from orbitlib.readers.clouds.table import listing
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.manifold_sets import SavedManifold, list_manifolds
 from orbitlib.store.parts import read_part
@@ -64,10 +67,27 @@ class CloudInputs:
         return run.settings_stamp == self._settings_stamp(run.settings["points"])
 
     def has_content_of(self, run: Run) -> bool:
-        return run.fingerprint == fingerprint(self._content, run.settings_stamp)
+        is_same = run.fingerprint == fingerprint(self._content, run.settings_stamp)
+        return is_same and self._was_read_alike(run)
 
     def are_those_of(self, run: Run) -> bool:
-        return run.fingerprint == self.fingerprint
+        return run.fingerprint == self.fingerprint and self._was_read_alike(run)
+
+    def _was_read_alike(self, run: Run) -> bool:
+        """A run that records no `header` may have misjudged a text file's first or last row.
+
+        Counting the rows again shows that, and a note saves doing so every night.
+        """
+        note, pieces = self.job.store.root / "_checked" / f"{run.job}.counted", self.plan.pieces
+        if "header" in run.settings or not any(isinstance(p.table, TextTable) for p in pieces):
+            return True
+        if note.snapshot() == run.run_id.encode():
+            return True
+        counts = [(len(c.rows), len(c.rejects)) for piece in pieces for c in read_piece(piece)]
+        is_alike = tuple(map(sum, zip(*counts, strict=True))) == (run.rows, run.rejected)
+        if is_alike and not self.job.dry_run:
+            note.write(run.run_id.encode())
+        return is_alike
 
     def run(self, active: ActiveRun) -> Tally:
         from tasks.fit.stages import fit_cloud
@@ -135,8 +155,24 @@ def _plan(job: FitJob, saved: list[SavedManifold]) -> CloudPlan:
     if names and not job.columns:
         with contextlib.suppress(InputError):
             return plan(names)
-        _log.warning("The manifold's columns (%s) are not in the cloud.", ", ".join(names[:10]))
+        # Numbered columns have only their order, in which x, y and z come by custom.
+        found = plan(None)
+        if _are_in_order(names) and _are_in_order(found.columns):
+            return found
+        raise InputError(
+            f"{saved[0].file} was fitted to the columns {listing(names)}, but the cloud has "
+            f"{listing(found.columns)}. Name those that correspond, in order, with --columns."
+        )
     return plan(job.columns)
+
+
+def _are_in_order(columns: Sequence[str]) -> bool:
+    """Whether they are x, y and z, columns without names, or one column of whole vectors."""
+    names = [name.lower() for name in columns]
+    return len(names) == 1 or names in (
+        ["x", "y", "z"][: len(names)],
+        [*map(str, range(len(names)))],
+    )
 
 
 def _features(job: FitJob, source: str) -> tuple[CloudPlan, str]:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from orbitlib.errors import InputError
 from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
+from orbitlib.patterns import is_hidden
 from orbitlib.readers.image_sets import Reject, list_images
-from orbitlib.readers.image_sets.entries import is_hidden
 from orbitlib.readers.image_sets.trial import require_an_image
 from orbitlib.reuse.image_index import Index, Partition, partition
 from orbitlib.store.layout import Run

@@ -3,7 +3,9 @@
 import zipfile
 
 import numpy as np
+import pytest
 
+from orbitlib import OrbitManifold, read_cloud
 from tests.pictures import picture
 
 
@@ -28,3 +30,32 @@ def test_a_flag_settles_a_first_row_of_numbers(bare_orbit, tmp_path):
     assert "--no-header" in bare_orbit.refuses(*command)
     assert "numbered from 0" in bare_orbit(*command, "--no-header").out
     assert "numbered from 0" not in bare_orbit(*command, "--header").out
+
+
+def test_a_manifold_is_applied_to_other_columns_only_by_their_order(bare_orbit, tmp_path):
+    points = np.random.default_rng(0).normal(size=(60, 3))
+    fit = OrbitManifold(dim=1, fields="constant", max_steps=1).fit(points)
+    fit.feature_names_in_ = np.array(list("xyz"), dtype=object)
+    fit.save(tmp_path / "fit.safetensors")
+    np.save(tmp_path / "a.npy", points)
+    np.savetxt(tmp_path / "a.csv", points, delimiter=",", header="r,g,b", comments="")
+    flags = ["--manifold", tmp_path / "fit.safetensors", "--out", tmp_path / "store", "--dry-run"]
+    bare_orbit("fit", tmp_path / "a.npy", *flags)
+    assert "--columns" in bare_orbit.refuses("fit", tmp_path / "a.csv", *flags)
+    bare_orbit("fit", tmp_path / "a.csv", *flags, "--columns", "r,g,b")
+
+
+@pytest.mark.parametrize("name", ["imagelabels.mat", "Annotations/0.xml", "0.xml", "labels/0.txt"])
+def test_annotations_that_are_not_read_are_named(bare_orbit, small, tmp_path, name):
+    for path, content in {"images/0.png": picture(0), name: b"<annotation>"}.items():
+        (tmp_path / "set" / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "set" / path).write_bytes(content)
+    assert name in bare_orbit.refuses("lyapunov", tmp_path / "set", *small, "--out", tmp_path / "o")
+
+
+def test_a_file_servers_bin_is_no_part_of_a_cloud(tmp_path):
+    (tmp_path / "#recycle").mkdir()
+    for name in ("a.npy", "#recycle/b.npy"):
+        np.save(tmp_path / name, np.random.default_rng(0).normal(size=(5, 3)))
+    for source in (tmp_path, tmp_path / "**/*.npy", tmp_path / "*"):
+        assert len(read_cloud(source).points) == 5

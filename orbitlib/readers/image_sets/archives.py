@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from orbitlib.errors import InputError, UnusableImage
 from orbitlib.locations import Location, denials
+from orbitlib.patterns import is_hidden
 from orbitlib.readers.image_sets import embedded, tars, zips
 from orbitlib.readers.image_sets.classes import (
     FOLDERS,
@@ -32,7 +33,6 @@ from orbitlib.readers.image_sets.entries import (
     Listing,
     Read,
     Reject,
-    is_hidden,
     stamp_of,
 )
 from orbitlib.readers.image_sets.manifests import find_files

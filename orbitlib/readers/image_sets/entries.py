@@ -25,20 +25,10 @@ _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
     *(".avif", ".pbm", ".pgm", ".ppm", ".pnm"),
 }
-# What file servers and desktops keep for themselves: thumbnails, deleted files and snapshots.
-_SYSTEM_FOLDERS = {
-    *("__macosx", "@eadir", "@__thumb", "@recycle", "@recently-snapshot", "@transcode"),
-    *("#recycle", "#snapshot", "~snapshot", "$recycle.bin", "system volume information"),
-    *("lost+found", "network trash folder"),
-}
 
 
 def has_image_name(path: str) -> bool:
     return posixpath.splitext(path)[1].lower() in _SUFFIXES
-
-
-def is_hidden(path: str) -> bool:
-    return any(part.startswith(".") or part in _SYSTEM_FOLDERS for part in path.lower().split("/"))
 
 
 def label_text(value: Any) -> str | None:

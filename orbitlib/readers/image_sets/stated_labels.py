@@ -30,7 +30,7 @@ from orbitlib.readers.image_sets.label_tables import (
 )
 
 _TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".txt", ".xml")
-_ANNOTATIONS = re.compile(r"annot|label|class|truth|meta|train|val|test")
+_ANNOTATIONS = re.compile(r"anno|label|class|truth|meta|train|val|test")
 _MOST_FILES = 32
 """How many files are looked into, to see whether they say anything of the images."""
 _GLANCE_BYTES = 4 * 2**20
@@ -128,6 +128,8 @@ def table_labels(
             pairs = {(by_folder.get(above + m[0]), label) for m, label in named if len(m) == 1}
             if not by_folder or not len(pairs) == len(dict(pairs)) == len({b for _, b in pairs}):
                 doubts.append(_unasked(table, column))
+    if not (by_folder or labels) and (unread := _annotation(tree, images)):
+        doubts.append(_unread(tree, unread))
     if doubts and not labels:
         raise doubts[0]
     return left_out | labels
@@ -198,6 +200,26 @@ def _mentions(tree: Tree, file: File, images: Sequence[File]) -> bool:
     known |= {stem for stem in map(stem_of, known) if not stem.isdecimal()}
     named = [word for word in words if word.rpartition("/")[2] in known]
     return len(set(named)) > 1 and len(words) >= 2 * len(named)
+
+
+def _annotation(tree: Tree, images: Sequence[File]) -> File | None:
+    """A MATLAB file of labels, or one image's own annotation, as Pascal VOC and YOLO keep them."""
+    files = [file for file in tree.files if file.name.lower().endswith((".mat", ".xml", ".txt"))]
+    stems = {stem_of(image.name) for image in images} if files else set()
+    owned = [file for file in files if stem_of(file.name) in stems][:_MOST_FILES]
+    for file in (*owned, *(file for file in files if file.name.lower().endswith(".mat"))):
+        name = file.name.lower()
+        if name.endswith(".xml"):
+            holds_labels: object = re.search(
+                rb"<(annotation|object|label|class)", tree.read(file, 2**16)
+            )
+        else:  # text beside an image is usually its caption
+            holds_labels = re.search(
+                "anno|label|truth", name if ".mat" in name else file.folder.lower()
+            )
+        if holds_labels or (name.endswith(".mat") and file in owned):
+            return file
+    return None
 
 
 def _unread(tree: Tree, file: File) -> InputError:

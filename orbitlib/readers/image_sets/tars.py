@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from orbitlib.patterns import is_hidden
 from orbitlib.readers.image_sets import packed, sidecars
 from orbitlib.readers.image_sets.classes import FOLDERS, archive_folders
 from orbitlib.readers.image_sets.entries import (
@@ -19,7 +20,6 @@ from orbitlib.readers.image_sets.entries import (
     Entry,
     Read,
     has_image_name,
-    is_hidden,
     read_range,
 )
 from orbitlib.readers.image_sets.stated_labels import File, Tree

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orbitlib.locations import Location
-from orbitlib.readers.image_sets.entries import Entry, Reject, has_image_name, is_hidden, stamp_of
+from orbitlib.patterns import is_hidden
+from orbitlib.readers.image_sets.entries import Entry, Reject, has_image_name, stamp_of
 
 _File = tuple[str, int, int | None]
 

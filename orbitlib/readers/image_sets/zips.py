@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from orbitlib.errors import UnusableImage
 from orbitlib.locations import is_storage_error
+from orbitlib.patterns import is_hidden
 from orbitlib.readers.image_sets import packed
 from orbitlib.readers.image_sets.entries import (
     MAX_BYTES,
@@ -26,7 +27,6 @@ from orbitlib.readers.image_sets.entries import (
     Entry,
     Read,
     has_image_name,
-    is_hidden,
 )
 from orbitlib.readers.image_sets.stated_labels import File, Tree
 
