@@ -39,6 +39,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda mark: mark[0].encode("unicode_escape").decode(), text)
 
 
+def printable_message(text: str) -> str:
+    """One line, and below it any code that the user is to paste."""
+    line, start, code = text.partition("\n\nimport ")
+    return printable(line) + start + "\n".join(map(printable, code.split("\n")))
+
+
 def _shown(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}" if abs(value) < 1e3 or abs(value) >= 1e15 else f"{value:.10g}"
@@ -164,7 +170,7 @@ class _StandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         print(
-            self.format(record) if record.exc_info else printable(record.getMessage()),
+            self.format(record) if record.exc_info else printable_message(record.getMessage()),
             file=sys.stderr,
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import graphlib
 import logging
 import posixpath
@@ -50,10 +51,19 @@ class JobsFile(Settings):
     schedule: Schedule | None = None
 
     def run(self, run_job: Callable[[Job], object]) -> None:
-        """The jobs share one Ray. A failure stops only what depends on it."""
+        """The jobs share one Ray. A failure stops only what depends on it.
+
+        Every model is tried first, and a job whose model is refused goes first, to record that.
+        If that job has never run, the file has a mistake, and nothing else starts.
+        """
         failures: dict[str, str] = {}
-        with ray_scope():
-            for job in self.jobs:
+        with ray_scope(), contextlib.ExitStack() as loaded:
+            refused = [job for job in self.jobs if self.jobs[1:] and not _passes(job, loaded)]
+            for job in sorted(self.jobs, key=lambda job: job not in refused):
+                new = [j.name for j in refused if j.name in failures and not j.store.latest(j.name)]
+                if new and job not in refused:
+                    reasons = " ".join(f"{name}: {reason}" for name, reason in failures.items())
+                    raise InputError(f"No job was started. {reasons}")
                 if job.depends_on in failures:
                     failures[job.name] = f"skipped, because {job.depends_on} failed."
                     continue
@@ -69,6 +79,14 @@ class JobsFile(Settings):
         if failures:
             reasons = " ".join(f"{name}: {reason}" for name, reason in failures.items())
             raise OrbitError(f"{len(failures)} of {len(self.jobs)} jobs did not finish. {reasons}")
+
+
+def _passes(job: Job, loaded: contextlib.ExitStack) -> bool:
+    try:
+        loaded.enter_context(contextlib.nullcontext() if job.dry_run else job.checked())
+    except Exception as error:  # the job meets it again in its turn, and records it
+        return not isinstance(error, InputError)
+    return True
 
 
 def read_jobs(path: str | Location) -> JobsFile:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import unicodedata
@@ -63,6 +64,11 @@ class Job(Declared):
     @abstractmethod
     def inspect(self, earlier: Sequence[Run]) -> Inputs:
         """Look at the inputs, without Ray, and raise `InputError` if they cannot be used."""
+
+    def checked(self) -> contextlib.AbstractContextManager[None]:
+        """Try the job's model ahead of its turn, and raise if it cannot be used. Within the block,
+        `inspect` may take over what was loaded."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def _default_name(self) -> tuple[list[str], object]:

@@ -56,7 +56,11 @@ def run_worker(
     entries = list_images(folder).entries
     shards = [entries[start : start + 2048] for start in range(0, len(entries), 2048)]
     method = Method(
-        "seeded", "", Preprocessing(size), network.value.depth, Options(backend=backend)
+        "seeded",
+        "",
+        Preprocessing.of(None).settled(size),
+        network.value.depth,
+        Options(backend=backend),
     )
     context, threads = (
         Context(device, len(os.sched_getaffinity(0)), 3600, None),

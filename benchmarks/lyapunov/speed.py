@@ -35,11 +35,13 @@ def photographs(count: int, model: nn.Module | None = None) -> tuple[Tensor, str
     if files:
         chosen = np.linspace(0, len(files) - 1, count).astype(int)
         images = [orbitlib.read_image(files[index]) for index in chosen]
-        return orbitlib.prepare_images(images, model), f"{count} Caltech images"
+        return orbitlib.prepare_images(images, model, resize="stretch"), f"{count} Caltech images"
     whole = [torch.tensor(image).permute(2, 0, 1) / 255 for image in load_sample_images().images]
     corners = np.random.default_rng(0).integers(0, (127, 340), (count, 2))
     crops = [whole[n % 2][:, y : y + 300, x : x + 300] for n, (y, x) in enumerate(corners)]
-    return orbitlib.prepare_images(crops, model), f"{count} crops of two photographs"
+    return orbitlib.prepare_images(
+        crops, model, resize="stretch"
+    ), f"{count} crops of two photographs"
 
 
 def seeded_resnet101(batch: Tensor) -> nn.Module:

@@ -176,6 +176,6 @@ def explain(**flags: Any) -> None:
 
     image = read_image(job.image)
     model, preprocessing = open_model(job)
-    options = job.model_dump(include={"at", "depth", "epsilon", "seed"})
+    options = job.model_dump(include={"at", "depth", "epsilon", "seed", "logits"})
     result = explain_image(model, image, output, preprocessing=preprocessing, **options)
     print(f"{output}: ln σ₁ = {result.log_growth[0]:.4f}, exponent = {result.exponent[0]:.5f}")

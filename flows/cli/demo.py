@@ -41,6 +41,7 @@ def demo_jobs(out: Location, flags: dict[str, Any]) -> JobsFile:
         "weights": str(weights / "epoch-*.safetensors"),
         "classes": str(classes),
         "boundary": True,
+        "resize": "stretch",
         "image_size": 8,
         "mean": "0,0,0",
         "std": "1,1,1",

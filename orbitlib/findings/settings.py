@@ -29,10 +29,13 @@ def numerical_settings(run: Run) -> dict[str, Any]:
     """Those that change the numbers. A series is represented by the checkpoint that is meant."""
     settings = {name: value for name, value in run.settings.items() if changes_numbers(run, name)}
     settings.pop("checkpoints", None)
+    if run.kind == "lyapunov":
+        settings.setdefault("resize", "stretch")  # what a run that records none did
     return settings | ({"checkpoint": run.checkpoint} if run.checkpoint else {})
 
 
 def changed_settings(first: Run, second: Run) -> Differences:
     old, new = numerical_settings(first), numerical_settings(second)
-    pairs = {name: (old.get(name), new.get(name)) for name in sorted({*old, *new})}
+    names = {*old, *new} - (set() if old.get("recipe") and new.get("recipe") else {"recipe"})
+    pairs = {name: (old.get(name), new.get(name)) for name in sorted(names)}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

@@ -65,12 +65,14 @@ def lyapunov_exponents(
     batch_size: int | None = None,
     backend: BackendName = "auto",
     boundary: bool = False,
+    logits: int | str | None = None,
 ) -> LyapunovResult:
     """The top `top_k` exponents of `model` at each input of `batch`, which may be of any length.
 
     The Jacobian ends `at` "hidden", "logits" or a layer's name. The default is "hidden"; a module
     with no such state that is given a `depth` is differentiated to its output instead. Otherwise
-    depth is counted from the network.
+    depth is counted from the network. `logits` is the index or key of the logits, for a model
+    that returns several outputs.
 
     The work is done on the model's device and in its float type, and the model is left as it
     was. `at` and `depth` apply to a module; a network from `as_network` already has its own.
@@ -96,7 +98,7 @@ def lyapunov_exponents(
 
     with exact_float32():
         if isinstance(model, nn.Module):
-            network = as_network(model, at, depth, dtype=batch.dtype, example=batch)
+            network = as_network(model, at, depth, dtype=batch.dtype, example=batch, logits=logits)
         else:
             network = model
         evaluator = Evaluator(network, options)

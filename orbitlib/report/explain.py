@@ -49,6 +49,7 @@ def explain_image(
     depth: int | None = None,
     epsilon: float | None = None,
     seed: int = 0,
+    logits: str | None = None,
 ) -> LyapunovResult:
     """Write the figure for a float (3, H, W) image in [0, 1], in the format of `output`'s suffix.
 
@@ -61,7 +62,7 @@ def explain_image(
     scaling = preprocessing or Preprocessing.of(model)
     batch = scaling(image)[None]
     with exact_float32():
-        network = as_network(model, at, depth, example=batch)
+        network = as_network(model, at, depth, example=batch, logits=logits)
     result = lyapunov_exponents(network, batch, epsilon=epsilon, seed=seed, direction=True)
     assert result.direction is not None
     if not result.log_growth.isfinite().all():

@@ -110,12 +110,8 @@ class Feeder:
             self._decoding_seconds += time.monotonic() - started
 
     def _pixels(self, content: bytes) -> np.ndarray:
-        """Bytes, if a GPU is to resize them; else the resized image."""
         image = decode_image(content)
-        is_small = max(image.size) <= self.preprocessing.longest_side_as_bytes
-        if self.context.device == "cuda" and image.mode == "RGB" and is_small:
-            return np.asarray(image)
-        return self.preprocessing.resized(channels_of(image)).numpy()
+        return self.preprocessing.to_send(image, channels_of(image), self.context.device == "cuda")
 
     def _bundled(self, images: Iterable[tuple[Image, bool]]) -> Iterator[Bundle]:
         held: list[Image] = []

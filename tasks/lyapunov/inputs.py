@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,31 @@ if TYPE_CHECKING:
     from tasks.lyapunov.models import Weights
     from tasks.lyapunov.settings import LyapunovJob
 
+_MOST_KEPT = 4
+"""Checked models that wait in memory for their jobs. Any more are loaded again."""
+_checked: dict[tuple[str, str], tuple[str | None, list[Weights]]] = {}
 _log = logging.getLogger("orbitlib")
+
+
+@contextlib.contextmanager
+def model_checked(job: LyapunovJob) -> Iterator[None]:
+    """A model that the job's last run used, and that has not changed, is not loaded."""
+    key, stamp, latest = (job.out, job.name), settings_stamp(job), job.store.latest(job.name)
+    if not (stamp and latest and stamp == latest.settings_stamp):
+        _checked[key] = stamp, _open(job, latest)
+        if len(_checked) > _MOST_KEPT:
+            del _checked[key]
+    try:
+        yield
+    finally:
+        _checked.pop(key, None)
+
+
+def _open(job: LyapunovJob, latest: Run | None) -> list[Weights]:
+    _log.info("Loading %s.", job.model)
+    from tasks.lyapunov.models import open_models
+
+    return open_models(job, latest)
 
 
 class ImageInputs:
@@ -38,13 +63,21 @@ class ImageInputs:
         if not earlier or not (self.listing.entries or self.listing.archives):
             require_an_image(self.listing, job.images, job.label_column)
         self.settings_stamp = settings_stamp(job)
+        self._is_known = bool(earlier and self._has_model_of(earlier[-1]))
+        if self._is_known:
+            _log.info("Input: %s.", earlier[-1].settings["recipe"])
+
+    def _has_model_of(self, run: Run) -> bool:
+        return bool(self.settings_stamp) and self.settings_stamp == run.settings_stamp
 
     @cached_property
     def models(self) -> list[Weights]:
-        _log.info("Loading %s.", self.job.model)
-        from tasks.lyapunov.models import open_models
-
-        return open_models(self.job, self.earlier[-1] if self.earlier else None)
+        stamp, models = _checked.pop((self.job.out, self.job.name), (None, []))
+        if not models or stamp != self.settings_stamp:
+            models = _open(self.job, self.earlier[-1] if self.earlier else None)
+        if not self._is_known:
+            _log.info("Input: %s.", models[-1].method.preprocessing.description)
+        return models
 
     @cached_property
     def partitioned(self) -> tuple[list[Partition], list[Reject]]:
@@ -58,8 +91,7 @@ class ImageInputs:
         return fingerprint([each.digest for each in partitions], rejects)
 
     def are_those_of(self, run: Run) -> bool:
-        is_same_model = self.settings_stamp and self.settings_stamp == run.settings_stamp
-        if not is_same_model or self.index.lacking(self.listing.archives):
+        if not self._has_model_of(run) or self.index.lacking(self.listing.archives):
             return False
         return self.input_stamp == run.input_stamp
 

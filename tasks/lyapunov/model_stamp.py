@@ -20,15 +20,15 @@ if TYPE_CHECKING:
 def settings_stamp(job: LyapunovJob) -> str | None:
     """It changes with the settings, the files that they name, and the libraries that read those.
 
-    A factory has none, since the user's code may read anything.
+    A factory or a transform has none, since the user's code may read anything.
     """
-    if ":" in job.model:
+    if ":" in job.model or job.transform:
         return None
-    files = [job.weights, None if job.classes == "imagenet" else job.classes]
+    files = [job.weights_file, None if job.classes == "imagenet" else job.classes]
     library, _, name = job.model.partition("/")
     if library == "hf" and name.startswith("/"):
         files.append(f"{name}/*")
-    elif library == "hf" or (library == "timm" and not job.weights):
+    elif library in ("hf", "timm"):  # a classifier that was saved alone takes these too
         files.append(_cached_snapshot(name if library == "hf" else job.model))
     versions = [orbitlib.__version__]
     for package in ("torch", "torchvision", "timm", "transformers"):

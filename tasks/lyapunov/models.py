@@ -23,6 +23,7 @@ from orbitlib.lyapunov.measure.evaluator import require_backend
 from orbitlib.lyapunov.measure.method import Method
 from orbitlib.lyapunov.models import load_model
 from orbitlib.lyapunov.models.classes import Classes
+from orbitlib.lyapunov.models.factories import own_recipe
 from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.resnets import residual_blocks
@@ -30,6 +31,7 @@ from orbitlib.lyapunov.models.series import Checkpoint, list_checkpoints
 from orbitlib.patterns import fixed_folder, is_pattern
 from orbitlib.reuse.image_rows import RowSpec
 from orbitlib.store.layout import Run
+from tasks.lyapunov.superseded import superseded
 
 if TYPE_CHECKING:
     from tasks.lyapunov.settings import LyapunovJob, ModelSettings
@@ -87,13 +89,16 @@ def _load(settings: ModelSettings, weights: str | Location | None) -> tuple[Any,
         arguments=settings.model_args,
         folder=settings.model_folder,
     )
-    own = Preprocessing.of(model)
-    return model, own.overridden(settings.image_size, settings.mean, settings.std)
+    own = own_recipe(settings.transform, settings.model_folder) if settings.transform else None
+    given = (settings.image_size, settings.mean, settings.std, settings.resize, own)
+    return model, Preprocessing.of(model).settled(*given)
 
 
 def open_model(settings: ModelSettings) -> tuple[nn.Module, Preprocessing]:
     with _warnings_logged():
-        return _load(settings, settings.weights)
+        model, preprocessing = _load(settings, settings.weights)
+    _log.info("Input: %s.", preprocessing.description)
+    return model, preprocessing
 
 
 def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
@@ -101,10 +106,10 @@ def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
     # On a cluster, only the workers can tell whether they have a GPU.
     if job.device == "cpu" or (job.compute.address == "local" and not torch.cuda.is_available()):
         require_backend(job.options.backend, torch.device("cpu"))
-    pattern = Location.of(job.weights) if job.weights else None
+    pattern = Location.of(job.weights_file) if job.weights_file else None
     if pattern is None or not is_pattern(pattern):
         with _warnings_logged():
-            method, network = _open(job, pattern)
+            method, network = _open(job, job.weights)
         return [Weights(method, _row_spec(job, method, network), lambda: network)]
 
     recorded = (latest and latest.settings.get("checkpoints")) or []
@@ -142,22 +147,25 @@ def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
     return [weights(checkpoint) for checkpoint in series]
 
 
-def _open(job: LyapunovJob, file: Location | None) -> tuple[Method, Network]:
+def _open(job: LyapunovJob, file: str | Location | None) -> tuple[Method, Network]:
     model, preprocessing = _load(job, file)
-    network = as_network(model, job.at, job.depth, preprocessing=preprocessing)
+    network = as_network(model, job.at, job.depth, preprocessing=preprocessing, logits=job.logits)
     # Some stores hold the logits of anything but a ResNet as "hidden". Those must not be reused.
     is_located = job.at == "hidden" and not residual_blocks(model)
     parts = [getattr(model, "code_hash", None), job.weights_key, is_located]
+    rows, features = superseded(network, preprocessing.blank())
+    parts += [rows] if rows else []
     variant = fingerprint(parts) if any(parts) else None
-    weights = model.weights_sha256
-    return Method(job.model, weights, preprocessing, network.depth, job.options, variant), network
+    own = (model.weights_sha256, preprocessing, network.depth, job.options, variant, features)
+    return Method(job.model, *own), network
 
 
 def _fingerprints(job: LyapunovJob, method: Method) -> list[str]:
     """The method's own, and the other under which stores hold the same numbers. Their hashes take
     in `features` and an empty `batch_size`, although neither changes a number."""
     numbers = job.fingerprinted(_ALWAYS_HASHED) | method.identity | {"batch_size": None}
-    both = (method.options.features, not method.options.features)
+    stored = "pooled" if method.has_new_features else True
+    both = (stored, False) if method.options.features else (False, stored)
     return [fingerprint(numbers | {"features": features}, METHOD_VERSION) for features in both]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import posixpath
 import re
@@ -51,8 +52,14 @@ def _factory_arguments(given: Any) -> Any:
     return found or given
 
 
-def _classes_source(source: str, info: ValidationInfo) -> str:
-    return source if source == "imagenet" else absolute(source, info)
+def _place_or(word: str) -> AfterValidator:
+    return AfterValidator(lambda place, info: place if place == word else absolute(place, info))
+
+
+def _transform_name(name: str, info: ValidationInfo) -> str:
+    if ":" not in name:
+        raise ValueError("give FILE.py:NAME or MODULE:NAME")
+    return _model_name(name, info)
 
 
 def _by_content(about: str, default: Any = None, **more: Any) -> Any:
@@ -69,14 +76,23 @@ class ModelSettings(Declared):
         _by_content("the factory's arguments, each as NAME=VALUE")
     )
     model_folder: Place | None = operational("where MODULE is looked for first (default: here)")
-    weights: Place | None = _by_content(
-        "a safetensors file or checkpoint, or a pattern for a series (default: pretrained)"
+    weights: Annotated[str, BeforeValidator(str), _place_or("random")] | None = _by_content(
+        "a checkpoint, a pattern for a series, or random (default: pretrained)"
     )
     weights_key: str | None = _by_content("which of a checkpoint's networks, as state_dict_ema")
     at: str = setting(
         Effect.NUMBERS, "where the Jacobian ends: hidden, logits or a layer's name", "hidden"
     )
+    logits: Annotated[str, BeforeValidator(str)] | None = setting(
+        Effect.NUMBERS, "the index or key of the logits, if the model returns several outputs"
+    )
     depth: Count | None = _by_content("what exponents are divided by (default: counted layers)")
+    resize: Literal["crop", "stretch"] = _by_content(
+        "crop is the model's own evaluation recipe; stretch keeps the whole picture", "crop"
+    )
+    transform: Annotated[str, AfterValidator(_transform_name)] | None = _by_content(
+        "your own evaluation transform of a PIL image, as FILE.py:NAME"
+    )
     image_size: int | None = _by_content("pixels a side (default: the model's)", ge=8, le=2048)
     mean: Annotated[tuple[float, ...], BeforeValidator(_per_channel)] | None = _by_content(
         "normalisation, as R,G,B (default: the model's)"
@@ -89,10 +105,15 @@ class ModelSettings(Declared):
     @classmethod
     def _finds_its_module(cls, given: Any) -> Any:
         """A scheduled run starts elsewhere, so the folder is fixed when the job is read."""
-        is_module = isinstance(given, dict) and re.fullmatch(
-            r"[\w.]+(?<!\.py):[\w.]+", str(given.get("model"))
+        is_module = isinstance(given, dict) and any(
+            re.fullmatch(r"[\w.]+(?<!\.py):[\w.]+", str(given.get(key)))
+            for key in ("model", "transform")
         )
         return given | {"model_folder": given.get("model_folder") or "."} if is_module else given
+
+    @property
+    def weights_file(self) -> str | None:
+        return None if self.weights == "random" else self.weights
 
 
 class LyapunovJob(GuardedJob, declared_in(Options), ModelSettings):  # type: ignore[misc]
@@ -107,7 +128,7 @@ class LyapunovJob(GuardedJob, declared_in(Options), ModelSettings):  # type: ign
     )
     limit: Count | None = _by_content("take a seeded sample of this many images across the classes")
     label_column: str | None = _by_content("the labels' column or JSON key, or folders")
-    classes: Annotated[str, BeforeValidator(str), AfterValidator(_classes_source)] | None = setting(
+    classes: Annotated[str, BeforeValidator(str), _place_or("imagenet")] | None = setting(
         Effect.COLUMNS, "a text or JSON file that names the model's outputs, or imagenet"
     )
     readers: Count | None = operational(
@@ -123,6 +144,11 @@ class LyapunovJob(GuardedJob, declared_in(Options), ModelSettings):  # type: ign
         from tasks.lyapunov.inputs import ImageInputs
 
         return ImageInputs(self, earlier)
+
+    def checked(self) -> contextlib.AbstractContextManager[None]:
+        from tasks.lyapunov.inputs import model_checked
+
+        return model_checked(self)
 
     def _default_name(self) -> tuple[list[str], object]:
         words = [Location.of(self.images).name[:30], posixpath.basename(self.model)]

@@ -205,14 +205,18 @@ def test_wrong_arguments_are_named(options, words):
         lyapunov_exponents(nn.Linear(5, 3), noise(2, 5), **options)
 
 
-def test_the_resize_is_the_defined_one():
+def test_the_stretch_is_the_defined_one():
     image = noise(3, 301, 150).sigmoid()
     resized = nn.functional.interpolate(
         image[None], (224, 224), mode="bilinear", antialias=True, align_corners=False
     )
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    assert torch.allclose(orbitlib.prepare_images([image]), (resized - mean) / std, atol=1e-5)
-    plain = orbitlib.prepare_images([image], image_size=8, mean=[0] * 3, std=[1] * 3)
+    assert torch.allclose(
+        orbitlib.prepare_images([image], resize="stretch"), (resized - mean) / std, atol=1e-5
+    )
+    plain = orbitlib.prepare_images(
+        [image], resize="stretch", image_size=8, mean=[0] * 3, std=[1] * 3
+    )
     assert plain.shape == (1, 3, 8, 8)
     assert float(plain.mean()) == pytest.approx(float(image.mean()), abs=1e-2)
 

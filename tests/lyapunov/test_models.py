@@ -175,7 +175,6 @@ def test_two_networks_ask_for_a_key(tuned, tmp_path):
         load_model("resnet18", tmp_path / "a.pt")
 
 
-@pytest.mark.filterwarnings("ignore:The (weights have|classifier has)")
 @pytest.mark.parametrize(
     ("parts", "shape"),
     [
@@ -185,13 +184,19 @@ def test_two_networks_ask_for_a_key(tuned, tmp_path):
         ({"fc": [nn.Linear(512, 9), nn.BatchNorm1d(9), nn.ReLU(), nn.Linear(9, 4)]}, (3, 224, 224)),
     ],
 )
-def test_other_stems_and_heads_load_and_predict(tuned, tmp_path, parts, shape):
+def test_other_stems_and_heads_load_or_get_a_factory_that_does(tuned, tmp_path, parts, shape):
     own = copy.deepcopy(tuned)
     for name, part in parts.items():
         setattr(own, name, nn.Sequential(*part) if isinstance(part, list) else part)
     torch.save(own.eval().state_dict(), tmp_path / "own.pt")
-    model = load_model("resnet18", tmp_path / "own.pt")
-    assert prepare_images([torch.rand(3, 40, 50)], model).shape[1:] == shape
+    name, size = "resnet18", None
+    if shape[0] == 3:
+        with pytest.raises(InputError, match="does not record") as refusal:
+            load_model(name, tmp_path / "own.pt")
+        (tmp_path / "net.py").write_text(str(refusal.value).partition("\n\n")[2])
+        name, size = f"{tmp_path}/net.py:build", shape[-1]
+    model = load_model(name, tmp_path / "own.pt")
+    assert prepare_images([torch.rand(3, 40, 50)], model, image_size=size).shape[1:] == shape
     x = noise(2, shape[0], 12, 12)
     result, twin = (lyapunov_exponents(n, x) for n in (model, as_network(own, fast=False)))
     assert isinstance(as_network(model), FrozenResNet)

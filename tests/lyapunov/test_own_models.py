@@ -1,7 +1,6 @@
 """Users' own models, against dense float64 Jacobians."""
 
 import copy
-import json
 import pickle
 import sys
 import textwrap
@@ -94,8 +93,7 @@ def hugging_face(code):
 
 
 def factory(code):
-    with pytest.warns(UserWarning, match="draws random weights"):
-        model = load_model(f"{code}/net.py:build", arguments={"width": 6})
+    model = load_model(f"{code}/net.py:build", "random", arguments={"width": 6})
     return model, model.body, "body.1", model.body[:2], (2, 3, 1)
 
 
@@ -262,8 +260,7 @@ def test_wrong_places_are_named():
 
 def test_a_factorys_code_travels_with_its_model_and_decides_its_hash(code):
     def load(name=f"{code}/net.py:build", **options):
-        with pytest.warns(UserWarning, match="seed 0"):
-            return load_model(name, **options)
+        return load_model(name, "random", **options)
 
     first, x = load(), noise(1, 3, 8, 8)
     assert not {"net", "layers"} & sys.modules.keys()
@@ -301,10 +298,12 @@ def test_a_hugging_face_folder_gives_its_own_preprocessing_and_takes_other_weigh
         noise(1, 3, 8, 8),
     )
     saved.save_pretrained(tmp_path)
-    recipe = {"image_mean": [0.5] * 3, "image_std": [0.25] * 3, "size": {"height": 12, "width": 12}}
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(recipe))
+    levels = {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    transformers.ViTImageProcessor(**levels, size=12).save_pretrained(tmp_path)
     model = load_model(f"hf/{tmp_path}")
-    assert model.preprocessing == Preprocessing(12, (0.5,) * 3, (0.25,) * 3)
+    assert model.preprocessing.settled(resize="stretch") == Preprocessing(
+        12, (0.5,) * 3, (0.25,) * 3
+    )
     assert torch.allclose(model(x).logits, saved(x).logits, atol=1e-6)
     raw = transformers.AutoModelForImageClassification.from_pretrained(tmp_path)
     assert torch.allclose(
@@ -337,7 +336,7 @@ def test_a_models_own_normaliser_is_applied_once(tmp_path):
     torch.save(whole.state_dict(), tmp_path / "whole.pt")
     found = []
     for model in (whole, load_model("timm/resnet18", tmp_path / "whole.pt")):
-        batch = prepare_images([image], model, image_size=16)
+        batch = prepare_images([image], model, image_size=16, resize="stretch")
         assert torch.allclose(model(batch), whole(image[None]), atol=1e-5)
         found.append(lyapunov_exponents(model, batch, boundary=True))
     assert found[0].depth == found[1].depth == 17

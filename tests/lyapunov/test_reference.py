@@ -18,7 +18,9 @@ def test_top_three_and_random_growth(shared_data, name, depth, device):
         rows = [row for row in csv.DictReader(file, delimiter="\t") if row["model"] == name]
     files = [folder / "images" / row["path"] for row in rows]
     model = orbitlib.load_model(name).to(device)
-    batch = orbitlib.prepare_images([orbitlib.read_image(f) for f in files], model)
+    batch = orbitlib.prepare_images(
+        [orbitlib.read_image(f) for f in files], model, resize="stretch"
+    )
     truth = torch.tensor([[float(row[f"ln_sigma_{i}"]) for i in (1, 2, 3)] for row in rows])
     random = torch.tensor([float(row["ln_random_growth"]) for row in rows])
 

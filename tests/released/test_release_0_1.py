@@ -68,7 +68,9 @@ def test_its_exponents_would_be_reused():
 def test_its_rows_at_hidden_are_reused_only_for_a_resnet(model, is_reused, tmp_path):
     """For any other network, they were of the logits."""
     save_file(timm.create_model(model).state_dict(), file := tmp_path / "weights.safetensors")
-    job = LyapunovJob(out="out", images="in", model=f"timm/{model}", weights=str(file), depth=9)
+    job = LyapunovJob(
+        out="out", images="in", model=f"timm/{model}", weights=str(file), depth=9, resize="stretch"
+    )
     (weights,) = open_models(job, None)
     released = _fingerprints(job, replace(weights.method, variant=None))[0]
     assert (released in weights.rows.fingerprints) == is_reused

@@ -62,6 +62,9 @@ def in_place():
         WRITTEN_IN.mkdir(mode=0o700)
         try:
             unpack(WRITTEN_IN)
+            # The upgrade step, without which the jobs would take their models' own recipes.
+            jobs = WRITTEN_IN / "jobs.toml"
+            jobs.write_text(f'resize = "stretch"\n{jobs.read_text()}')
             with contextlib.chdir(WRITTEN_IN):
                 yield
         finally:
@@ -118,6 +121,8 @@ def test_the_next_night_computes_nothing(orbit, in_place):
     before = orbit.query("store", sql)
     assert {run[1]: run[-1] for run in before} == RECORDED["fingerprints"]
     orbit("run", "jobs.toml")
+    compared = orbit("compare", "store", before[0][0], before[0][1], "--format", "json").out
+    assert not json.loads(compared)["settings"]
     published = [run[1:] for run in orbit.query("store", sql) if run not in before]
     assert sorted(published) == sorted(
         (job, kind, rows, 0, fingerprint)
@@ -136,9 +141,19 @@ def test_its_rows_and_charts_are_reused_when_only_modification_times_change(orbi
     assert orbit.query("store", sql) == [("atlas",), ("atlas-errors",)]
 
 
+def test_the_default_recipe_reuses_nothing_and_is_a_change_of_method(orbit, in_place):
+    shutil.copy(HERE / "jobs.toml", "jobs.toml")
+    ((before,),) = orbit.query("store", "SELECT run_id FROM runs WHERE job = 'resnet'")
+    assert "Input: timm's recipe" in orbit("run", "jobs.toml", "--job", "resnet").err
+    assert orbit.last_run("store", "reused") == (0,)
+    compared = json.loads(orbit("compare", "store", before, "resnet", "--format", "json").out)
+    assert list(compared["settings"]) == ["resize"]
+
+
 def test_default_job_names(bare_orbit, in_place):
     for command, name in RECORDED["default_names"].items():
-        said = bare_orbit(*command.split(), "--out", "store", "--dry-run").out
+        size = ["--image-size", 8] if ":build" in command else []  # a factory must state one
+        said = bare_orbit(*command.split(), *size, "--out", "store", "--dry-run").out
         assert name in said.split(), command
 
 
@@ -185,3 +200,14 @@ def test_python_examples(page, store, weights):
 
 def test_sql_examples(bare_orbit, store):
     assert all(bare_orbit.query(store, sql) for sql in blocks("recipes", "sql"))
+
+
+def test_a_text_cloud_is_fitted_again_only_if_its_rows_now_differ(bare_orbit, in_place):
+    """The stamp is of size and time, so a row that turns into a comment passes for one misread."""
+    command = ["run", "jobs.toml", "--job", "scan", "--dry-run"]
+    assert "would do nothing" in bare_orbit(*command).out
+    file = Path("arc.csv")
+    before, (*rows, last) = file.stat(), file.read_bytes().splitlines(keepends=True)
+    file.write_bytes(b"".join([*rows, b"#", last[1:]]))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "would fit" in bare_orbit(*command).out

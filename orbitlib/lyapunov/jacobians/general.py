@@ -10,14 +10,16 @@ import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointFunction
 
 from orbitlib.errors import InputError
-from orbitlib.lyapunov.jacobians import taps
+from orbitlib.lyapunov.jacobians import outputs, taps
 from orbitlib.lyapunov.jacobians.linear_layers import LinearLayers, Packed, has_foreign_backward
 from orbitlib.lyapunov.jacobians.operators import Trajectory, norms
 
@@ -26,15 +28,20 @@ _packed: WeakKeyDictionary[GeneralNetwork, Packed] = WeakKeyDictionary()
 
 @contextlib.contextmanager
 def _differentiable(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, without the fused attention kernels, which have no second derivative."""
+    """Evaluation mode, without the fused attention kernels, which have no second derivative,
+    and without reentrant checkpointing, whose backward pass cannot be recorded."""
+    checkpointing: Any = CheckpointFunction
     modes = {part: part.training for part in model.modules()}
     fused = torch.backends.mha.get_fastpath_enabled()
     try:
         model.eval()
+        checkpointing.apply = staticmethod(lambda block, keeps_seed, *inputs: block(*inputs))
         torch.backends.mha.set_fastpath_enabled(False)
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
+        with contextlib.suppress(AttributeError):  # another thread has restored it
+            del checkpointing.apply
         torch.backends.mha.set_fastpath_enabled(fused)
         for part, training in modes.items():
             part.training = training
@@ -46,6 +53,7 @@ class GeneralNetwork:
 
     The Jacobian leads to the last of them if `to_last_block`. Otherwise `at` is "logits" for the
     model's output, "hidden", or a layer's name. `deviations` are those of the input's channels.
+    `logits` picks among several outputs. A model that mixes a batch `takes_each_alone`.
     """
 
     model: nn.Module
@@ -57,6 +65,8 @@ class GeneralNetwork:
     dtype: torch.dtype
     at: str = "logits"
     deviations: tuple[float, ...] | None = None
+    logits: str | None = None
+    takes_each_alone: bool = False
 
     @property
     def bytes_per_value(self) -> int:
@@ -69,8 +79,10 @@ class GeneralNetwork:
         return replace(self, model=model, device=device, dtype=dtype)
 
     def trajectory(self, inputs: Tensor) -> Trajectory:
+        if self.takes_each_alone and len(inputs) > 1:
+            return Trajectory.joined([self.trajectory(each) for each in inputs.split(1)])
         states: list[Tensor] = []
-        pooled: list[Tensor] = []
+        calls: list[outputs.Call] = []
         ends: list[list[Tensor]] = []
 
         def note_block(output: object) -> None:
@@ -82,21 +94,25 @@ class GeneralNetwork:
                 is_block = bool(states) and torch.equal(states[-1], state)
                 ends.append([*states[: len(states) - is_block], state.clone()])
 
+        def note_call(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+            if arguments and isinstance(arguments[0], Tensor) and isinstance(output, Tensor):
+                is_pooled = arguments[0].ndim == 1 or outputs.is_vector(arguments[0], len(inputs))
+                calls.extend([(arguments[0], output)] if is_pooled else [])
+
         with _differentiable(self.model), contextlib.ExitStack() as hooks:
             for block in dict.fromkeys(map(self.model.get_submodule, self.blocks)):
                 hooks.enter_context(taps.on_output(block, note_block))
-            if head := self._head():
-                hooks.enter_context(head.register_forward_pre_hook(lambda _, x: pooled.extend(x)))
+            for head in self._heads():
+                hooks.enter_context(head.register_forward_hook(note_call))
             if self.at == "hidden":
                 hooks.enter_context(taps.on_hidden_state(self.model, len(inputs), note_end))
             elif self.at != "logits":
                 hooks.enter_context(taps.on_output(taps.layer_named(self.model, self.at), note_end))
             returned = self.model(inputs.clone())
-        if (result := taps.first_tensor(returned)) is None:
-            raise InputError(
-                f"{type(self.model).__name__} returns a {type(returned).__name__}. "
-                "Wrap it in a module that returns the one tensor to differentiate."
-            )
+        result = outputs.chosen_output(self.model, returned, self.logits)
+        if result.ndim < 2:  # squeezed, for a single input or a single logit
+            result = result.reshape(len(inputs), -1)
+        is_logits = self.has_logits and result.ndim == 2
         if self.at == "logits":
             blocks = states or [result]
             output = blocks[-1] if self.to_last_block else result
@@ -106,8 +122,8 @@ class GeneralNetwork:
         return Trajectory(
             blocks=blocks,
             output=output,
-            features=(pooled[-1] if pooled else result).reshape(len(inputs), -1),
-            logits=result if self.has_logits and result.ndim == 2 else None,
+            features=outputs.pooled_vector(returned, result, calls, is_logits),
+            logits=result if is_logits else None,
         )
 
     def _up_to_end(
@@ -125,20 +141,16 @@ class GeneralNetwork:
             )
         return ends[-1]
 
-    def _head(self) -> nn.Module | None:
-        """The layer whose input is the feature vector."""
-        if isinstance(fc := getattr(self.model, "fc", None), nn.Module):
-            return fc
-        linear = [part for part in self.model.modules() if isinstance(part, nn.Linear)]
-        return linear[-1] if linear and self.has_logits else None
+    def _heads(self) -> list[nn.Module]:
+        """The layers that may be the classifier."""
+        fc, kinds = getattr(self.model, "fc", None), nn.Linear | nn.Conv2d
+        return [part for part in self.model.modules() if isinstance(part, kinds) or part is fc]
 
     def linearise(self, inputs: Tensor) -> tuple[Trajectory, GeneralJacobian]:
         jacobian = GeneralJacobian(self, inputs)
-        recorded = jacobian.recorded
-        logits = None if recorded.logits is None else recorded.logits.detach()
-        return Trajectory(
-            [], recorded.output.detach(), recorded.features.detach(), logits
-        ), jacobian
+        found = jacobian.recorded
+        features, logits = (t if t is None else t.detach() for t in (found.features, found.logits))
+        return Trajectory([], found.output.detach(), features, logits), jacobian
 
 
 class GeneralJacobian:

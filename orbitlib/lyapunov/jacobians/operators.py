@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -55,8 +55,19 @@ class Trajectory:
 
     blocks: list[Tensor]
     output: Tensor
-    features: Tensor
+    features: Tensor | None
     logits: Tensor | None
+
+    @classmethod
+    def joined(cls, parts: list[Trajectory]) -> Trajectory:
+        """That of a batch, from those of its inputs."""
+
+        def whole(name: str) -> Any:
+            states = [getattr(part, name) for part in parts]
+            return None if states[0] is None else torch.cat(states)
+
+        blocks = [torch.cat(states) for states in zip(*(p.blocks for p in parts), strict=True)]
+        return cls(blocks, whole("output"), whole("features"), whole("logits"))
 
 
 class Lineariser(Protocol):

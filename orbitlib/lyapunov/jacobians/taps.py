@@ -36,8 +36,9 @@ def first_tensor(value: Any) -> Tensor | None:
 
 def layer_named(model: nn.Module, name: str) -> nn.Module:
     layers = {path: layer for path, layer in model.named_modules(remove_duplicate=False) if path}
-    if name in layers:
-        return layers[name]
+    for path in (name, f"{getattr(model, 'base_model_prefix', '')}.{name}"):
+        if path in layers:
+            return layers[path]
     nearest = difflib.get_close_matches(name, list(layers), 5, 0)
     raise InputError(
         f'{type(model).__name__} has no layer "{name}". Give --at hidden or logits'

@@ -89,7 +89,7 @@ def _boundary_distance(
 
 
 OPTIONAL: dict[str, Callable[[Network, Tensor, Trajectory, Jacobian], Tensor]] = {
-    "features": lambda network, inputs, trajectory, jacobian: trajectory.features,
+    "features": lambda network, inputs, trajectory, jacobian: require_features(trajectory),
     "boundary_distance": _boundary_distance,
 }
 
@@ -98,6 +98,15 @@ def require_logits(trajectory: Trajectory, setting: str) -> Tensor:
     if trajectory.logits is None:
         raise InputError(f"The model has no classifier, and so no logits. Leave out {setting}.")
     return trajectory.logits
+
+
+def require_features(trajectory: Trajectory) -> Tensor:
+    if trajectory.features is None:
+        raise InputError(
+            "The model pools its state into no vector. Leave out --features, or give --model a "
+            "factory that pools it."
+        )
+    return trajectory.features
 
 
 def _with_both_classes(logits: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +12,12 @@ from orbitlib.errors import InputError, first_line
 from orbitlib.lyapunov import METHOD_VERSION
 from orbitlib.lyapunov.jacobians.frozen import FrozenResNet
 from orbitlib.lyapunov.jacobians.operators import Network, Trajectory
-from orbitlib.lyapunov.measure.estimates import Columns, check_rank, require_logits
+from orbitlib.lyapunov.measure.estimates import (
+    Columns,
+    check_rank,
+    require_features,
+    require_logits,
+)
 from orbitlib.lyapunov.measure.options import Options
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 
@@ -26,16 +31,15 @@ class Method:
     options: Options
     variant: str | None = None
     """What else tells this network from others of its name and weights, if anything does."""
+    has_new_features: bool = False
+    """Whether stores may hold another vector as this network's `features`."""
 
     @property
     def identity(self) -> dict[str, Any]:
         """What the model contributes to a fingerprint. Stored ones lack a usual value."""
-        preprocessing = asdict(self.preprocessing)
-        if self.preprocessing.channels == 3:
-            del preprocessing["channels"]
         found = {"weights_sha256": self.weights_sha256, "depth": self.depth}
         variant = {"variant": self.variant} if self.variant else {}
-        return found | {"preprocessing": preprocessing} | variant
+        return found | {"preprocessing": self.preprocessing.identity} | variant
 
     @property
     def resolved(self) -> dict[str, Any]:
@@ -46,14 +50,15 @@ class Method:
             "image_size": self.preprocessing.size,
             "mean": self.preprocessing.mean,
             "std": self.preprocessing.std,
+            "recipe": self.preprocessing.description,
         }
 
     def check(self, network: Network) -> Trajectory:
         """Send one blank image through, so that a size that cannot work fails now."""
         size = self.preprocessing.size
         # A frozen ResNet takes any size, and has more hidden units than top_k may be.
-        is_frozen = isinstance(network, FrozenResNet)
-        blank = replace(self.preprocessing, size=8 if is_frozen else size).blank().to(network.dtype)
+        blank = self.preprocessing.blank().to(network.dtype)
+        blank = blank[..., :8, :8] if isinstance(network, FrozenResNet) else blank
         try:
             with torch.no_grad():
                 trajectory = network.trajectory(blank)
@@ -65,6 +70,13 @@ class Method:
         check_rank(self.options.top_k, self.preprocessing.blank(), trajectory)
         if self.options.boundary:
             require_logits(trajectory, "--boundary")
+            if (recipe := self.preprocessing.recipe) and not recipe.is_linear:
+                raise InputError(
+                    f"{recipe.name} scales each picture differently, so a distance has no size in "
+                    "pixels. Leave out --boundary."
+                )
+        if self.options.features:
+            require_features(trajectory)
         return trajectory
 
     def stored(self, columns: Columns) -> dict[str, Any]:

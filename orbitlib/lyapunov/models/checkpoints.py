@@ -8,8 +8,8 @@ import json
 import pathlib
 import re
 from collections import OrderedDict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -19,20 +19,22 @@ import torch
 from torch import Tensor
 
 from orbitlib.errors import InputError
-from orbitlib.lyapunov.models.loading import Tensors, load_weights, plain_key
-
-__all__ = ["Saved", "load_weights", "read_checkpoint", "read_saved"]
+from orbitlib.lyapunov.models.selection import Tensors
 
 _STEP_KEYS = ("step", "global_step", "steps", "iteration", "iter", "epoch")
-_WRAPPER = re.compile(r"(state_dict|model_state_dict|model|model_state|net|network|weights)\.")
+_SIZE_KEY = re.compile(r"(img|image|im|input|(val_|eval_)?crop)_?(size|res|resolution)|imgsz")
+_LEVELS_KEY = re.compile(r"(?:(?:img|image|norm|pixel|data)_)?(mean|std)")
 
 
 @dataclass(frozen=True)
 class Saved:
-    """Every tensor of a file by its dotted path, and the file's own step or epoch."""
+    """Every tensor of a file by its dotted path, the file's own step or epoch, and what it
+    records of the input: `sizes` by their paths, and `levels` as its mean and std."""
 
     tensors: Tensors
     step: int | None
+    sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    levels: dict[str, tuple[float, ...]] = field(default_factory=dict)
 
 
 class _Inert:
@@ -83,17 +85,25 @@ def read_saved(content: bytes, name: str) -> Saved:
             "Save the model's state_dict() with torch.save or safetensors."
         )
     steps = (_whole(beside.get(key)) for key in _STEP_KEYS if isinstance(beside, Mapping))
-    return Saved(tensors, next((step for step in steps if step is not None), None))
+    saved = Saved(tensors, next((step for step in steps if step is not None), None))
+    for path, key, values in _settings(beside):
+        if _SIZE_KEY.fullmatch(key) and all(8 <= value <= 2048 for value in values[-2:]):
+            saved.sizes[path] = tuple(map(int, values[-2:]))
+        elif (match := _LEVELS_KEY.fullmatch(key)) and len(values) == 3 and max(values) <= 1:
+            saved.levels[match[1]] = values
+    return saved
 
 
-def read_checkpoint(content: bytes, name: str) -> Tensors:
-    """The tensors under a file's usual wrappers, such as `state_dict`, by their dotted names."""
-    tensors = read_saved(content, name).tensors
-    while found := [match[0] for key in tensors if (match := _WRAPPER.match(key))]:
-        tensors = {
-            k.removeprefix(found[0]): t for k, t in tensors.items() if k.startswith(found[0])
-        }
-    return {plain_key(key): tensor for key, tensor in tensors.items()}
+def _settings(saved: Any, prefix: str = "") -> Iterator[tuple[str, str, tuple[float, ...]]]:
+    """The path, key and value of each setting that is one to three numbers."""
+    saved = vars(saved) if isinstance(saved, argparse.Namespace) else saved
+    for key, value in saved.items() if isinstance(saved, Mapping) and prefix.count(".") < 5 else ():
+        values = value if isinstance(value, list | tuple) else [value]
+        values = [_whole(v) if isinstance(v, str) else v for v in values[:4]]
+        if 0 < len(values) < 4 and all(isinstance(v, Real) for v in values):
+            yield f"{prefix}{key}", str(key).lower(), tuple(map(float, values))
+        else:
+            yield from _settings(value, f"{prefix}{key}.")
 
 
 def _flattened(saved: Any, prefix: str = "") -> Tensors:

@@ -1,4 +1,4 @@
-"""A model from the user's own code: `FILE.py:FACTORY` or `MODULE:FACTORY`."""
+"""A model or a transform from the user's own code: `FILE.py:NAME` or `MODULE:NAME`."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 import sysconfig
 import traceback
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,43 +20,73 @@ from torch import nn
 
 from orbitlib.errors import InputError
 from orbitlib.fingerprints import fingerprint
+from orbitlib.lyapunov.models import recipes
 
 _LIBRARIES = {"torch", "torchvision", "timm", "transformers", "orbitlib", "tasks", "flows"}
 
 
 def build_own(
-    name: str, arguments: Mapping[str, Any], folder: str | None, keeps_weights: bool
+    name: str,
+    arguments: Mapping[str, Any],
+    folder: str | None,
+    keeps_weights: bool,
+    except_for: Collection[str] = (),
 ) -> tuple[nn.Module, str]:
-    """The factory's model, and a hash of its arguments and of the user's modules that it imported.
+    """The factory's model, and a hash of its arguments and its code.
 
-    Those modules are forgotten afterwards. So the next call sees an edit, and pickling the model
+    If it `keeps_weights`, they must not depend on the seed, `except_for` those named.
+    """
+    seeds = (0, 1) if keeps_weights else (0,)
+    models, code = _made(name, folder, lambda f: [_seeded(f, arguments, seed) for seed in seeds])
+    if not isinstance(model := models[0], nn.Module):
+        raise InputError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
+    for (key, first), second in zip(model.named_parameters(), models[-1].parameters(), strict=True):
+        if keeps_weights and key not in except_for and not torch.equal(first, second):
+            raise InputError(
+                f"{name} draws random weights, such as {key}. Give a checkpoint with --weights "
+                "FILE, or pass --weights random to measure those of seed 0."
+            )
+    return model, fingerprint(name.rpartition(":")[2], dict(arguments), code)
+
+
+def own_recipe(name: str, folder: str | None) -> recipes.Recipe:
+    """`name` is a transform, or a function or class that makes one from no arguments."""
+
+    def transform(found: Any) -> Any:
+        if inspect.isfunction(found):
+            parameters = inspect.signature(found).parameters.values()
+            return found if any(p.default is p.empty for p in parameters) else found()
+        return found() if inspect.isclass(found) else found
+
+    made, code = _made(name, folder, transform)
+    source = fingerprint(code)
+    return recipes.of_user(f"{name} (code {source[:8]})", made, source)
+
+
+def _made(
+    name: str, folder: str | None, make: Callable[[Any], Any]
+) -> tuple[Any, list[tuple[str, str]]]:
+    """What `make` makes of the named object, and the text of the user's modules that it imported.
+
+    Those modules are forgotten afterwards. So the next call sees an edit, and pickling the result
     for a worker takes its classes along instead of their names.
     """
     source, _, attribute = name.rpartition(":")
     file = Path(source).expanduser().absolute() if source.endswith(".py") else None
     if file and not file.is_file():
-        raise InputError(f"{file}: no such file. Give --model FILE.py:FACTORY.")
+        raise InputError(f"{file}: no such file. Give FILE.py:NAME.")
     root, module = _place(file) if file else (Path(folder or Path.cwd()), source)
     with _own_modules(root, module.partition(".")[0], file) as imported:
         try:
             code = _run_file(file, module) if file else importlib.import_module(module)
-            factory = functools.reduce(getattr, attribute.split("."), code)
-            model = _seeded(factory, arguments, 0)
-            twin = _seeded(factory, arguments, 1) if keeps_weights else model
+            made = make(functools.reduce(getattr, attribute.split("."), code))
         except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)
             own = [frame for frame in frames if _is_own(frame.filename)][-1:]
             where = "".join(f" at {frame.filename}, line {frame.lineno}" for frame in own)
             cause = " ".join(f"{type(error).__name__}: {error}".split())
             raise InputError(f"{name} failed{where}: {cause}") from error
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
-    if not all(map(torch.equal, model.parameters(), twin.parameters())):
-        warnings.warn(
-            f"{name} draws random weights, and no --weights were given. These are those of seed 0.",
-            stacklevel=3,
-        )
-    return model, fingerprint(attribute, dict(arguments), sorted(imported.items()))
+    return made, sorted(imported.items())
 
 
 def _seeded(factory: Any, arguments: Mapping[str, Any], seed: int) -> Any:

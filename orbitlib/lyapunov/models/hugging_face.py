@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.lyapunov.models.loading import Tensors, plain_key, tensors_for
-from orbitlib.lyapunov.models.preprocessing import cached_first
+from orbitlib.lyapunov.models.loading import size_of_positions, take_normaliser
+from orbitlib.lyapunov.models.preprocessing import Preprocessing
+from orbitlib.lyapunov.models.recipes import cached_first
+from orbitlib.lyapunov.models.selection import Tensors, head_alone, plain_key, select
+
+_NEVER_READ = re.compile(r"(^|\.)(pooler\.dense\.|mask_token|position_ids|relative_position_index)")
+"""What pretraining leaves in a file, and a classifier does not read."""
 
 
-def build_hugging_face(name: str, tensors: Tensors | None, key: str | None, misfit: str) -> Any:
+def build_hugging_face(
+    name: str, tensors: Tensors | None, key: str | None, misfit: str, is_random: bool
+) -> Any:
     """The model of a repository or a folder, with its own weights unless others are given."""
     try:
         import transformers
@@ -23,33 +34,74 @@ def build_hugging_face(name: str, tensors: Tensors | None, key: str | None, misf
         config = _fetched(name, transformers.AutoConfig.from_pretrained)
         if type(config) not in automatic._model_mapping:
             raise InputError(f"hf/{name} is a {config.model_type} model, and no image classifier.")
+        if Path(name, "adapter_config.json").exists():
+            raise InputError(
+                f"hf/{name} holds a LoRA or other adapter. Merge it, as PEFT's merge_and_unload() "
+                "does, and save the result in a folder of its own."
+            )
+        if is_random:
+            return automatic.from_config(config).float()
         if tensors is None:
             model, report = _fetched(name, automatic.from_pretrained, output_loading_info=True)
         else:
-            blank = automatic.from_config(config)
-            found = tensors_for(list(map(plain_key, blank.state_dict())), tensors, misfit, key)
-            heads = [t for k, t in found.items() if k.startswith("classifier") and t.ndim == 2]
-            config.num_labels = len(heads[-1]) if heads else config.num_labels
-            # Its own loader knows the names that its older versions saved.
-            model, report = type(blank).from_pretrained(
-                None,
-                config=config,
-                state_dict=found,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
+            model, report = _with_tensors(automatic, config, tensors, key, misfit)
+        # transformers fills whatever a file lacks with random numbers, and drops what it has over.
+        unfilled = sorted([*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])])
+        unused = sorted(k for k in report["unexpected_keys"] if not _NEVER_READ.search(k))
+        if unfilled and tensors is None:  # a pretrained backbone comes with its own heads
+            parts = {child for m in (model, model.base_model) for child, _ in m.named_children()}
+            unused = [k for k in unused if k.partition(".")[0] in parts]
+        faults = [f"it lacks {k}" for k in unfilled if not k.startswith("classifier")]
+        faults += [f"the model has no {k}" for k in unused]
+        if faults:
+            remedy = "Merge its LoRA factors" if "lora" in faults[0].lower() else None
+            raise InputError(
+                f"{misfit}: {faults[0]}. {remedy or 'Name its architecture with --model'}."
             )
-    # transformers fills whatever a file lacks with random numbers.
-    unfilled = sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])])
-    if lacking := [key for key in unfilled if not key.startswith("classifier")]:
-        raise InputError(f"{misfit}: it lacks {lacking[0]}. Name its architecture with --model.")
+        model.config.name_or_path = name
+        preprocessing = Preprocessing.of(model)
     if unfilled:
-        model = model.base_model
+        # A backbone without a pooler of its own is pooled as its classifier would pool it.
+        model.classifier = nn.Identity()
+        model = model if getattr(model.base_model, "pooler", True) is None else model.base_model
         model.headless = True
         warnings.warn(
             f"hf/{name} has no classifier, so predicted and margin are null.", stacklevel=3
         )
-    model.config.name_or_path = name
+    model.preprocessing = preprocessing
     return model.float()
+
+
+def _with_tensors(
+    automatic: Any, config: Any, tensors: Tensors, key: str | None, misfit: str
+) -> tuple[Any, dict[str, Any]]:
+    blank, name = automatic.from_config(config), config.name_or_path
+    if head := head_alone(blank, tensors):
+        own = _fetched(name, automatic.from_pretrained, output_loading_info=True)
+        if any(not k.startswith("classifier") for k in own[1]["missing_keys"]):
+            return own
+        body = {k: t for k, t in own[0].state_dict().items() if not k.startswith("classifier")}
+        tensors, key = body | head, None
+    selection = select(list(map(plain_key, blank.state_dict())), tensors, misfit, key)
+    found = dict(selection.tensors)
+    take_normaliser(blank, selection, found)
+    heads = [t for k, t in found.items() if k.startswith("classifier") and t.ndim == 2]
+    config.num_labels = len(heads[-1]) if heads else config.num_labels
+    stated = getattr(config, "image_size", None)
+    if size := isinstance(stated, int) and size_of_positions(blank, found, stated):
+        config.image_size = size
+    # Its own loader knows the names that its older versions saved.
+    model, report = type(blank).from_pretrained(
+        None,
+        config=config,
+        state_dict=found,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    blank.config.name_or_path = name
+    model.preprocessing = Preprocessing.of(blank).overridden(size or None, None, None)
+    model.saved_head = tuple(head or ())
+    return model, report
 
 
 def _fetched(name: str, load: Callable[..., Any], **options: Any) -> Any:

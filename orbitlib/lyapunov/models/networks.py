@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, first_line
 from orbitlib.lyapunov.jacobians.general import GeneralNetwork
 from orbitlib.lyapunov.jacobians.operators import Network
 from orbitlib.lyapunov.jacobians.taps import NoHiddenState, depth_between
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
+from orbitlib.lyapunov.models.probe import probed, require_one_input
 from orbitlib.lyapunov.models.resnets import count_depth, freeze, residual_blocks
 
 
@@ -24,17 +27,18 @@ def as_network(
     dtype: torch.dtype = torch.float32,
     example: Tensor | None = None,
     preprocessing: Preprocessing | None = None,
+    logits: int | str | None = None,
 ) -> Network:
-    """Prepare a model once, for many calls of `lyapunov_exponents`, which describes `at`.
+    """Prepare a model once, for many calls of `lyapunov_exponents`, which describes `at` and
+    `logits`.
 
     `fast=False` forces the general operator. `dtype` is for models that have no weights. Depth is
     counted in a pass of the batch `example`, which by default is one image of the model's size.
     """
     if depth is not None and depth < 1:
         raise InputError(f"depth={depth}: it counts layers, so it is at least 1.")
-    has_logits = not (
-        isinstance(getattr(model, "fc", None), nn.Identity) or getattr(model, "headless", False)
-    )
+    require_one_input(model)
+    has_logits = not _is_headless(model)
     if at == "logits" and not has_logits:
         raise InputError("The model has no classifier, and so no logits. Use --at hidden.")
     tensors = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
@@ -55,35 +59,54 @@ def as_network(
         like.dtype,
         at or "hidden",
         preprocessing.std,
+        None if logits is None else str(logits),
     )
+    sample = preprocessing.blank() if example is None else example
     if resnet and at in (None, "hidden", "logits"):
         depth = depth or count_depth(model, resnet, to_logits)
-        if fast and (frozen := freeze(model, to_logits, depth, dtype)):
+        if fast and logits is None and (frozen := freeze(model, to_logits, depth, dtype)):
             return replace(frozen, deviations=preprocessing.std)
         general = replace(general, depth=depth, at="logits", to_last_block=not to_logits)
-        return general.to(like.device, dtype)
+        return probed(general.to(like.device, dtype), sample)
 
     general = general.to(like.device, dtype)
     try:
-        counted = _counted_depth(general, preprocessing.blank() if example is None else example)
+        counted = _counted_depth(general, sample)
     except RuntimeError as error:
         if depth and example is None and at in (None, "logits"):  # it takes no images
             return replace(general, depth=depth, at="logits")
         raise InputError(
-            f"{type(model).__name__} failed on an input of shape "
-            f"{tuple((preprocessing.blank() if example is None else example).shape[1:])} "
-            f"({str(error).strip().splitlines()[0]}). Change --image-size."
+            f"{type(model).__name__} failed on an input of shape {tuple(sample.shape[1:])} "
+            f"({first_line(error)}). {_remedy(error)}"
         ) from error
     except NoHiddenState:
         if at or not depth:
             raise
-        return replace(general, depth=depth, at="logits")
+        return probed(replace(general, depth=depth, at="logits"), sample)
     if not (depth or counted):
         raise InputError(
             f"{type(model).__name__} has no convolution or linear layer before {general.at}. Give "
             "a later --at, or the number of layers as depth= (--depth)."
         )
-    return replace(general, depth=depth or counted)
+    return probed(replace(general, depth=depth or counted), sample)
+
+
+def _is_headless(model: Any) -> bool:
+    """Libraries and their users remove a classifier by putting an identity in its place."""
+    if getattr(model, "headless", False) or isinstance(getattr(model, "fc", None), nn.Identity):
+        return True
+    with contextlib.suppress(AttributeError):  # only timm's models can be asked
+        return isinstance(model.get_classifier(), nn.Identity)
+    heads = (getattr(model, name, None) for name in ("fc", "head", "heads", "classifier"))
+    return {type(head) for head in heads if isinstance(head, nn.Module)} == {nn.Identity}
+
+
+def _remedy(error: RuntimeError) -> str:
+    if "more than 1 value per channel" in str(error):
+        return "A batch norm without running statistics cannot take one image alone. Give it some."
+    if isinstance(error.__cause__, TypeError | AttributeError):
+        return "It is called with one batch of images. Wrap it in a module that takes just that."
+    return "Change --image-size."
 
 
 def _counted_depth(network: GeneralNetwork, example: Tensor) -> int:
@@ -93,7 +116,7 @@ def _counted_depth(network: GeneralNetwork, example: Tensor) -> int:
             trajectory = network.trajectory(inputs)
         except InputError:
             raise
-        except (AssertionError, ValueError, IndexError) as error:  # how models refuse a size
+        except (AssertionError, ValueError, IndexError, TypeError, AttributeError) as error:
             raise RuntimeError(str(error) or type(error).__name__) from error
         depth = depth_between(inputs, trajectory.output)
     if network.at == "hidden" and not depth:  # only the input was flattened

@@ -1,33 +1,45 @@
-"""From images to a model's input: resized without cropping, then normalised."""
+"""From images to a model's input: by its evaluation recipe, or stretched whole."""
 
 from __future__ import annotations
 
-import contextlib
-import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, UnusableImage
+from orbitlib.lyapunov.models import recipes
+from orbitlib.lyapunov.models.recipes import Levels, Recipe
 
+Resize = Literal["crop", "stretch"]
 _LUMA = (0.299, 0.587, 0.114)
-_log = logging.getLogger("orbitlib")
+_MOST_OBLONG = 500
+"""A recipe enlarges the shorter side before it crops, so a thin strip would fill the memory."""
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The defaults are ImageNet's. A network of one channel is given each image's luma."""
+    """The defaults are ImageNet's. A network of one channel is given each image's luma.
+
+    Without a `recipe`, images are stretched. `open_size` and `open_levels` say why the user must
+    give the size, or the mean and deviation. Those `are_saved` if they stand for a checkpoint's
+    first layer.
+    """
 
     size: int = 224
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    mean: Levels = (0.485, 0.456, 0.406)
+    std: Levels = (0.229, 0.224, 0.225)
     channels: int = 3
+    recipe: Recipe | None = None
+    is_bgr: bool = False
+    are_saved: bool = False
+    open_size: str = ""
+    open_levels: str = ""
 
     @classmethod
     def of(cls, model: nn.Module | None) -> Preprocessing:
@@ -35,46 +47,126 @@ class Preprocessing:
 
         A model that holds a normaliser of its own is given pixels from 0 to 1.
         """
-        if model is None:
-            return cls()
         if isinstance(own := getattr(model, "preprocessing", None), Preprocessing):
             return own
-        parts = list(model.modules())
-        found = next(filter(None, map(_recorded, parts)), cls())
+        parts = [] if model is None else list(model.modules())
+        found = next(filter(None, map(_recorded, parts)), cls(recipe=recipes.plain(224, 256)))
         if any(map(_is_normaliser, parts)) and not hasattr(model, "pretrained_cfg"):
             found = replace(found, mean=(0.0,) * 3, std=(1.0,) * 3)
         first = next((part for part in parts if isinstance(part, nn.Conv2d)), None)
         return found.for_channels(1 if first and first.in_channels == 1 else 3)
 
+    @classmethod
+    def by(cls, recipe: Recipe) -> Preprocessing:
+        channels, _, width = recipe.shape
+        return cls(width, recipe.mean, recipe.std, channels, recipe, recipe.is_bgr)
+
     def for_channels(self, channels: int) -> Preprocessing:
-        def fitted(values: tuple[float, ...]) -> tuple[float, ...]:
+        def fitted(values: Levels) -> Levels:
             if len(values) == channels:
                 return values
             return (
                 values[0] if len(set(values)) == 1 else float(np.dot(values, _LUMA)),
             ) * channels
 
-        return Preprocessing(self.size, fitted(self.mean), fitted(self.std), channels)
+        return replace(self, mean=fitted(self.mean), std=fitted(self.std), channels=channels)
 
     def overridden(
         self, size: int | None, mean: Iterable[float] | None, std: Iterable[float] | None
     ) -> Preprocessing:
-        given = Preprocessing(size or self.size, tuple(mean or self.mean), tuple(std or self.std))
-        return given.for_channels(self.channels)
+        found, order = self, -1 if self.is_bgr else 1
+        if size:
+            at_size = self.recipe and self.recipe.at_size
+            found = replace(found, size=size, open_size="")
+            found = replace(found, recipe=at_size(size)) if at_size else found
+        if mean and std:
+            found = replace(found, open_levels="")
+        mean, std = (tuple(values or ())[::order] for values in (mean, std))
+        found = replace(found, mean=mean or self.mean, std=std or self.std)
+        return found.for_channels(self.channels)
+
+    def settled(
+        self,
+        size: int | None = None,
+        mean: Iterable[float] | None = None,
+        std: Iterable[float] | None = None,
+        resize: Resize = "crop",
+        own: Recipe | None = None,
+    ) -> Preprocessing:
+        """With what the user said, who may give their `own` recipe. Refuses what is still open."""
+        if resize not in ("crop", "stretch"):
+            raise InputError(f"resize={resize!r}: choose one of crop, stretch.")
+        if own:
+            if mean or std or resize == "stretch" or size not in (None, own.shape[-1]):
+                raise InputError(
+                    "--transform makes the whole input. Leave out --image-size, --mean, --std and "
+                    "--resize."
+                )
+            found = Preprocessing.by(own)
+            if not self.are_saved:
+                return found
+            shifted = np.add(own.mean, np.multiply(self.mean, own.std))
+            scaled = np.multiply(self.std, own.std)
+            return replace(found, mean=tuple(shifted.tolist()), std=tuple(scaled.tolist()))
+        found = self.overridden(size, mean, std)
+        if found.open_size or found.open_levels:
+            flags = ["--image-size"] if found.open_size else []
+            flags += ["--mean and --std"] if found.open_levels else []
+            raise InputError(
+                f"{found.open_size or found.open_levels}. Give --transform FILE.py:NAME, or "
+                f"{', '.join(flags)}."
+            )
+        recipe = None if resize == "stretch" else found.recipe or recipes.plain(found.size)
+        return replace(found, recipe=recipe)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a fingerprint holds of it. Stored ones lack the usual values."""
+        found: dict[str, Any] = {"size": self.size, "mean": self.mean, "std": self.std}
+        found |= {"channels": self.channels} if self.channels != 3 else {}
+        found |= {"is_bgr": True} if self.is_bgr else {}
+        return found | ({"recipe": (self.recipe.name, self.recipe.source)} if self.recipe else {})
+
+    @property
+    def description(self) -> str:
+        channels, height, width = self.blank().shape[1:]
+        colours = {1: "grey", 3: "BGR" if self.is_bgr else "RGB"}.get(channels, "channels")
+        mean, std = (",".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
+        how = self.recipe.name if self.recipe else "the whole picture, stretched (bilinear)"
+        is_linear = not self.recipe or self.recipe.is_linear
+        return f"{how}; {width}×{height} {colours}" + (f", mean {mean}, std {std}" * is_linear)
 
     def blank(self) -> Tensor:
         """A batch of one input."""
-        return torch.zeros(1, self.channels, self.size, self.size)
+        sides = self.recipe.shape[1:] if self.recipe else (self.size, self.size)
+        return torch.zeros(1, self.channels, *sides)
 
     def __call__(self, channels: Iterable[Tensor]) -> Tensor:
         """One image's input, from its (H, W) channels, of which only one is needed at a time."""
-        return self.normalised(self.resized(channels))
+        if not self.recipe:
+            return self.normalised(self.resized(channels))
+        bands = ((channel.detach().cpu() * 255).round_().clamp_(0, 255) for channel in channels)
+        picture = Image.merge("RGB", [Image.fromarray(band.byte().numpy()) for band in bands])
+        return self.by_recipe(picture)
+
+    def by_recipe(self, picture: Image.Image) -> Tensor:
+        assert self.recipe
+        if max(picture.size) > _MOST_OBLONG * min(picture.size):
+            raise UnusableImage(
+                f"too thin to crop: one side is over {_MOST_OBLONG} times the other"
+            )
+        found, own = self.recipe.transform(picture).float(), (self.recipe.mean, self.recipe.std)
+        if own == (self.mean, self.std):
+            return found
+        mean, std = (found.new_tensor(values)[:, None, None] for values in own)
+        return self.normalised(found * std + mean)
 
     def resized(self, channels: Iterable[Tensor]) -> Tensor:
-        return torch.cat([self._resize(channel.float()[None]) for channel in channels])
+        found = torch.cat([self._resize(channel.float()[None]) for channel in channels])
+        return found.flip(0) if self.is_bgr else found
 
     def normalised(self, images: Tensor) -> Tensor:
-        if self.channels == 1:
+        if self.channels == 1 and images.shape[-3] == 3:
             images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(-3, keepdim=True)
         mean, std = (images.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
         return (images - mean) / std
@@ -84,13 +176,21 @@ class Preprocessing:
             image[None], (self.size, self.size), mode="bilinear", antialias=True
         )[0]
 
-    @property
-    def longest_side_as_bytes(self) -> int:
-        """A larger image is better resized before it is sent to a GPU than after."""
-        return min(4 * self.size, 1024)
+    def to_send(self, picture: Image.Image, channels: Iterable[Tensor], to_gpu: bool) -> np.ndarray:
+        """What `on_device` takes of a decoded picture, whose `channels` are read only if needed.
+
+        A GPU stretches a small picture itself, from its bytes.
+        """
+        if self.recipe:
+            found = self.by_recipe(picture) if picture.mode == "RGB" else self(channels)
+            return found.contiguous().numpy()
+        is_small = max(picture.size) <= min(4 * self.size, 1024)
+        if to_gpu and picture.mode == "RGB" and is_small and not self.is_bgr:
+            return np.asarray(picture)
+        return self.resized(channels).numpy()
 
     def on_device(self, images: Sequence[np.ndarray], device: torch.device) -> Tensor:
-        """A batch of inputs from images that are bytes (H, W, 3), or `resized` floats.
+        """A batch of inputs, from what `to_send` gave.
 
         They all travel in one buffer, which is pinned for a GPU.
         """
@@ -108,7 +208,7 @@ class Preprocessing:
                 batch.append(self._resize(levels / 255))
             else:
                 batch.append(values.view(torch.float32).view(image.shape))
-        return self.normalised(torch.stack(batch))
+        return torch.stack(batch) if self.recipe else self.normalised(torch.stack(batch))
 
 
 def _is_normaliser(part: nn.Module) -> bool:
@@ -123,39 +223,16 @@ def _recorded(part: Any) -> Preprocessing | None:
     if isinstance(own := getattr(part, "preprocessing", None), Preprocessing):
         return own
     if config := getattr(part, "pretrained_cfg", None):
-        return Preprocessing(config["input_size"][-1], tuple(config["mean"]), tuple(config["std"]))
-    if hasattr(part, "base_model_prefix"):
-        return _of_hugging_face(part.config.name_or_path, getattr(part.config, "image_size", 224))
-    return None
-
-
-@lru_cache(maxsize=16)
-def _of_hugging_face(name: str, image_size: Any) -> Preprocessing:
-    from transformers import ImageProcessingMixin
-
-    default = Preprocessing(image_size if isinstance(image_size, int) else 224)
-    try:
-        config = cached_first(ImageProcessingMixin.get_image_processor_dict, name)[0]
-    except (OSError, ValueError):
-        _log.warning(
-            "%s has no preprocessor_config.json, so ImageNet's mean is assumed.",
-            name or "The model",
-        )
-        return default
-    size: Any = config.get("crop_size" if config.get("do_center_crop") else "size") or default.size
-    size = size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
-    if not config.get("do_normalize", True):
-        return Preprocessing(size, (0.0,) * 3, (1.0,) * 3)
-    mean, std = (config.get(key) for key in ("image_mean", "image_std"))
-    given = (values and np.ravel(values).tolist() for values in (mean, std))
-    return default.overridden(size, *given)
-
-
-def cached_first(load: Callable[..., Any], name: str, **options: Any) -> Any:
-    """From Hugging Face's cache if it can: a night's run should not depend on the hub."""
-    with contextlib.suppress(OSError, ValueError):
-        return load(name, local_files_only=True, **options)
-    return load(name, **options)
+        return Preprocessing.by(recipes.of_timm(config))
+    if not hasattr(part, "base_model_prefix"):
+        return None
+    name, size = part.config.name_or_path, getattr(part.config, "image_size", None)
+    if name and (recipe := recipes.of_hugging_face(name)):
+        return Preprocessing.by(recipe)
+    why = f"{name or type(part).__name__} has no usable image processor (preprocessor_config.json)"
+    if isinstance(size, int):
+        return Preprocessing(size, open_levels=why)
+    return Preprocessing(open_size=why, open_levels=why)
 
 
 def prepare_images(
@@ -165,9 +242,16 @@ def prepare_images(
     image_size: int | None = None,
     mean: Iterable[float] | None = None,
     std: Iterable[float] | None = None,
+    resize: Resize = "crop",
+    transform: recipes.Transform | None = None,
 ) -> Tensor:
-    """A batch for `model`, from float (3, H, W) images in [0, 1] of any sizes."""
-    preprocessing = Preprocessing.of(model).overridden(image_size, mean, std)
+    """A batch for `model`, from float (3, H, W) images in [0, 1] of any sizes.
+
+    They go through the model's evaluation recipe, or through `transform`, as 8-bit PIL images.
+    `resize="stretch"` keeps the whole of each instead.
+    """
+    own = recipes.of_user("The transform", transform) if transform else None
+    preprocessing = Preprocessing.of(model).settled(image_size, mean, std, resize, own)
     prepared = []
     for image in images:
         if image.ndim != 3 or len(image) != 3 or not image.is_floating_point():

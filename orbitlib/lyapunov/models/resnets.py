@@ -115,6 +115,7 @@ def _head(model: Any, dtype: torch.dtype) -> nn.Module | None:
     if not layers:
         return None
     _require(all(type(layer).__module__.startswith("torch.nn.") for layer in layers))
+    _require(all(getattr(layer, "track_running_stats", True) for layer in layers))
     head = copy.deepcopy(layers[0] if len(layers) == 1 else nn.Sequential(*layers))
     return head.to(dtype).eval().requires_grad_(False)
 

@@ -1,0 +1,76 @@
+"""Which of the things that a model returns are its logits, and which vector is its features."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from orbitlib.errors import InputError
+
+Call = tuple[Tensor, Tensor]
+"""A layer's input and output."""
+
+
+def _by_name(returned: Any) -> dict[str, Any]:
+    if isinstance(returned, Mapping):
+        found = dict(returned)
+    elif isinstance(returned, tuple | list):
+        found = dict(zip(getattr(returned, "_fields", range(len(returned))), returned, strict=True))
+    elif dataclasses.is_dataclass(returned):
+        found = {each.name: getattr(returned, each.name) for each in dataclasses.fields(returned)}
+    else:
+        found = {"logits": getattr(returned, "logits", None)}
+    return {str(name): value for name, value in found.items() if value is not None}
+
+
+def chosen_output(model: nn.Module, returned: Any, choice: str | None) -> Tensor:
+    """The one that `choice` names or numbers; else the only one, or the one called `logits`."""
+    name = type(model).__name__
+    if isinstance(returned, Tensor):
+        if choice is not None:
+            raise InputError(f"{name} returns one tensor. Leave out --logits.")
+        return returned
+    named = _by_name(returned)
+    if choice is None:
+        # transformers' backbones have no logits, and say so by this name.
+        usual = named.get("logits", named.get("last_hidden_state"))
+        found = next(iter(named.values())) if len(named) == 1 else usual
+    else:
+        places = list(returned if isinstance(returned, tuple | list) else named.values())
+        numbered = {str(n): places[n] for n in range(-len(places), len(places))}
+        found = (numbered | named).get(choice)
+    if isinstance(found, Tensor):
+        return found
+    shown = [f"{key} {tuple(v.shape[1:])}" for key, v in named.items() if isinstance(v, Tensor)]
+    if not shown:
+        raise InputError(
+            f"{name} returns a {type(returned).__name__}. "
+            "Wrap it in a module that returns the one tensor to differentiate."
+        )
+    raise InputError(
+        f"{name} returns several outputs ({', '.join(shown)}), and none is a tensor called "
+        f"{choice or 'logits'}. Choose one with --logits INDEX|KEY."
+    )
+
+
+def is_vector(state: Tensor, count: int) -> bool:
+    """Whether it has one vector for each of `count` inputs, and no positions."""
+    return len(state) == count and sum(side > 1 for side in state.shape[1:]) <= 1
+
+
+def pooled_vector(
+    returned: Any, result: Tensor, calls: list[Call], is_logits: bool
+) -> Tensor | None:
+    """What the classifier takes, which is the last of the `calls` that gives the logits. Without
+    one, it is the backbone's own pooled output, if it has any."""
+    count = len(result)
+    if is_logits:
+        alike = [call for call in calls if call[1].numel() == result.numel()]
+        alike = [call for call in alike if call[1] is result] or alike
+        found = alike[-1][0] if alike else result
+    else:
+        found = _by_name(returned).get("pooler_output", result)
+    return found.reshape(count, -1) if is_logits or is_vector(found, count) else None

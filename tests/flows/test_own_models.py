@@ -1,0 +1,85 @@
+"""A user's own model and transform, through the command."""
+
+import runpy
+
+import pytest
+import torch
+import torchvision
+from PIL import Image
+
+from tests.pictures import samples, write_folders
+
+CODE = """
+from torch import nn
+from torchvision.transforms import CenterCrop, Compose, Resize, ToTensor
+
+crop = Compose([Resize(9), CenterCrop(8), ToTensor()])
+
+def val(picture):
+    return crop(picture) * 2 - 1
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.out = nn.Conv2d(3, 7, 3), nn.Linear(7, 5)
+
+    def forward(self, x):
+        vector = self.body(x).tanh().mean((2, 3))
+        return vector, self.out(vector)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    write_folders(tmp_path / "in", samples(4))
+    (tmp_path / "net.py").write_text(CODE)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_each_open_question_is_asked_until_the_rows_are_the_users_own(orbit, folder):
+    command = ["lyapunov", "in", "--out", "store", "--model", "net.py:Net", "--features"]
+    for flag in (["--weights", "random"], ["--transform", "net.py:val"], ["--logits", 1]):
+        assert flag[0] in orbit.refuses(*command)
+        command += flag
+    assert "8×8 RGB, mean 0.5,0.5,0.5, std 0.5,0.5,0.5" in orbit(*command).err
+    own = runpy.run_path("net.py")
+    torch.manual_seed(0)
+    model = own["Net"]()
+    rows = orbit.query("store", "SELECT path, predicted, features FROM lyapunov")
+    assert len(rows) == 4
+    for path, predicted, features in rows:
+        vector, logits = model(own["val"](Image.open(folder / "in" / path).convert("RGB"))[None])
+        assert predicted == logits.argmax()
+        assert features == pytest.approx(vector[0].tolist(), abs=1e-5)
+    (folder / "net.py").write_text(CODE.replace("Resize(9)", "Resize(10)"))
+    assert "and reuse 0" in orbit(*command, "--dry-run").out
+
+
+def test_a_factory_is_printed_ready_to_paste(bare_orbit, folder):
+    model = torchvision.models.resnet18()
+    model.conv1 = torch.nn.Conv2d(3, 64, 3, bias=False)
+    torch.save(model.state_dict(), "cifar.pt")
+    command = ["lyapunov", "in", "--out", "store", "--weights", "cifar.pt", "--dry-run"]
+    said = bare_orbit(*command, "--model", "resnet18", status=2).err
+    (folder / "pasted.py").write_text(said.partition("\n\n")[2])
+    assert "depth 17" in bare_orbit(*command, "--model", "pasted.py:build", "--image-size", 32).out
+
+
+def test_a_jobs_files_models_are_checked_first_and_loaded_once(orbit, folder):
+    def write(second):
+        top = 'out = "store"\nkind = "lyapunov"\nimages = "in"\nweights = "random"\nimage_size = 16'
+        tables = f'[jobs.a]\nmodel = "resnet18"\n[jobs.b]\nmodel = "{second}"'
+        (folder / "jobs.toml").write_text(f"{top}\n{tables}")
+
+    write("resnet-18")
+    assert "No job was started" in orbit.refuses("run", "jobs.toml")
+    assert not list(folder.glob("store/lyapunov"))
+    write("resnet18")
+    assert orbit("run", "jobs.toml").err.count("Loading") == 2
+    unchanged = orbit("run", "jobs.toml").err
+    assert (unchanged.count("Loading"), unchanged.count("Input: torchvision's recipe")) == (0, 2)
+    write("resnet-18")
+    said = orbit("run", "jobs.toml", status=1).err
+    assert said.index("Job b failed") < said.index("Nothing has changed")
+    assert "Did you mean resnet18" in orbit("runs", "store").out
