@@ -11,12 +11,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from orbitlib.store.image_index import Index, partition
 
 from orbitlib import InputError
 from orbitlib.locations import Location
 from orbitlib.readers.image_sets import list_images, read_entries, read_stored_paths
 from orbitlib.readers.image_sets.tables import EntryTable
+from orbitlib.reuse.image_index import Index, partition
 
 
 def tar(files):
