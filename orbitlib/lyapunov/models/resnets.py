@@ -18,7 +18,7 @@ from orbitlib.lyapunov.jacobians.frozen import Block, FrozenResNet
 _HOMES = ("torchvision.models.resnet", "timm.models.resnet")
 _NORMS = ("torch.nn.modules.batchnorm", "torchvision.ops.misc")
 _METHODS = ("forward", "_forward_impl", "forward_features", "forward_head")
-_STAGES = ("layer1", "layer2", "layer3", "layer4")
+_GROUPS = ("layer1", "layer2", "layer3", "layer4")
 _EXTRAS = ("aa", "se", "drop_block", "drop_path")
 
 
@@ -38,10 +38,10 @@ def _is_stock(module: nn.Module, homes: tuple[str, ...]) -> bool:
 
 def residual_blocks(model: nn.Module) -> list[nn.Module] | None:
     """A ResNet's blocks, of whatever design, in order; None for any other model."""
-    stages: list[Any] = [getattr(model, name, None) for name in _STAGES]
-    if not _is_stock(model, _HOMES) or any(type(stage) is not nn.Sequential for stage in stages):
+    groups: list[Any] = [getattr(model, name, None) for name in _GROUPS]
+    if not _is_stock(model, _HOMES) or any(type(group) is not nn.Sequential for group in groups):
         return None
-    return [block for stage in stages for block in stage]
+    return [block for group in groups for block in group]
 
 
 def count_depth(model: Any, blocks: list[nn.Module], to_logits: bool) -> int:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds.labels import LabelStream
 from orbitlib.readers.clouds.plan import Piece, Source, plan_cloud
-from orbitlib.readers.clouds.table import Block, as_text, naming
+from orbitlib.readers.clouds.table import RawChunk, as_text, naming
 from orbitlib.readers.clouds.where import satisfied
 
 _REJECTS = pa.schema([("row", pa.int64()), ("reason", pa.string())])
@@ -87,7 +87,7 @@ def _axes_among(piece: Piece) -> dict[str, int]:
 def _sift(
     piece: Piece,
     start: int,
-    block: Block,
+    block: RawChunk,
     labels: pa.Array | None,
     ids: pa.Array | None,
     values: dict[str, pa.Array],

@@ -133,7 +133,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Block:
+class RawChunk:
     """Consecutive rows. One that cannot be used holds a NaN, and may give a reason in `faults`."""
 
     points: NDArray[np.float64]
@@ -141,19 +141,19 @@ class Block:
     faults: Mapping[int, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, arrays: Any, request: Request) -> Block:
+    def of(cls, arrays: Any, request: Request) -> RawChunk:
         """From anything that gives a NumPy array for a column's name."""
         points = np.column_stack([np.asarray(arrays[name]) for name in request.coordinates])
         attributes = {name: as_arrow(np.asarray(arrays[name])) for name in request.attributes}
         with np.errstate(invalid="ignore"):  # of signalling NaNs
             return cls(points.astype(np.float64, copy=False), attributes)
 
-    def without(self, rows: NDArray[np.intp], reason: str) -> Block:
+    def without(self, rows: NDArray[np.intp], reason: str) -> RawChunk:
         self.points[rows] = np.nan
         return replace(self, faults={**self.faults, **dict.fromkeys(rows.tolist(), reason)})
 
     @classmethod
-    def joined(cls, blocks: list[Block]) -> Block:
+    def joined(cls, blocks: list[RawChunk]) -> RawChunk:
         faults: dict[int, str] = {}
         start = 0
         for block in blocks:
@@ -216,7 +216,7 @@ class Table(ABC):
         return [None]
 
     @abstractmethod
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         """Every row of the span, in order."""
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from orbitlib import crs
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.table import (
-    Block,
     Column,
     FormatError,
+    RawChunk,
     Request,
     Table,
     block_rows,
@@ -28,12 +28,12 @@ _NAMES = {"colorRed": "red", "colorGreen": "green", "colorBlue": "blue"}
 
 @dataclass(frozen=True, kw_only=True)
 class E57Table(Table):
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         with _opened(self.location) as file:
             for scan in range(file.scan_count):
                 for values in _batches(file, scan, request):
                     blank = np.full(len(values["x"]), np.nan)
-                    block = Block.of({n: values.get(n, blank) for n in request.names}, request)
+                    block = RawChunk.of({n: values.get(n, blank) for n in request.names}, request)
                     yield block.without(values["invalid"], "the scanner marked it as invalid")
 
 

@@ -21,9 +21,9 @@ from orbitlib.readers.clouds.formats.las_records import (
 )
 from orbitlib.readers.clouds.table import (
     WITHHELD,
-    Block,
     Column,
     FormatError,
+    RawChunk,
     Request,
     Table,
     block_rows,
@@ -59,7 +59,7 @@ class LasTable(Table):
     def spans(self, rows_per_span: int) -> list[range | None]:
         return list(cut(range(self.rows), rows_per_span)) if self.seekable else [None]
 
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         import laspy
         import lazrs
 
@@ -75,7 +75,7 @@ class LasTable(Table):
                     points = laspy.ScaleAwarePointRecord(
                         standard[:, 0], layout, self.scales, self.offsets
                     )
-                    block = Block.of(
+                    block = RawChunk.of(
                         {n: extras[n].of(raw) if n in extras else points[n] for n in request.names},
                         request,
                     )

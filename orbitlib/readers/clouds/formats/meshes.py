@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.table import (
-    Block,
     Column,
     FormatError,
+    RawChunk,
     Request,
     Table,
     block_rows,
@@ -33,7 +33,7 @@ _OFF_HEADER = re.compile(r"\s*(?:ST)?C?N?OFF\s*(\d+)\s+(\d+).*")
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh(Table):
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         is_obj = self.location.suffix == ".obj"
         find, parse = (_obj_lines, _parse_obj) if is_obj else (_off_lines, _parse_off)
         # Only comments and names may hold anything but ASCII, and they are not used.
@@ -43,7 +43,7 @@ class Mesh(Table):
         size = block_rows(24)
         for start in range(0, len(lines), size):
             axes = parse(lines[start : start + size]).T
-            yield Block.of(dict(zip("xyz", axes, strict=True)), request)
+            yield RawChunk.of(dict(zip("xyz", axes, strict=True)), request)
 
 
 def inspect(location: Location) -> Table:

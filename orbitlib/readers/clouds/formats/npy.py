@@ -21,9 +21,9 @@ from orbitlib.readers.clouds.formats import records
 from orbitlib.readers.clouds.table import (
     MOST_COLUMNS,
     SAMPLE_ROWS,
-    Block,
     Column,
     FormatError,
+    RawChunk,
     Request,
     Table,
     as_arrow,
@@ -102,13 +102,13 @@ class NpyTable(Table):
     def spans(self, rows_per_span: int) -> list[range | None]:
         return list(cut(range(self.array.shape[0]), rows_per_span))
 
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         taken = [int(name) for name in request.coordinates]
         with self.location.open() as file:
             for rows in cut(span or range(self.array.shape[0]), block_rows(8 * self.array.width)):
                 values = self.array.read(file, rows)
                 others = {name: as_arrow(values[:, int(name)]) for name in request.attributes}
-                yield Block(values.take(taken, axis=1).astype(np.float64, copy=False), others)
+                yield RawChunk(values.take(taken, axis=1).astype(np.float64, copy=False), others)
 
 
 def inspect(location: Location) -> Table:
@@ -157,13 +157,13 @@ class NpzTable(Table):
         rows = {name: array.shape[0] for name, array in self.arrays}
         return [column for column in super().exportable() if rows[column.name] == self.rows]
 
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         arrays = {name: array for name, array in self.arrays if name in request.names}
         row_bytes = sum(array.width * max(8, array.dtype.itemsize) for array in arrays.values())
         with _archive(self.location) as archive, contextlib.ExitStack() as stack:
             members = {name: stack.enter_context(archive.open(f"{name}.npy")) for name in arrays}
             for rows in cut(range(self.rows or 0), block_rows(row_bytes)):
-                yield Block.of({n: a.read(members[n], rows) for n, a in arrays.items()}, request)
+                yield RawChunk.of({n: a.read(members[n], rows) for n, a in arrays.items()}, request)
 
 
 @contextlib.contextmanager

@@ -17,8 +17,8 @@ from orbitlib.locations import Location
 from orbitlib.readers.clouds.formats.geometry import Geometry, coordinates, geometry_of
 from orbitlib.readers.clouds.table import (
     SAMPLE_ROWS,
-    Block,
     Column,
+    RawChunk,
     Request,
     Table,
     as_arrow,
@@ -43,7 +43,7 @@ class ParquetTable(Table):
                 spans.append(range(start, stop))
         return list(spans)
 
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         groups = [i for i, row in enumerate(self.group_starts[:-1]) if span is None or row in span]
         constants, geometry = dict(self.partitions), self.geometry
         widths = {column.name: column.width for column in self.columns}
@@ -65,7 +65,7 @@ class ParquetTable(Table):
                     points = np.hstack(parts)
                 else:
                     points = np.full((len(batch), request.dimension), np.nan)
-                yield Block(points, {name: values[name] for name in request.attributes}, faults)
+                yield RawChunk(points, {name: values[name] for name in request.attributes}, faults)
 
 
 def inspect(location: Location) -> Table:

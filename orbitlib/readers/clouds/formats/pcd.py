@@ -13,8 +13,8 @@ from orbitlib.locations import Location
 from orbitlib.readers.clouds.formats import records
 from orbitlib.readers.clouds.table import (
     MOST_COLUMNS,
-    Block,
     FormatError,
+    RawChunk,
     Request,
     Table,
     block_rows,
@@ -37,7 +37,7 @@ class CompressedPcd(Table):
     packed: int
     fields: tuple[tuple[str, str, int], ...]
 
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         import lzf
 
         size = self.rows * _record(self.fields).itemsize
@@ -52,7 +52,9 @@ class CompressedPcd(Table):
             )
             start += values.nbytes
         for first in range(0, self.rows, step := block_rows(8 * request.dimension)):
-            yield Block.of({n: columns[n][n][first : first + step] for n in request.names}, request)
+            yield RawChunk.of(
+                {n: columns[n][n][first : first + step] for n in request.names}, request
+            )
 
 
 def inspect(location: Location) -> Table:

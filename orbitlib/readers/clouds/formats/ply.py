@@ -18,8 +18,8 @@ from orbitlib import crs
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.formats import records
 from orbitlib.readers.clouds.table import (
-    Block,
     FormatError,
+    RawChunk,
     Request,
     Table,
     block_rows,
@@ -102,7 +102,7 @@ class UnevenPly(Table):
     offset: int
     elements: list[_Element]
 
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         *before, vertex = self.elements
         with io.BufferedReader(self.location.open(), 2**20) as file:
             file.seek(self.offset)
@@ -112,7 +112,7 @@ class UnevenPly(Table):
             rows = vertex.rows(file)
             for some in cut(range(vertex.count), block_rows(8 * len(vertex.properties))):
                 content = b"".join(islice(rows, len(some)))
-                yield Block.of(np.frombuffer(content, vertex.scalars), request)
+                yield RawChunk.of(np.frombuffer(content, vertex.scalars), request)
 
 
 def inspect(location: Location) -> Table:

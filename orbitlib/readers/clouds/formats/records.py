@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.table import (
     SAMPLE_ROWS,
-    Block,
     Column,
     FormatError,
+    RawChunk,
     Request,
     Table,
     block_rows,
@@ -94,12 +94,12 @@ class BinaryRecords(Table):
     def spans(self, rows_per_span: int) -> list[range | None]:
         return list(cut(range(self.rows), rows_per_span))
 
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         size = self.dtype.itemsize
         with self.location.open() as file:
             for rows in cut(span or range(self.rows), block_rows(max(size, 8 * request.dimension))):
                 content = file.read_at(len(rows) * size, self.offset + rows.start * size)
-                yield Block.of(np.frombuffer(content, self.dtype, len(rows)), request)
+                yield RawChunk.of(np.frombuffer(content, self.dtype, len(rows)), request)
 
 
 def binary(location: Location, dtype: np.dtype[Any], offset: int, rows: int) -> Table:
@@ -123,11 +123,11 @@ class AsciiRecords(Table):
     around: tuple[int, int]
     edit: Callable[[str], str] | None
 
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         lines = self._lines()
         for rows in cut(range(self.rows), block_rows(32 * len(self.columns))):
             values = self._parse(lines, rows)
-            yield Block.of(
+            yield RawChunk.of(
                 {n: _as_declared(values[n], self.dtype[n]) for n in request.names}, request
             )
         if (held := sum(1 for _ in lines)) < (after := self.around[1]):

@@ -10,9 +10,9 @@ import numpy as np
 
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.table import (
-    Block,
     Column,
     FormatError,
+    RawChunk,
     Request,
     Table,
     block_rows,
@@ -27,12 +27,14 @@ _VERTEX = re.compile(rb"(?:^|(?<=[\r\n]))[ \t]*vertex[ \t]([^\r\n]*)", re.IGNORE
 
 @dataclass(frozen=True, kw_only=True)
 class StlTable(Table):
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         corners = _corners(self.location.read()) + 0.0  # which turns -0.0 into 0.0
         as_bytes = corners.view(f"V{corners.strides[0]}")[:, 0]
         corners = corners[np.sort(np.unique(as_bytes, return_index=True)[1])]
         for start in range(0, len(corners), size := block_rows(24)):
-            yield Block.of(dict(zip("xyz", corners[start : start + size].T, strict=True)), request)
+            yield RawChunk.of(
+                dict(zip("xyz", corners[start : start + size].T, strict=True)), request
+            )
 
 
 def _corners(content: bytes) -> np.ndarray:

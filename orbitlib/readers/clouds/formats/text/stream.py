@@ -34,7 +34,7 @@ from orbitlib.readers.clouds.formats.text.spelling import (
     to_floats,
 )
 from orbitlib.readers.clouds.formats.text.totals import Tally, closing_totals
-from orbitlib.readers.clouds.table import Block, FormatError, Request, Table, as_text, truncated
+from orbitlib.readers.clouds.table import FormatError, RawChunk, Request, Table, as_text, truncated
 from orbitlib.readers.lines import LONGEST_LINE, LongLine, csv_fault
 
 SPACES = " "
@@ -74,7 +74,7 @@ class TextTable(Table):
         self._parse(content, request, _Progress())
         return self
 
-    def blocks(self, request: Request, span: range | None) -> Iterator[Block]:
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         progress = _Progress(promised=self.promised or 0)
         for content, is_last in self._contents():
             block = self._parse(content, request, progress, is_last=is_last)
@@ -112,11 +112,11 @@ class TextTable(Table):
 
     def _parse(
         self, content: bytes, request: Request, progress: _Progress, *, is_last: bool = False
-    ) -> Block:
+    ) -> RawChunk:
         text = content.decode()
         block = None if is_last else self._parse_tidy(content, request)
         if block is None and not is_last and len(parts := divided(content)) > 1:
-            return Block.joined([self._parse(part, request, progress) for part in parts])
+            return RawChunk.joined([self._parse(part, request, progress) for part in parts])
         block = block or self._parse_any(text, request, progress, is_last=is_last)
         progress.rows += len(block.points)
         progress.tally = progress.tally.plus(block.points)
@@ -126,7 +126,7 @@ class TextTable(Table):
         position = {column.name: i for i, column in enumerate(self.columns)}
         return [position[name] for name in names]
 
-    def _parse_tidy(self, content: bytes, request: Request) -> Block | None:
+    def _parse_tidy(self, content: bytes, request: Request) -> RawChunk | None:
         quoted = b'"' in content
         if self.delimiter == SPACES:
             if quoted:
@@ -164,7 +164,7 @@ class TextTable(Table):
             return None
         if table[numbers[0]].null_count and has_bare_separators(content, self.delimiter):
             return None
-        return Block(
+        return RawChunk(
             np.column_stack([table[name].to_numpy() for name in numbers]),
             {
                 name: as_text(pc.utf8_trim_whitespace(table[position].combine_chunks()))
@@ -174,7 +174,7 @@ class TextTable(Table):
 
     def _parse_any(
         self, content: str, request: Request, progress: _Progress, *, is_last: bool
-    ) -> Block:
+    ) -> RawChunk:
         width = len(self.columns)
         names = [column.name for column in self.columns]
         # Files joined with `cat` repeat their header.
@@ -201,7 +201,7 @@ class TextTable(Table):
             names[i]: as_text(pa.array([row[i] for row in rows], pa.string()))
             for i in self._positions(request.attributes)
         }
-        block = Block(np.column_stack(numbers), texts, faults)
+        block = RawChunk(np.column_stack(numbers), texts, faults)
         totals = closing_totals(progress.tally, block.points, rows) if is_last else ()
         return block.without(np.array(totals, np.intp), "a row of totals")
 
