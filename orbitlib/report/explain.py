@@ -76,7 +76,9 @@ def explain_image(
     figure = Figure(figsize=(10.5, 9.6), dpi=130, layout="constrained")
     (plain, heat), (plane, growth) = figure.subplots(2, 2, height_ratios=(1.15, 1))
     pixels = (batch[0].cpu().permute(1, 2, 0).numpy() * scaling.std + scaling.mean).clip(0, 1)
-    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+    pixels = np.broadcast_to(
+        pixels[..., ::-1] if scaling.is_bgr else pixels, (*pixels.shape[:2], 3)
+    )
     plain.imshow(pixels)
     _title(plain, "The network's input")
     _draw_heat(heat, pixels, result.direction[0].square().sum(0).numpy())

@@ -116,3 +116,17 @@ def test_a_backbones_features_are_its_pooled_vector(kind, tmp_path):
     assert torch.allclose(result.features, truth, atol=1e-5)
     # A timm backbone's stored rows also took its features for logits.
     assert superseded(as_network(model, example=x), x[:1]) == (kind == "timm", True)
+
+
+@pytest.mark.parametrize("product", [torch.nn.functional.linear, lambda x, w: x @ w.T])
+def test_a_cosine_heads_features_are_what_it_takes(product):
+    class Cosine(torch.nn.Conv2d):
+        def pooled(self, x):
+            return torch.nn.functional.normalize(super().forward(x).tanh().mean((2, 3)))
+
+        def forward(self, x):
+            return 10 * product(self.pooled(x), noise(4, 6))
+
+    model, x = Cosine(3, 6, 3), noise(2, 3, 8, 8)
+    result = lyapunov_exponents(model, x, features=True, max_iterations=1)
+    assert torch.allclose(result.features, model.pooled(x), atol=1e-6)

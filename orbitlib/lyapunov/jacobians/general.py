@@ -102,6 +102,7 @@ class GeneralNetwork:
         with _differentiable(self.model), contextlib.ExitStack() as hooks:
             for block in dict.fromkeys(map(self.model.get_submodule, self.blocks)):
                 hooks.enter_context(taps.on_output(block, note_block))
+            hooks.enter_context(outputs.VectorProducts(len(inputs), calls))
             for head in self._heads():
                 hooks.enter_context(head.register_forward_hook(note_call))
             if self.at == "hidden":

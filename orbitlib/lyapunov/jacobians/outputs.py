@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from orbitlib.errors import InputError
 
@@ -59,6 +60,24 @@ def chosen_output(model: nn.Module, returned: Any, choice: str | None) -> Tensor
 def is_vector(state: Tensor, count: int) -> bool:
     """Whether it has one vector for each of `count` inputs, and no positions."""
     return len(state) == count and sum(side > 1 for side in state.shape[1:]) <= 1
+
+
+class VectorProducts(TorchFunctionMode):
+    """Adds to `calls` each product of a matrix with one vector for each input. A cosine head, for
+    one, is no linear layer."""
+
+    def __init__(self, count: int, calls: list[Call]) -> None:
+        super().__init__()
+        self._count, self._calls = count, calls
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), named: Any = None
+    ) -> Any:
+        result = function(*args, **named or {})
+        is_product = getattr(function, "__name__", "") in ("linear", "matmul", "mm") and args[1:]
+        if is_product and args[1].ndim == 2 and is_vector(args[0], self._count):
+            self._calls.append((args[0], result))
+        return result
 
 
 def pooled_vector(
