@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,24 +17,19 @@ from orbitlib.locations import Location
 from orbitlib.manifold.fit.phases import check_size
 from orbitlib.manifold.model.archive import nested, pack, unpack, within
 from orbitlib.manifold.model.frame import Frame, distances
+from orbitlib.manifold.model.mesh import Piece, joined
+from orbitlib.manifold.model.projected import Projection
 from orbitlib.manifold.sides import Sides, normals_of
 from orbitlib.manifold.splits import METHOD_VERSION, split_of
 
 File = str | os.PathLike[str] | Location
 
 
-class Projection(NamedTuple):
-    """`charts` is None for one orbit, and `signed_errors` unless it is a surface in 3-D."""
-
-    times: np.ndarray
-    charts: np.ndarray | None
-    nearest: np.ndarray
-    errors: np.ndarray
-    signed_errors: np.ndarray | None
-
-
 class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """A fitted manifold. Lengths are in the input's units, and `crs_` is its reference system."""
+    """A fitted manifold. Lengths are in the input's units.
+
+    `crs_` is the reference system that it lies in, and `input_crs_` that of its files.
+    """
 
     _KIND: str
     _RESULTS: tuple[str, ...] = (
@@ -46,6 +41,7 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         "pca_error",
         "flow_error",
         "crs",
+        "input_crs",
     )
     """The attributes that a saved file's header holds, less their final underscore."""
     _pca: Frame
@@ -55,6 +51,7 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     test_error_: float | None
     pca_error_: float | None
     crs_: str | None = None
+    input_crs_: str | None = None
 
     def _encode(self, points: np.ndarray) -> tuple[np.ndarray, Any]:
         """The times, and the charts if there are any."""
@@ -85,50 +82,80 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
 
     def project(self, X: ArrayLike) -> Projection:
         """All that is known of each point, from one search."""
-        points = self._points(X)
+        return self._project(self._points(X))
+
+    def _project(self, points: np.ndarray) -> Projection:
         times, charts = self._encode(points)
         if (self.dim_, self.n_features_in_) != (2, 3):
             nearest = self._decode(times, charts)
-            return Projection(times, charts, nearest, distances(points, nearest), None)
+            return Projection(times, charts, nearest, distances(points, nearest))
         nearest, tangents = self._linearise(times, charts)
-        errors, normals = distances(points, nearest), self._outward(nearest, tangents)
-        signed = np.copysign(errors, ((points - nearest) * normals).sum(axis=1))
-        return Projection(times, charts, nearest, errors, signed)
+        errors, normals = distances(points, nearest), self._known_sides.outward(nearest, tangents)
+        rises = ((points - nearest) * normals).sum(axis=1)
+        covered = self._known_sides.covers(nearest, rises, errors)
+        signed, dz = np.where(covered, np.copysign(errors, rises), np.nan), np.full(len(rises), np.nan)
+        if self._known_sides.is_terrain:
+            dz[covered] = self._drop(points[covered], nearest[covered], normals[covered])
+        return Projection(times, charts, nearest, errors, signed, covered, dz)
 
-    def _outward(self, places: np.ndarray, tangents: np.ndarray) -> np.ndarray:
+    def _drop(self, points: np.ndarray, nearest: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        """Heights above terrain, by Newton's method down each vertical."""
+        under, rows = points.copy(), np.arange(len(points))
+        for _ in range(3):
+            steps = ((under[rows] - nearest) * normals).sum(axis=1) / np.maximum(normals[:, 2], 0.05)
+            under[rows, 2] -= steps
+            if not len(rows := rows[np.abs(steps) > 1e-3 * self.radius_]):
+                break
+            nearest, tangents = self._linearise(*self._encode(under[rows]))
+            normals = self._known_sides.outward(nearest, tangents)
+        return points[:, 2] - under[:, 2]
+
+    @property
+    def _known_sides(self) -> Sides:
         self._sides = self._sides or Sides(*self._linearise(*self._spread()))
-        return self._sides.outward(places, tangents)
+        return self._sides
 
     def signed_error(self, X: ArrayLike) -> np.ndarray:
         """Each point's distance from a surface in three dimensions: positive above terrain, or
-        outside a closed surface."""
+        outside a closed surface. It is NaN for a point outside the scan."""
         if (signed := self.project(X).signed_errors) is None:
             raise InputError("only a surface has sides. Fit dim=2 to three coordinates.")
         return signed
 
     def mesh(self) -> tuple[np.ndarray, np.ndarray]:
         """A surface as vertices (v, d) and triangles (t, 3), which face its positive side."""
-        vertices, triangles = zip(*self.mesh_pieces(), strict=True)
-        starts = np.cumsum([0, *map(len, vertices[:-1])])
-        return np.concatenate(vertices), np.concatenate(list(map(np.add, triangles, starts)))
+        vertices, triangles = map(np.concatenate, zip(*self.joined_mesh(), strict=True))
+        return vertices, triangles
 
     def mesh_pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """A surface's vertices and triangles, as in `mesh`, a few charts at a time."""
+        """The mesh in pieces that each stand alone, for a surface too large for memory."""
+        return ((piece.vertices, piece.triangles) for piece in self._checked_pieces())
+
+    def joined_mesh(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The mesh as further vertices, and triangles that number all the vertices so far."""
+        return joined(self._checked_pieces())
+
+    def _checked_pieces(self) -> Iterator[Piece]:
         check_is_fitted(self, "dim_")
         if self.dim_ != 2:
             raise InputError(f"a mesh is of a surface, and this has dim={self.dim_}. Fit dim=2.")
+        return self._pieces()
+
+    def _pieces(self, most: float = np.inf) -> Iterator[Piece]:
         for times, charts, triangles in self._mesh_pieces():
             vertices, tangents = self._linearise(times, charts)
             if vertices.shape[1] == 3:
-                facing = (self._outward(vertices, tangents) * normals_of(tangents)).sum(axis=1)
+                facing = (self._known_sides.outward(vertices, tangents) * normals_of(tangents)).sum(1)
                 is_reversed = np.bincount(charts, facing)[charts[triangles[:, :1]]] < 0
                 triangles = np.where(is_reversed, triangles[:, ::-1], triangles)
-            yield vertices, triangles
+            yield Piece(vertices, triangles, charts, np.full(len(charts), -1))
 
     def reconstruction_error(self, X: ArrayLike) -> np.ndarray:
         """Each point's distance |x − G(x)|."""
-        batches = self._batches(X)
-        return np.concatenate([distances(x, self._decode(*self._encode(x))) for x in batches])
+        return np.concatenate([distances(x, self._nearest(x)) for x in self._batches(X)])
+
+    def _nearest(self, points: np.ndarray) -> np.ndarray:
+        return self._decode(*self._encode(points))
 
     def pca_reconstruction_error(self, X: ArrayLike) -> np.ndarray:
         """Each point's distance from PCA's subspace of the same dimension and training points."""
@@ -165,18 +192,20 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
             cause = first_line(error).rstrip(".:")
             raise InputError(f"{cause}. Give finite numbers, one row a point.") from None
 
-    def _checked_times(self, X: Any) -> np.ndarray:
+    def _checked_times(self, X: Any, what: str = "times") -> np.ndarray:
         check_is_fitted(self, "dim_")
-        remedy = f"Give finite times of shape (n, {self.dim_})."
+        remedy = f"Give finite {what} of shape (n, {self.dim_})."
         try:
             times = check_array(X, dtype=np.float64, ensure_min_samples=0)
         except ValueError as error:
             raise InputError(f"{first_line(error).rstrip('.:')}. {remedy}") from None
         if times.shape[1] != self.dim_:
-            raise InputError(f"the times have {times.shape[1]} columns. {remedy}")
+            raise InputError(f"the {what} have {times.shape[1]} columns. {remedy}")
         return times
 
-    def _write(self, path: File, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    def _write(
+        self, path: File, header: dict[str, Any], arrays: dict[str, np.ndarray], version: int = 1
+    ) -> None:
         """Save these with what all fits have: parameters, results, column names and PCA."""
         parameters = self.get_params(deep=False)
         del parameters["device"]
@@ -191,7 +220,8 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
             "results": {n: np.asarray(getattr(self, f"{n}_")).item() for n in self._RESULTS},
             "feature_names": None if names is None else [str(name) for name in names],
         }
-        Location.of(path).write(pack(self._KIND, header, arrays | nested("pca", vars(self._pca))))
+        arrays |= nested("pca", vars(self._pca))
+        Location.of(path).write(pack(self._KIND, header, arrays, version))
 
     def _read(self, path: File) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Set the attributes that all saved fits have, and return the header and the arrays."""

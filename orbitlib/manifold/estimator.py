@@ -19,6 +19,7 @@ from orbitlib.manifold.base import File, ManifoldEstimator
 from orbitlib.manifold.fit.phases import fit_stream
 from orbitlib.manifold.model.orbit import Model
 from orbitlib.manifold.options import FitOptions, device_of, seed_of
+from orbitlib.manifold.splits import status_of
 from orbitlib.manifold.stream import ArrayStream, PointStream, SavedState
 from orbitlib.manifold.theory import brackets, geometry
 from orbitlib.manifold.theory.confidence import RiskBound, held_out_bound
@@ -95,6 +96,7 @@ class OrbitManifold(ManifoldEstimator):
         if len(test):
             self.test_error_ = float(self.reconstruction_error(test).mean())
             self.pca_error_ = float(self.pca_reconstruction_error(test).mean())
+            self.status_ = status_of(self.status_, self.test_error_, self.pca_error_, self.radius_)
         return self
 
     def fit_stream(

@@ -1,4 +1,4 @@
-"""Which side of a surface in three dimensions is positive."""
+"""Which side of a surface is positive, and where it ends, for one that is not blended."""
 
 from __future__ import annotations
 
@@ -24,15 +24,25 @@ class Sides:
     def __init__(self, places: np.ndarray, tangents: np.ndarray) -> None:
         normals, spread = normals_of(tangents), places.std(axis=0)
         is_level = np.mean(np.abs(normals[:, 2]) > 0.5) > 0.8
-        self._is_terrain = is_level or spread[2] < 0.15 * np.linalg.norm(spread) or len(places) < 2
-        if not self._is_terrain:
-            self._tree = KDTree(places)
+        self.is_terrain = is_level or spread[2] < 0.15 * np.linalg.norm(spread) or len(places) < 2
+        self._tree = KDTree(places)
+        reaches = self._tree.query(places[:: 1 + len(places) // 2000], [min(6, len(places))])[0]
+        self._reach = 1.5 * float(np.quantile(reaches, 0.99))
+        if not self.is_terrain:
             self._normals = _oriented(places, normals, self._tree)
+
+    def covers(self, nearest: np.ndarray, rises: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """Whether points lie over the scanned area, from their `rises` along the normals.
+
+        Past an edge, a point is off to the side of its nearest point, or that is far from the data.
+        """
+        is_beside = errors**2 - rises**2 > np.maximum(0.5 * errors, 0.1 * self._reach) ** 2
+        return ~is_beside & (self._tree.query(nearest)[0] <= self._reach)
 
     def outward(self, places: np.ndarray, tangents: np.ndarray) -> np.ndarray:
         """Unit normals at these places of the surface, on its positive side."""
         normals = normals_of(tangents)
-        guide = [0, 0, 1] if self._is_terrain else self._normals[self._tree.query(places)[1]]
+        guide = [0, 0, 1] if self.is_terrain else self._normals[self._tree.query(places)[1]]
         return np.where((normals * guide).sum(axis=1, keepdims=True) < 0, -normals, normals)
 
 

@@ -16,6 +16,12 @@ def minimum_points(dim: int) -> int:
     return 2 * dim + 10
 
 
+def status_of(status: str, error: float | None, pca_error: float | None, radius: float) -> str:
+    """A fit whose held-out error is above PCA's, by more than rounding, is not `fitted`."""
+    is_worse = error is not None and pca_error is not None and error > pca_error + 1e-5 * radius
+    return "worse_than_pca" if is_worse and status == "fitted" else status
+
+
 def split_of(points: np.ndarray, seed: int) -> np.ndarray:
     """Each point's index into `SPLITS`, with odds 80:10:10, as int8 of shape (n,).
 

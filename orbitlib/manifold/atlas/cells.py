@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 import heapq
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+
+from orbitlib.manifold.atlas.strays import FEWEST_POINTS
+from orbitlib.manifold.splits import point_hashes
 
 _JUDGED_POINTS = 768
 _MOST_TERMS = 21
@@ -30,6 +34,17 @@ class Cell(NamedTuple):
     @property
     def own(self) -> np.ndarray:
         return self.points[self.outside == 0]
+
+
+def canonical(cell: Cell, seed: int) -> Cell:
+    """The cell without repeated points, shuffled independently of the order they came in."""
+    rows = np.unique(point_hashes(cell.points, seed), return_index=True)[1]
+    return Cell(cell.points[rows], cell.outside[rows])
+
+
+def digest_of(cell: Cell) -> int:
+    digest = hashlib.blake2b(np.ascontiguousarray(cell.points).data, digest_size=7)
+    return int.from_bytes(digest.digest())
 
 
 class Cut(NamedTuple):
@@ -61,6 +76,12 @@ class Tree:
 
     nodes: Sequence[Cut | None] = (None,)
 
+    @classmethod
+    def of(cls, cuts: Mapping[tuple[int, ...], Cut]) -> Tree:
+        """From each cut's path: the sides, 0 or 1, that lead to it from the root."""
+        paths = {(), *((*path, side) for path in cuts for side in (0, 1))}
+        return cls([cuts.get(path) for path in sorted(paths)])
+
     @property
     def leaves(self) -> int:
         return (len(self.nodes) + 1) // 2
@@ -91,6 +112,23 @@ class Tree:
         """The tree with each leaf replaced by a subtree."""
         each = iter(subtrees)
         return Tree([node for cut in self.nodes for node in ([cut] if cut else next(each).nodes)])
+
+    def pruned(self, counts: np.ndarray, most: float) -> tuple[Tree, list[Tree]]:
+        """The inverse of `grafted`, with the largest subtrees whose leaves' `counts` are `most`."""
+        sizes, totals, each = [1] * len(self.nodes), [0.0] * len(self.nodes), counts.tolist()
+        for at in reversed(range(len(self.nodes))):
+            if self.nodes[at] is None:
+                totals[at] = each.pop()
+            else:
+                upper = at + 1 + sizes[at + 1]
+                sizes[at] += sizes[at + 1] + sizes[upper]
+                totals[at] = totals[at + 1] + totals[upper]
+        top, subtrees, at = list[Cut | None](), [], 0
+        while at < len(self.nodes):
+            top.append(self.nodes[at] if totals[at] > most else None)
+            subtrees += [] if top[-1] else [Tree(self.nodes[at : at + sizes[at]])]
+            at += 1 if top[-1] else sizes[at]
+        return Tree(top), subtrees
 
     def arrays(self) -> dict[str, np.ndarray]:
         cuts = [[*cut.normal, cut.offset, *cut.margins] for cut in self.nodes if cut]
@@ -141,10 +179,26 @@ def roughness(points: np.ndarray, dim: int, terms: int = _MOST_TERMS) -> float:
     return float(np.linalg.norm(gaps, axis=1).mean() / np.sqrt(freedom))
 
 
-def best_cut(points: np.ndarray, dim: int, density: float = 1.0) -> tuple[Cut, list[float]] | None:
+def gap_cut(points: np.ndarray, axes: int) -> tuple[Cut, list[float]] | None:
+    """A cut between two parts that lie far apart along one of the first `axes`, if there are such.
+
+    It has no overlap, and both parts are to be cut before any other cell.
+    """
+    values = np.sort(points[:: 1 + len(points) // 65_536, :axes].T, axis=1)
+    gaps = np.diff(values, axis=1)[:, FEWEST_POINTS - 1 : 1 - FEWEST_POINTS]
+    if not gaps.size or gaps.max() <= (values[:, -1] - values[:, 0]).max() / 2:
+        return None
+    axis, at = np.unravel_index(gaps.argmax(), gaps.shape)
+    offset = float(values[axis, at + FEWEST_POINTS] - gaps.max() / 2)
+    return Cut(np.eye(points.shape[1])[axis], offset, (0.0, 0.0)), [np.inf, np.inf]
+
+
+def best_cut(
+    points: np.ndarray, dim: int, density: float = 1.0, overlap: float = 2
+) -> tuple[Cut, list[float]] | None:
     """The cut of shuffled points that leaves both sides smoothest, and the sides' summed errors.
 
-    The cloud has `density` points for each of these.
+    The cloud has `density` points for each of these, and `overlap` is in their spacings.
     """
     judged, fewest = points[:_JUDGED_POINTS], fewest_points(dim)
     if len(points) < 2 * fewest:
@@ -169,35 +223,32 @@ def best_cut(points: np.ndarray, dim: int, density: float = 1.0) -> tuple[Cut, l
         return None
     _, errors, normal, sides = min(options, key=lambda option: option[0])
     lower, upper = (
-        _margin(side, len(side) / len(judged) * len(points) * density, dim) for side in sides
+        _margin(side, overlap / (len(side) / len(judged) * len(points) * density) ** (1 / dim))
+        for side in sides
     )
     cut = Cut(normal, float(centre @ normal), (lower, upper))
     return cut, [error * len(points) for error in errors]
 
 
-def _margin(side: np.ndarray, count: float, dim: int) -> float:
-    """The width of a side's overlap: about two point spacings, and at least 5% of its radius."""
-    return float(np.sqrt(side.var(axis=0).sum()) * np.clip(5 / count ** (1 / dim), 0.05, 0.4))
+def _margin(side: np.ndarray, share: float) -> float:
+    """That share of a side's width, and at least 5% of its radius."""
+    return float(np.sqrt(side.var(axis=0).sum()) * np.clip(2.5 * share, 0.05, 0.6))
 
 
 def plan_cells(
     points: np.ndarray,
-    dim: int,
     count: int,
-    density: float = 1.0,
-    by_error: bool = True,
-    alive: Callable[[], None] = lambda: None,
+    cut_of: Callable[[np.ndarray], tuple[Cut, list[float]] | None],
+    by_error: bool,
 ) -> Tree:
     """Up to `count` cells of shuffled points. The worst is cut each time, or else the fullest."""
     cuts: dict[tuple[int, ...], Cut] = {}
     heap: list[tuple[float, tuple[int, ...], np.ndarray]] = [(0.0, (), points)]
     while heap and len(cuts) + 1 < count:
         _, path, own = heapq.heappop(heap)
-        alive()
-        if found := best_cut(own, dim, density):
+        if found := cut_of(own):
             cuts[path], errors = found
             for side, cell in enumerate(cuts[path]._replace(margins=(0, 0)).divide(Cell.of(own))):
                 priority = errors[side] if by_error else len(cell.points)
                 heapq.heappush(heap, (-priority, (*path, side), cell.points))
-    paths = {(), *((*path, side) for path in cuts for side in (0, 1))}
-    return Tree([cuts.get(path) for path in sorted(paths)])
+    return Tree.of(cuts)

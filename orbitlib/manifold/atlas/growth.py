@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from orbitlib.manifold.atlas.cells import Cell, Cut, Tree, best_cut
+from orbitlib.manifold.atlas.cells import Cell, Cut, Tree, best_cut, canonical, digest_of
 from orbitlib.manifold.atlas.chart import Chart
-from orbitlib.manifold.atlas.solver import Solver, canonical, digest_of
+from orbitlib.manifold.atlas.solver import Solver
 
 _GAIN = 0.97
 _PATIENCE = 2

@@ -8,7 +8,7 @@ import numpy as np
 
 from orbitlib.manifold.atlas.chart import Chart
 from orbitlib.manifold.atlas.model import Atlas
-from orbitlib.manifold.atlas.surface import grid_times
+from orbitlib.manifold.atlas.stack import grid_times
 
 _CHARTS_TOGETHER = 256
 

@@ -1,4 +1,4 @@
-"""A fitted atlas in the input's units, and its arrays in a saved file."""
+"""A fitted atlas of softplus charts, in the input's units."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from orbitlib.manifold.atlas import chart as saved_charts
 from orbitlib.manifold.atlas.cells import Tree
 from orbitlib.manifold.atlas.chart import Chart
-from orbitlib.manifold.atlas.surface import Surface
-from orbitlib.manifold.model.archive import nested, within
+from orbitlib.manifold.atlas.stack import ChartStack
+from orbitlib.manifold.model.decoder import Decoder
 from orbitlib.manifold.model.frame import Frame, distances
 
 _BATCH_VALUES = 2**20
@@ -33,8 +32,8 @@ class Atlas:
         return [chart for chart in self.leaves if chart]
 
     @cached_property
-    def surface(self) -> Surface:
-        return Surface(self.charts, self.device)
+    def stack(self) -> ChartStack:
+        return ChartStack(self.charts, self.device)
 
     def _batches(self, count: int) -> list[slice]:
         size = max(1, _BATCH_VALUES // len(self.frame.centre))
@@ -43,28 +42,31 @@ class Atlas:
     def encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each point's times and chart."""
         batches = (self.frame.lower(points[rows]) for rows in self._batches(len(points)))
-        times, charts = zip(*map(self.surface.encode, batches), strict=True)
+        times, charts = zip(*map(self.stack.encode, batches), strict=True)
         return np.concatenate(times), np.concatenate(charts)
 
     def decode(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
         batches = self._batches(len(times))
         return np.concatenate(
-            [self.frame.lift(self.surface.decode(times[r], charts[r])[0]) for r in batches]
+            [self.frame.lift(self.stack.decode(times[r], charts[r])[0]) for r in batches]
         )
 
     def linearise(self, times: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The points (n, d), and the tangents (n, m, d) there."""
-        points, tangents = self.surface.decode(times, charts)
+        points, tangents = self.stack.decode(times, charts)
         return self.frame.lift(points), self.frame.stretch(tangents)
 
     def owners(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
         """Whether each of these places lies in its chart's own cell, and not in the overlap."""
         leaves = np.flatnonzero([chart is not None for chart in self.leaves])
-        return self.tree.locate(self.surface.decode(times, charts)[0]) == leaves[charts]
+        return self.tree.locate(self.stack.decode(times, charts)[0]) == leaves[charts]
+
+    def decoder(self, chart: int) -> Decoder:
+        return self.charts[chart].decoder()
 
     def flow_error(self) -> float:
         """The largest gap of the closed form from torchdiffeq's flows, on a few charts."""
-        times, owners = self.surface.anchors
+        times, owners = self.stack.anchors
         gaps = []
         for number in np.unique(np.linspace(0, len(self.charts) - 1, 3).astype(int)):
             chart, own = self.charts[number], times[owners == number][::4]
@@ -74,22 +76,3 @@ class Atlas:
             closed = self.decode(own, np.full(len(own), number))
             gaps.append(distances(closed, self.frame.lift(chart.centre + flowed.numpy())).max())
         return float(max(gaps))
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        return nested("frame", vars(self.frame)) | leaf_arrays(self.tree, self.leaves)
-
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray], device: torch.device) -> Atlas:
-        return cls(Frame(**within("frame", arrays)), *leaves_of(arrays), device)
-
-
-def leaf_arrays(tree: Tree, leaves: Sequence[Chart | None]) -> dict[str, np.ndarray]:
-    charts = saved_charts.to_arrays([chart for chart in leaves if chart])
-    has_chart = np.array([chart is not None for chart in leaves])
-    return nested("tree", tree.arrays() | {"has_chart": has_chart}) | nested("charts", charts)
-
-
-def leaves_of(arrays: dict[str, np.ndarray]) -> tuple[Tree, list[Chart | None]]:
-    charts = iter(saved_charts.from_arrays(within("charts", arrays)))
-    leaves = [next(charts) if has_chart else None for has_chart in arrays["tree.has_chart"]]
-    return Tree.from_arrays(within("tree", arrays)), leaves

@@ -8,7 +8,6 @@ so that the loss is the distance and not its square. *Polish* takes in every poi
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,10 +19,10 @@ from torch.nn.functional import softplus
 from torch.nn.utils.rnn import pad_sequence
 
 from orbitlib.manifold.atlas import basis
-from orbitlib.manifold.atlas.cells import Cell, principal_axes
+from orbitlib.manifold.atlas.cells import Cell, digest_of, principal_axes
 from orbitlib.manifold.atlas.chart import Chart
 from orbitlib.manifold.atlas.rounding import rounded
-from orbitlib.manifold.splits import point_hashes
+from orbitlib.manifold.atlas.strays import is_stray
 
 REFINED_POINTS = 2048
 _ROUNDED_POINTS = 512
@@ -33,17 +32,6 @@ _BATCH_VALUES = {"cpu": 2**20, "cuda": 2**26}
 _PENALTIES = 10.0 ** np.arange(-14, 0.1, 0.5)
 _REACH = 1.6
 """A domain reaches this many times the 99th percentile of the spacing from the nearest point."""
-
-
-def canonical(cell: Cell, seed: int) -> Cell:
-    """The cell without repeated points, shuffled independently of the order they came in."""
-    rows = np.unique(point_hashes(cell.points, seed), return_index=True)[1]
-    return Cell(cell.points[rows], cell.outside[rows])
-
-
-def digest_of(cell: Cell) -> int:
-    digest = hashlib.blake2b(np.ascontiguousarray(cell.points).data, digest_size=7)
-    return int.from_bytes(digest.digest())
 
 
 @dataclass
@@ -93,7 +81,9 @@ class Solver:
         return features.mul_(self._prior[: features.shape[-1]])
 
     def initialise(self, cell: Cell) -> Patch:
-        dim, own = self.dim, cell.own
+        is_kept = cell.outside > 0
+        is_kept[cell.outside == 0] = ~is_stray(cell.own)
+        dim, own = self.dim, cell.points[is_kept & (cell.outside == 0)]
         centre, deviations, axes = principal_axes(own)
         axes = axes[: dim + _MOST_HEIGHTS].astype(np.float32).astype(np.float64)
         spread = (own - centre) @ axes.T
@@ -108,7 +98,7 @@ class Solver:
         local = (cell.points - centre) @ axes.T
         local[:, :dim] /= half
         is_own = cell.outside == 0
-        kept = is_own | (np.abs(local[:, :dim]).max(axis=1) <= 1.05)
+        kept = is_kept & (is_own | (np.abs(local[:, :dim]).max(axis=1) <= 1.05))
         return Patch(cell, centre, axes, half, reach, local[kept], is_own[kept], torch.empty(0))
 
     def refine(self, patches: Sequence[Patch]) -> None:

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that is read. Only an atlas of splines needs it, and all else is written as 1."""
 
 
-def pack(kind: str, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> bytes:
+def pack(
+    kind: str, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray], version: int = 1
+) -> bytes:
     # One key, because safetensors writes several in no fixed order.
-    described = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **header})
+    described = json.dumps({"kind": kind, "format_version": version, **header})
     contiguous = {name: np.array(array, order="C") for name, array in arrays.items()}
     return safetensors.numpy.save(contiguous, metadata={"orbitlib": described})
 
@@ -40,7 +43,7 @@ def unpack(kind: str, content: bytes) -> tuple[dict[str, Any], dict[str, np.ndar
         raise ValueError(f"it holds an {found}, not an {kind}. load_manifold reads either.")
     if found != kind:
         raise ValueError(f"not a saved {kind}, or a damaged one. Give a file that a fit wrote.")
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"format {version} is newer than {FORMAT_VERSION}. Upgrade orbitlib.")
     return header, arrays
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,13 +21,13 @@ _NEAREST_ANCHORS = 8
 _ROUNDS = 8
 
 
-def grid_times(chart: Chart, cells: np.ndarray) -> np.ndarray:
+def grid_times(chart: Any, cells: np.ndarray) -> np.ndarray:
     """The times at the middles of those cells of the chart's domain, given as (n, axes)."""
     times = (cells + 0.5) / chart.domain.shape * 2 - 1
     return np.pad(times, ((0, 0), (0, len(chart.half) - chart.domain.ndim)))
 
 
-class Surface:
+class ChartStack:
     """The charts as tensors in working coordinates; float32, about each chart's own centre."""
 
     def __init__(self, charts: Sequence[Chart], device: torch.device) -> None:
@@ -118,21 +119,34 @@ class Surface:
         return np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
 
     @cached_property
-    def _anchor_tree(self) -> tuple[KDTree, np.ndarray]:
-        """A k-d tree of the anchors, and about how far each chart reaches from an anchor."""
-        counts = np.bincount(self.anchors[1])
+    def _anchor_trees(self) -> tuple[list[tuple[np.ndarray, KDTree]], np.ndarray]:
+        """Anchors' numbers with their k-d trees, and about how far each chart reaches from one.
+
+        Charts of like size share a tree, or the many anchors of small ones would hide a large one.
+        """
+        counts, places = np.bincount(self.anchors[1]), self.decode(*self.anchors)[0]
         reaches = 2 * np.linalg.norm(self._halves, axis=1) / counts ** (1 / self.dim)
-        return KDTree(self.decode(*self.anchors)[0]), reaches
+        scales = np.rint(np.log2(reaches / np.median(reaches)) / 1.5)[self.anchors[1]]
+        groups = (np.flatnonzero(scales == scale) for scale in np.unique(scales))
+        return [(own, KDTree(places[own])) for own in groups], reaches
 
     def encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each point's times and chart: the best that Gauss–Newton finds on the nearest few."""
-        (tree, reaches), (anchor_times, anchor_charts) = self._anchor_tree, self.anchors
-        ranks = np.arange(1, min(_NEAREST_ANCHORS, tree.n) + 1)
-        gaps, nearest = tree.query(points, ranks, workers=torch.get_num_threads())
+        (trees, reaches), (anchor_times, anchor_charts) = self._anchor_trees, self.anchors
+        found_gaps, found_anchors = [], []
+        for numbers, tree in trees:
+            ranks = np.arange(1, min(_NEAREST_ANCHORS, tree.n) + 1)
+            gaps, nearest = tree.query(points, ranks, workers=torch.get_num_threads())
+            found_gaps.append(gaps)
+            found_anchors.append(numbers[nearest])
+        order = np.argsort(np.hstack(found_gaps), axis=1, kind="stable")
+        gaps, nearest = (
+            np.take_along_axis(np.hstack(each), order, 1) for each in (found_gaps, found_anchors)
+        )
         candidates = anchor_charts[nearest]
         times, charts = anchor_times[nearest[:, 0]], candidates[:, 0].copy()
         least = gaps[:, 0] * 1.001
-        for rank in range(len(ranks)):
+        for rank in range(candidates.shape[1]):
             own = candidates[:, rank]
             is_new = (candidates[:, :rank] != own[:, None]).all(axis=1)
             rows = np.flatnonzero(is_new & (gaps[:, rank] - reaches[own] < least))
