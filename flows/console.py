@@ -8,6 +8,7 @@ import logging
 import math
 import re
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -22,11 +23,25 @@ from rich.table import Table
 from rich.text import Text
 
 from orbitlib.errors import InputError
+from orbitlib.findings.verdict import Finding, Verdict
+from orbitlib.report.verdicts import lines, title
 from orbitlib.spreadsheets import guarded
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.parts import read_part
 
 TABLE_ROWS = 2000
+WIDTH = 100
+_CLOSING = {
+    "lyapunov_classes": """
+        SELECT label, count + excluded AS images, accuracy, median_boundary_distance,
+               mean AS mean_exponent, ci_low, ci_high FROM lyapunov_classes""",
+    "point_classes": """
+        SELECT label, count, mean_error, max_error, test_error, test_p95_error, pca_error
+        FROM point_classes""",
+    "fits": """
+        SELECT label, status, points, dim, charts, test_error, p95_error AS test_p95_error,
+               local_pca_error FROM fits""",
+}
+"""What the terminal shows of a table after a run. Of any other, it shows all."""
 _RULED = Box("    \n" * 2 + " -  \n" + "    \n" * 5, ascii=True)
 _CONTROL = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -45,9 +60,9 @@ def printable_message(text: str) -> str:
     return printable(line) + start + "\n".join(map(printable, code.split("\n")))
 
 
-def _shown(value: Any) -> str:
+def _shown(value: Any, digits: int = 6) -> str:
     if isinstance(value, float):
-        return f"{value:.6g}" if abs(value) < 1e3 or abs(value) >= 1e15 else f"{value:.10g}"
+        return f"{value:.{digits + 4 * (1e3 <= abs(value) < 1e15)}g}"
     if isinstance(value, list):
         more = f", … {len(value)} in all" if len(value) > 8 else ""
         return f"[{', '.join(map(_shown, value[:8]))}{more}]"
@@ -60,14 +75,19 @@ def _rows(table: pa.Table) -> Iterable[Sequence[Any]]:
     return zip(*(column.to_pylist() for column in table.columns), strict=True)
 
 
-def print_table(table: pa.Table) -> None:
+def print_table(table: pa.Table, fitted: bool = False) -> None:
+    """A `fitted` table has fewer digits, and folds its text to stay within `WIDTH`."""
     drawn = Table(box=_RULED, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for field in table.schema:
         is_number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
-        drawn.add_column(Text(printable(field.name)), justify="right" if is_number else "left")
+        heading = Text(printable(field.name))
+        if is_number:
+            drawn.add_column(heading, justify="right", no_wrap=True)
+        else:
+            drawn.add_column(heading, overflow="fold")
     for row in _rows(table[:TABLE_ROWS]):
-        drawn.add_row(*(Text(_shown(value)) for value in row))
-    Console(width=2**20).print(drawn)  # no cell is ever folded or cut
+        drawn.add_row(*(Text(_shown(value, 4 if fitted else 6)) for value in row))
+    Console(width=WIDTH if fitted else 2**20).print(drawn)
     if len(table) > TABLE_ROWS:
         _log.warning("Only %d rows are shown. orbit query --format csv gives all.", TABLE_ROWS)
 
@@ -132,8 +152,8 @@ def _print_csv(names: list[str], pieces: Iterable[pa.Table], verbatim: bool) -> 
         return printable(value) if isinstance(value, str) and is_terminal else value
 
     # The writer quotes a cell only for the characters of its own line ending, so that has both.
-    lines = SimpleNamespace(write=lambda line: sys.stdout.write(f"{line[:-2]}\n"))
-    writer = csv.writer(lines, lineterminator="\r\n")
+    output = SimpleNamespace(write=lambda line: sys.stdout.write(f"{line[:-2]}\n"))
+    writer = csv.writer(output, lineterminator="\r\n")
     writer.writerow(map(cell, names))
     for piece in pieces:
         writer.writerows(map(cell, row) for row in _rows(piece))
@@ -146,23 +166,45 @@ def _print_csv(names: list[str], pieces: Iterable[pa.Table], verbatim: bool) -> 
 
 
 def print_run(store: Store, summary: str, run: Run) -> None:
-    """A run's closing summary."""
-    from orbitlib.store.summaries import summary_table
+    """A run's closing tables, without the columns that it left empty, and its counts."""
+    from orbitlib.store.query import select
+    from orbitlib.store.summaries import run_rows, summary_table
 
-    print_table(summary_table(store, summary, run))
-    columns = ["fit_id", "label", "status", "points", "dim", "radius", "test_error", "pca_error"]
-    optional = ["local_pca_error", "p95_error", "p99_error", "charts"]
-    for part in store.parts("fits", run):
-        fits = read_part(part, columns + optional)
-        filled = [n for n in fits.column_names if n in columns or fits[n].null_count < len(fits)]
+    for name in (summary, "fits") if run.kind == "fit" else (summary,):
+        if name in _CLOSING:
+            table = select(_CLOSING[name], {name: run_rows(store, name, run)})
+        else:
+            table = summary_table(store, name, run)
+        filled = [each for each in table.column_names if table[each].null_count < len(table)]
+        print_table(table.select(filled), fitted=True)
         print()
-        print_table(fits.select(filled))
     left_out = f", {run.left_out:,} left out" if run.left_out else ""
     print(
-        f"\nJob {run.job}, run {run.run_id}: {run.rows:,} rows ({run.computed:,} computed, "
+        f"Job {run.job}, run {run.run_id}: {run.rows:,} rows ({run.computed:,} computed, "
         f"{run.reused:,} reused), {run.rejected:,} rejected{left_out}.",
         flush=True,
     )
+
+
+def print_findings(heading: str, findings: Iterable[Finding]) -> None:
+    print(f"\n{heading}")
+    for line in lines(findings):
+        print(_wrapped(line, "- "), flush=True)
+
+
+def print_verdicts(verdicts: Iterable[Verdict]) -> None:
+    """The worst news of each job, the worst job first."""
+    print()
+    for verdict in sorted(verdicts, key=lambda verdict: verdict.level.rank):
+        worst, *rest = verdict.findings
+        rest = [each for each in rest if each.level.is_bad or each.topic == "overall_accuracy"]
+        news = [title(verdict), *(each.headline for each in (worst, *rest))]
+        print(_wrapped(f"{'. '.join(news)}.", ""), flush=True)
+
+
+def _wrapped(text: str, start: str) -> str:
+    wrapper = textwrap.TextWrapper(WIDTH, start, "  ", break_long_words=False)
+    return wrapper.fill(printable(text))
 
 
 class _StandardError(logging.Handler):

@@ -9,12 +9,16 @@ import logging
 import os
 import platform
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import orbitlib
-from flows import console
-from orbitlib.errors import InputError
+from flows import console, messages
+from orbitlib.errors import CheckFailed, InputError
+from orbitlib.findings.verdict import Level, Verdict
 from orbitlib.locations import Location
+from orbitlib.report.verdicts import title
 from orbitlib.settings import Effect
 from orbitlib.store.layout import Run
 from orbitlib.store.publishing import open_run
@@ -22,12 +26,43 @@ from orbitlib.store.unchanged import note_unchanged
 from tasks.job import Job
 from tasks.runs import ActiveRun, Tally, stage
 
+if TYPE_CHECKING:
+    from apprise import Apprise
+
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "ray", "prefect")
 _log = logging.getLogger("orbitlib")
 
 
-def run_job(job: Job) -> Run:
-    """Lock, inspect, run unless nothing has changed, publish, and tell.
+def run_job(job: Job) -> Verdict:
+    """Do the job's night, and tell of it however it ends. A failure is then raised."""
+    recipients = messages.recipients()
+    try:
+        run, verdict = _night(job)
+    except Exception as error:
+        try:
+            _tell(job, Verdict.of_failure(job.name, str(error)), recipients)
+        except Exception as second:  # it must not hide the run's own error
+            _log.warning("The report was not written: %s", second)
+        raise
+    _tell(job, verdict, recipients)
+    console.print_run(job.store, job.summary, run)
+    console.print_findings(title(verdict), verdict.findings)
+    return verdict
+
+
+def require_checks_passed(verdicts: Iterable[Verdict]) -> None:
+    failed = [
+        f"{verdict.job}: {finding.headline}."
+        for verdict in verdicts
+        for finding in verdict.findings
+        if finding.level is Level.CHECK_FAILED
+    ]
+    if failed:
+        raise CheckFailed(" ".join(failed))
+
+
+def _night(job: Job) -> tuple[Run, Verdict]:
+    """Lock, inspect, run unless nothing has changed, publish, and judge.
 
     `open_run` records any failure from the inspection on, and keeps finished work for a rerun.
     """
@@ -43,12 +78,13 @@ def run_job(job: Job) -> Run:
         else:
             _log.info("Nothing has changed since run %s.", last.run_id)
             run = _repeat(active, job, last)
-    _tell(job, run)
-    return run
+        before = next((each for each in draft.earlier[::-1] if each.run_id != run.run_id), None)
+        return run, judge(job, run, before)
 
 
 def describe(job: Job) -> str:
     """`--dry-run`: what was found and what would be done, without Ray, Prefect or a write."""
+    messages.recipients()
     _check_destination(job)
     if job.depends_on and not job.store.latest(job.depends_on):
         lines = [f"would take the features of {job.depends_on}, once that has run"]
@@ -108,10 +144,19 @@ def _repeat(active: ActiveRun, job: Job, last: Run) -> Run:
     return publish(active, job, Tally(last.rows, last.rows, last.rejected, *stamps, resolved))
 
 
-def _tell(job: Job, run: Run) -> None:
-    if job.report:
-        from orbitlib.report import write_report
+@stage
+def judge(job: Job, run: Run, before: Run | None) -> Verdict:
+    from orbitlib.findings.night import judge_night
 
-        write_report(job.store, Location.of(job.report))
-        _log.info("Report: %s", job.report)
-    console.print_run(job.store, job.summary, run)
+    return judge_night(job.store, run, before, job.checks or {})
+
+
+def _tell(job: Job, verdict: Verdict, recipients: Apprise | None) -> None:
+    try:
+        if job.report and job.store.root.exists():
+            from orbitlib.report import write_report
+
+            write_report(job.store, Location.of(job.report))
+            _log.info("Report: %s", job.report)
+    finally:
+        messages.send(recipients, verdict, job.out)

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Union
 
 from pydantic import Field, field_validator
 
-from flows.job import describe
+from flows import console, messages
+from flows.job import describe, require_checks_passed
 from orbitlib.errors import InputError, OrbitError
+from orbitlib.findings.verdict import Verdict
 from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
 from tasks.cluster.connection import ray_scope
@@ -50,13 +52,16 @@ class JobsFile(Settings):
     jobs: tuple[_AnyJob, ...]
     schedule: Schedule | None = None
 
-    def run(self, run_job: Callable[[Job], object]) -> None:
-        """The jobs share one Ray. A failure stops only what depends on it.
+    def run(self, run_job: Callable[[Job], Verdict]) -> None:
+        """The jobs share one Ray. A failure stops only what depends on it, and a failed check
+        nothing.
 
         Every model is tried first, and a job whose model is refused goes first, to record that.
         If that job has never run, the file has a mistake, and nothing else starts.
         """
         failures: dict[str, str] = {}
+        verdicts: list[Verdict] = []
+        messages.recipients()
         with ray_scope(), contextlib.ExitStack() as loaded:
             refused = [job for job in self.jobs if self.jobs[1:] and not _passes(job, loaded)]
             for job in sorted(self.jobs, key=lambda job: job not in refused):
@@ -71,14 +76,19 @@ class JobsFile(Settings):
                     if job.dry_run:
                         print(describe(job))
                     else:
-                        run_job(job)
+                        verdicts.append(run_job(job))
                 except Exception as error:
                     is_known = isinstance(error, OrbitError | OSError)
                     _log.error("Job %s failed: %s", job.name, error, exc_info=not is_known)
                     failures[job.name] = str(error)
+        if self.jobs[1:]:
+            console.print_verdicts(
+                [*map(Verdict.of_failure, failures, failures.values()), *verdicts]
+            )
         if failures:
             reasons = " ".join(f"{name}: {reason}" for name, reason in failures.items())
             raise OrbitError(f"{len(failures)} of {len(self.jobs)} jobs did not finish. {reasons}")
+        require_checks_passed(verdicts)
 
 
 def _passes(job: Job, loaded: contextlib.ExitStack) -> bool:

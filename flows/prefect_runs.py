@@ -18,9 +18,11 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
-from prefect.states import Cancelled
+from prefect.states import Cancelled, Failed, State
 
-from flows.job import run_job
+from flows.job import require_checks_passed, run_job
+from orbitlib.errors import CheckFailed
+from orbitlib.findings.verdict import Verdict
 from orbitlib.store.layout import Run
 from orbitlib.store.summaries import summary_table
 from tasks.job import Job
@@ -30,19 +32,33 @@ _CANCEL_POLL_SECONDS = 3
 _ARTIFACT_ROWS = 1000
 
 
-def run_in_flow(job: Job) -> Run:
+def run_in_flow(job: Job) -> Verdict:
+    verdicts: list[Verdict] = []
+
     @prefect.flow(name=f"orbit-{job.kind}", flow_run_name=job.name, persist_result=False)
-    def flow(settings: dict[str, Any]) -> Run:
+    def flow(settings: dict[str, Any]) -> State | None:
         before = as_task.set(_task)
         try:
             with stopping_on_cancel():
-                run = run_job(job)
+                verdicts.append(run_job(job))
         finally:
             as_task.reset(before)
-        _leave_artifact(run, summary_table(job.store, job.summary, run))
-        return run
+        if run := job.store.latest(job.name):
+            _leave_artifact(run, summary_table(job.store, job.summary, run))
+        try:
+            require_checks_passed(verdicts)
+        except CheckFailed as error:
+            return check_failed(error)
+        return None
 
-    return flow(job.model_dump(mode="json"))
+    with contextlib.suppress(CheckFailed):  # the verdict says so
+        flow(job.model_dump(mode="json"))
+    return verdicts[0]
+
+
+def check_failed(error: CheckFailed) -> State:
+    """The state of a flow whose work was done. The flow's caller gets the error."""
+    return Failed(name="CheckFailed", message=str(error), data=error)
 
 
 def _task(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,6 +9,10 @@ class InputError(OrbitError, ValueError):
     """A setting or an input cannot be used. The command exits with status 2."""
 
 
+class CheckFailed(OrbitError):
+    """The work was done, and its results did not pass. The command exits with status 3."""
+
+
 class UnusableImage(InputError):
     """The message is the reason, as `rejects` records it."""
 

@@ -8,8 +8,11 @@ import re
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar, Protocol, Self
 
+from pydantic import BeforeValidator, model_validator
+
+from orbitlib.errors import InputError
 from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
 from orbitlib.settings import Effect, setting
@@ -36,6 +39,15 @@ def operational(about: str, default: Any = None, **limits: Any) -> Any:
     return setting(Effect.OPERATIONAL, about, default, **limits)
 
 
+def _named_queries(given: Any) -> Any:
+    """Flags give each as `NAME=SQL`."""
+    if not isinstance(given, list):
+        return given
+    if not all(isinstance(word, str) and re.match(r"[\w-]+=", word) for word in given):
+        raise ValueError("give each as NAME=SQL")
+    return dict(word.split("=", 1) for word in given)
+
+
 class Job(Declared):
     """A kind of job is a subclass, whose docstring is its command's help.
 
@@ -60,6 +72,24 @@ class Job(Declared):
     grace: float = operational("seconds for which a pruned run's files stay", 3600.0, ge=0, le=1e9)
     report: Place | None = operational("write the store's HTML report to this file afterwards")
     dry_run: bool = operational("say what was found and what would be done", False)
+    checks: Annotated[dict[str, str], BeforeValidator(_named_queries)] | None = operational(
+        "queries of the job's tables that must return no rows, each as NAME=SQL"
+    )
+
+    @model_validator(mode="after")
+    def _checks_can_run(self) -> Self:
+        for name, sql in (self.checks or {}).items():
+            from orbitlib.store.checks import validate_check
+
+            try:
+                validate_check(name, sql, self.kind, self.unfilled())
+            except InputError as error:
+                raise ValueError(f"`checks`: {error}") from None
+        return self
+
+    def unfilled(self) -> dict[str, Sequence[str]]:
+        """The columns that stay null, by the setting that would fill them."""
+        return {}
 
     @abstractmethod
     def inspect(self, earlier: Sequence[Run]) -> Inputs:

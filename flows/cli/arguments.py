@@ -16,7 +16,7 @@ from tasks.settings import Declared
 
 _SHARED = ("device", "workers", "ray_address", "seed", "recompute", "dry_run")
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
-_PAIR = re.compile(r"(\w+=|\{).*", re.DOTALL)
+_PAIR = re.compile(r"(\w[\w-]*=|\{).*", re.DOTALL)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -126,8 +126,9 @@ def build_parser() -> argparse.ArgumentParser:
         help="in CSV, leave text that looks like a formula as it is",
     )
     runs = command("runs", "List a store's runs, unfinished ones too.", dir=store)
-    report = command("report", "Write a store's report as one HTML file.", dir=store)
-    report.add_argument("--output", default=None, help="the file (default: DIR/report.html)")
+    report = command("report", "Write a store's report, or print its verdicts.", dir=store)
+    report.add_argument("--output", default=None, help="the file (of HTML: DIR/report.html)")
+    report.add_argument("--format", choices=("html", "json", "markdown"), default="html")
     verify = command("verify", "Read every file of a store, and name the damaged ones.", dir=store)
     for reader in (query, runs, report, verify):
         reader.add_argument("--job", default=None, help="look at this job alone")
@@ -137,7 +138,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--mesh", action="store_true", default=False, help="the surface, as .ply or .obj"
     )
-    either = "a run's id, or a job for its latest run; add @STEP for a checkpoint"
+    either = "a run's id, or a job for its latest run; add @previous for the one before, or @STEP"
     compare = command(
         "compare",
         "Compare two Lyapunov runs, image by image.",
@@ -146,8 +147,11 @@ def build_parser() -> argparse.ArgumentParser:
         second=either,
     )
     compare.add_argument(
-        "--show", choices=("classes", "overall", "moved", "flipped"), help="print this table alone"
+        "--show",
+        choices=("classes", "overall", "new", "moved", "flipped"),
+        help="print this table alone",
     )
+    compare.add_argument("--check", action="store_true", help="exit with 3 if SECOND is worse")
     for reader in (query, compare):
         reader.add_argument(
             "--format", choices=("table", "csv", "json", "parquet"), default="table"

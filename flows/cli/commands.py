@@ -9,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from flows import console
-from flows.job import describe, run_job
+from flows import console, messages
+from flows.job import describe, require_checks_passed, run_job
 from flows.jobs_file import JobsFile, read_jobs
-from orbitlib.errors import InputError, OrbitError
+from orbitlib.errors import CheckFailed, InputError, OrbitError
 from orbitlib.locations import Location
 from orbitlib.store.layout import Store
 from tasks.cluster.connection import ray_scope
@@ -33,9 +33,10 @@ def job(kind: str, **flags: Any) -> None:
         if _reports_to_prefect(chosen.name):
             from flows.prefect_runs import run_in_flow
 
-            run_in_flow(chosen)
+            verdict = run_in_flow(chosen)
         else:
-            run_job(chosen)
+            verdict = run_job(chosen)
+    require_checks_passed([verdict])
 
 
 def _run_file(file: JobsFile) -> None:
@@ -87,6 +88,7 @@ def schedule(file: str, work_pool: str | None, port: int | None) -> None:
         )
     if port is not None and not 0 <= port < 2**16:
         raise InputError(f"--port {port}: a port is from 0 to 65535.")
+    messages.recipients()
     from flows import scheduling
 
     if work_pool:
@@ -132,15 +134,26 @@ def verify(dir: str, job: str | None) -> None:
     print(f"All {count:,} runs of {store.root} are whole.")
 
 
-def report(dir: str, output: str | None, job: str | None) -> None:
-    from orbitlib.report import write_report
-
+def report(dir: str, output: str | None, job: str | None, format: str) -> None:
     store = Store.existing(dir)
     file = Location.of(output) if output else store.root / "report.html"
     if file.is_folder():
-        raise InputError(f"{file} is a folder. Give --output the name of an HTML file.")
-    write_report(store, file, job)
-    print(file)
+        raise InputError(f"{file} is a folder. Give --output the name of a file.")
+    if format == "html":
+        from orbitlib.report import write_report
+
+        write_report(store, file, job)
+        print(file)
+        return
+    from orbitlib.findings.night import read_verdicts
+    from orbitlib.report.verdicts import as_data, as_markdown
+
+    verdicts = read_verdicts(store, job)
+    text = console.to_json(as_data(verdicts)) if format == "json" else as_markdown(verdicts)
+    text = "\n".join(map(console.printable, text.split("\n")))
+    if output:
+        file.write(f"{text}\n".encode())
+    print(file if output else text)
 
 
 def export(dir: str, job: str | None, output: str, mesh: bool) -> None:
@@ -154,16 +167,29 @@ def export(dir: str, job: str | None, output: str, mesh: bool) -> None:
 
 
 def compare(
-    dir: str, first: str, second: str, format: str = "table", show: str | None = None
+    dir: str,
+    first: str,
+    second: str,
+    format: str = "table",
+    show: str | None = None,
+    check: bool = False,
 ) -> None:
     from flows.cli.comparison import print_comparison
-    from orbitlib.findings.comparison import compare_runs
+    from orbitlib.findings.two_runs import compare_runs
     from orbitlib.store.query import naming_damage
 
     store = Store.existing(dir)
     before, after = store.find(first), store.find(second)
     with naming_damage(store):
-        print_comparison(compare_runs(store, before, after), before, after, format, show)
+        found = compare_runs(store, before, after)
+    if check and not found.findings:
+        raise InputError(
+            "--check has nothing to test. Both runs need --classes, --boundary or exponents, and "
+            "two images in common."
+        )
+    print_comparison(found, before, after, format, show)
+    if check and found.findings[0].level.is_bad:
+        raise CheckFailed(found.findings[0].headline)
 
 
 def explain(**flags: Any) -> None:

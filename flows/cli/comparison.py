@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import pyarrow as pa
 
 from flows import console
-from orbitlib.findings.comparison import MEASURE, Comparison
+from orbitlib.findings.comparison import MEASURE
+from orbitlib.findings.shifts import Shift
+from orbitlib.findings.two_runs import Comparison
+from orbitlib.findings.verdict import Level
 from orbitlib.store.layout import Run
 
 _FLIPS_SHOWN = 20
@@ -20,45 +25,48 @@ def print_comparison(
     found: Comparison, first: Run, second: Run, form: str, show: str | None
 ) -> None:
     """A table or JSON gives all of it, unless `show` names one table. CSV and Parquet hold one."""
-    rows = [
-        vars(shift) | {"pairs": shift.count} for shift in (*found.classes, found.overall) if shift
-    ]
     tables = {
-        "classes": pa.Table.from_pylist(rows[:-1], _SHIFT),
-        "overall": pa.Table.from_pylist(rows[-1:], _SHIFT).drop_columns("label"),
+        "classes": _table(found.classes),
+        "overall": _table([found.overall]).drop_columns("label"),
+        "new": _table(found.new).rename_columns({"pairs": "images"}),
         "moved": found.moved,
         "flipped": found.flipped,
     }
+    level = found.findings[0].level if found.findings else Level.OK
     if show or form in ("csv", "parquet"):
         table = tables[show or "classes"]
         console.print_result([table.schema.empty_table(), table], form)
     elif form == "json":
         whole = vars(found) | {name: table.to_pylist() for name, table in tables.items()}
-        runs = {"first": first.run_id, "second": second.run_id, "measure": MEASURE}
-        print(console.to_json(runs | whole | {"overall": whole["overall"][0]}))
+        whole |= {"overall": next(iter(whole["overall"]), None)}
+        whole |= {"findings": [vars(finding) for finding in found.findings]}
+        runs = {"level": level, "first": first.run_id, "second": second.run_id, "measure": MEASURE}
+        print(console.to_json(runs | whole))
     else:
-        console.print_table(tables["classes"])
-        _print_in_words(found, first, second)
+        if any(each.count for each in found.classes):
+            print(f"{MEASURE} in {second.run_id}, less that in {first.run_id}:")
+            console.print_table(tables["classes"], fitted=True)
+        _print_details(found)
+        console.print_findings(level.words, found.findings)
 
 
-def _print_in_words(found: Comparison, first: Run, second: Run) -> None:
-    print(f"\nDifferences are {MEASURE} in {second.run_id} less that in {first.run_id}.")
-    if (overall := found.overall) and overall.tested:
-        interval = f"{overall.ci_low:+.4g} to {overall.ci_high:+.4g}"
-        print(f"Overall: {overall.difference:+.4g}, 95% interval {interval}.")
-    shifted = sum(each.shifted for each in found.classes)
+def _table(shifts: Iterable[Shift | None]) -> pa.Table:
+    return pa.Table.from_pylist([vars(s) | {"pairs": s.count} for s in shifts if s], _SHIFT)
+
+
+def _print_details(found: Comparison) -> None:
     print(
-        f"{shifted:,} of {len(found.classes):,} classes shifted. "
-        f"{found.paired:,} images were paired; {found.only_first:,} are only in the first run and "
+        f"\n{found.paired:,} images were paired; {found.only_first:,} are only in the first run and "
         f"{found.only_second:,} only in the second."
     )
-    print("\nThe images that moved most:")
-    console.print_table(found.moved)
+    if len(found.moved):
+        print("\nThe images that moved most:")
+        console.print_table(found.moved, fitted=True)
     flipped = found.flipped
     more = "; --show flipped lists all" if len(flipped) > _FLIPS_SHOWN else ""
     print(f"\n{len(flipped):,} predictions flipped{more}.")
     if len(flipped):
-        console.print_table(flipped[:_FLIPS_SHOWN])
+        console.print_table(flipped[:_FLIPS_SHOWN], fitted=True)
     for title, settings in (
         ("change the numbers", found.settings),
         ("do not change the numbers", found.other_settings),

@@ -14,7 +14,7 @@ from typing import cast
 from flows.cli import commands
 from flows.cli.arguments import build_parser
 from flows.console import log_to_stderr, printable_message
-from orbitlib.errors import InputError, OrbitError
+from orbitlib.errors import CheckFailed, InputError, OrbitError
 
 
 def run() -> int:
@@ -30,7 +30,8 @@ def run() -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit status: 0 done, 1 failed, 2 wrong usage or unusable input, 128 + n after signal n."""
+    """Exit status: 0 done, 1 failed, 2 wrong usage or unusable input, 3 done but a check failed,
+    128 + n after signal n."""
     # Prefect's server gets its full log; a terminal gets ours, and one line for a failure.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     log_to_stderr()
@@ -48,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except CheckFailed:  # the verdict has said which
+        return 3
     except OrbitError as error:
         return _fail(str(error), 2 if isinstance(error, InputError) else 1)
     except OSError as error:

@@ -1,1 +1,1 @@
-"""Statistical tests of stored runs, and their verdicts, as data without any wording."""
+"""Statistical tests of stored runs, and the verdict on a night, as data."""

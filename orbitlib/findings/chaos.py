@@ -5,13 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import groupby
 
+from scipy.special import stdtrit
+
 from orbitlib.findings.run_tables import RunTables
+from orbitlib.findings.standouts import FALSE_ALARMS
 from orbitlib.lyapunov.mean_field import ACTIVATIONS, critical_variance
 
 
 @dataclass(frozen=True)
 class GridCell:
-    """The networks of one width and variance. A `dead` cell has the exponent −inf."""
+    """The networks of one width and variance. A `dead` cell has the exponent −inf, and a `chaotic`
+    one an exponent that is above zero beyond chance."""
 
     width: int
     variance: float
@@ -32,12 +36,17 @@ class PhaseDiagram:
 
 
 def find_chaos(tables: RunTables) -> list[PhaseDiagram]:
+    """Student's t-test of each cell's networks, with Bonferroni's correction: the onset of chaos is
+    the first of many cells, so one false alarm would move it."""
+    networks = tables.run.settings.get("networks", 2)
     rows = tables.use("ensemble").rows(
         """
         SELECT activation, width, variance, exponent, standard_error, mean_field,
-               exponent = '-inf'::DOUBLE AS dead, isfinite(exponent) AND exponent > 0 AS chaotic
+               exponent = '-inf'::DOUBLE AS dead,
+               coalesce(isfinite(exponent) AND exponent > $t * standard_error, false) AS chaotic
         FROM ensemble ORDER BY activation, width, variance
-        """
+        """,
+        t=-float(stdtrit(networks - 1, FALSE_ALARMS / (tables.run.rows or 1))),
     )
     return [
         PhaseDiagram(

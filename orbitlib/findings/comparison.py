@@ -1,17 +1,13 @@
-"""Two Lyapunov runs, paired by image: which classes moved, and which settings differ."""
+"""Two Lyapunov runs, paired by image: whose growth moved, and which settings differ."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-import pyarrow as pa
-
-from orbitlib.errors import InputError
 from orbitlib.findings.run_tables import RunTables
-from orbitlib.findings.settings import Differences, changed_settings, changes_numbers
-from orbitlib.findings.shifts import Shift, paired_t_test
-from orbitlib.store.layout import Run, Store
-from orbitlib.store.query import database
+from orbitlib.findings.settings import Differences, changed_settings
+from orbitlib.findings.shifts import Shift, paired_t_test, welch_test
+from orbitlib.store.layout import Run
 
 MEASURE = "relative_log_growth"
 """What models, runs and checkpoints are compared on, here and in the report. `exponent` is divided
@@ -20,92 +16,68 @@ SOLVER_TOLERANCE = 5e-3
 """How far ln σ₁ of one image may differ between seeds, batches and devices."""
 MEAN_MEASURE = f"avg({MEASURE}) FILTER (converged AND isfinite({MEASURE}))"
 
-_MOVED_SQL = """
-    SELECT path, label, before, after, after - before AS difference FROM pairs
-    WHERE difference IS NOT NULL ORDER BY abs(difference) DESC, path LIMIT 10
-"""
-_FLIPPED_SQL = """
-    SELECT later.path, later.label,
-           coalesce(old.name, old.predicted::TEXT) AS before,
-           coalesce(later.name, later.predicted::TEXT) AS after,
-           old.correct AS correct_before, later.correct AS correct_after
-    FROM later JOIN (SELECT DISTINCT ON (image) * FROM earlier ORDER BY path) old USING (image)
-    WHERE old.predicted != later.predicted ORDER BY later.path
-"""
-
 
 @dataclass(frozen=True)
 class PairedImages:
     """The second run less the first, in `MEASURE`, over the images that converged in both.
 
     An image is its content: a renamed file stays paired, and copies of one file count once. Classes
-    are those of the second run. `settings` are the differences that change the numbers.
+    are those of the second run. `new` holds each class's new images against its old ones.
+    `settings` are the differences that change the numbers.
     """
 
     classes: tuple[Shift, ...]
     overall: Shift | None
+    new: tuple[Shift, ...]
     settings: Differences
     paired: int
     only_first: int
     only_second: int
 
 
-@dataclass(frozen=True)
-class Comparison(PairedImages):
-    """Two paired runs, with the images that `moved` most, the predictions that `flipped`, and the
-    settings that differ without changing a number."""
-
-    moved: pa.Table
-    flipped: pa.Table
-    other_settings: Differences
-
-
-def compare_runs(store: Store, first: Run, second: Run) -> Comparison:
-    """What `orbit compare` shows."""
-    for run in (first, second):
-        if run.kind != "lyapunov":
-            raise InputError(
-                f'Run {run.run_id} of job "{run.job}" is of kind {run.kind}. '
-                "Only runs of `orbit lyapunov` can be compared."
-            )
-    with database() as connection:
-        tables = RunTables(connection, store, second)
-        images = pair_images(tables, first)
-        moved, flipped = tables.table(_MOVED_SQL), tables.table(_FLIPPED_SQL)
-    if not images.paired:
-        raise InputError(
-            f'Runs {first.run_id} of "{first.job}" and {second.run_id} of "{second.job}" share '
-            "no image. Compare two runs over the same images."
-        )
-    old, new = first.settings, second.settings
-    others = {
-        name: (old[name], new[name])
-        for name in sorted(old.keys() & new.keys() - {"job"})
-        if old[name] != new[name] and not changes_numbers(second, name)
-    }
-    return Comparison(**vars(images), moved=moved, flipped=flipped, other_settings=others)
-
-
 def pair_images(tables: RunTables, first: Run) -> PairedImages:
-    """Compare the run of `tables` with `first`, leaving the table `pairs` of its images."""
+    """Compare the run of `tables` with `first`.
+
+    This leaves `pairs`, with a row for each image and class of the second run; `distinct_pairs`,
+    with one for each image of both runs; and `cohorts`, in which the new images are `later`.
+    """
     images = f"""
         SELECT coalesce(sha256, path) AS image, label, min(path) AS path, {MEAN_MEASURE} AS growth,
                min(predicted) AS predicted, min(predicted_label) AS name, min(correct) AS correct,
+               min(boundary_distance) FILTER (isfinite(boundary_distance)) AS distance,
                min(weights_sha256) AS weights_sha256, min(method_version) AS method_version
         FROM lyapunov GROUP BY image, label
     """
     tables.of(first).use("lyapunov").create("earlier", images)
     tables.use("lyapunov").create("later", images)
-    pairs = """
-        SELECT path, label, later.image, old.image IS NOT NULL AS known,
-               old.growth AS before, later.growth AS after
-        FROM later LEFT JOIN (SELECT image, avg(growth) AS growth FROM earlier GROUP BY image) old
-        ON later.image = old.image
-    """
-    tables.create("pairs", pairs)
+    # An image that is filed under several labels is right if the prediction is any of them.
+    by_image = """(
+        SELECT image, avg(growth) AS growth, bool_or(correct) AS correct, min(distance) AS distance
+        FROM {} GROUP BY image)""".format
+    # New images are held against the others in the same run, so that new weights do not count
+    # twice. Under the same weights, those that they have replaced are evidence too.
+    is_same_method = bool(first.fingerprint) and _method(first) == _method(tables.run)
+    tables.connection.execute(
+        f"""
+        CREATE OR REPLACE TEMP VIEW pairs AS
+        SELECT path, label, image, old.image IS NOT NULL AS known,
+               old.growth AS before, later.growth AS after,
+               old.correct AS was_right, new.correct AS is_right,
+               old.distance AS distance_before, new.distance AS distance_after
+        FROM later JOIN {by_image("later")} new USING (image)
+        LEFT JOIN {by_image("earlier")} old USING (image);
+        CREATE OR REPLACE TEMP VIEW distinct_pairs AS
+        SELECT DISTINCT ON (image) * REPLACE (NULL AS label) FROM pairs WHERE known;
+        CREATE OR REPLACE TEMP VIEW cohorts AS
+        SELECT label, image NOT IN (SELECT image FROM earlier) AS later, growth, correct FROM later
+        UNION ALL
+        SELECT label, false, growth, correct FROM earlier ANTI JOIN later USING (image)
+        WHERE {is_same_method}
+        """
+    )
     classes = paired_t_test(tables, "FROM pairs WHERE known", SOLVER_TOLERANCE)
-    pooled = "SELECT DISTINCT ON (image) NULL AS label, before, after FROM pairs WHERE known"
-    overall = next(iter(paired_t_test(tables, pooled, SOLVER_TOLERANCE)), None)
+    overall = next(iter(paired_t_test(tables, "FROM distinct_pairs", SOLVER_TOLERANCE)), None)
+    arrivals = welch_test(tables, "SELECT *, growth AS x FROM cohorts", SOLVER_TOLERANCE)
     counts = tables.row(
         """
         SELECT count(*) FILTER (a AND b) AS paired, count(*) FILTER (NOT b) AS only_first,
@@ -122,4 +94,11 @@ def pair_images(tables: RunTables, first: Run) -> PairedImages:
     for name in old:
         if None not in (old[name], new[name]) and old[name] != new[name]:
             settings[name] = (old[name], new[name])
-    return PairedImages(classes, overall, settings, **counts)
+    return PairedImages(classes, overall, arrivals, settings, **counts)
+
+
+def _method(run: Run) -> object:
+    """Equal for runs whose networks give an image the same numbers."""
+    series = run.settings.get("checkpoints") or ()
+    own = (each.get("fingerprint") for each in series if each["name"] == run.checkpoint)
+    return next(own, run.fingerprint)

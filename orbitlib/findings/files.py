@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from orbitlib.findings.run_tables import RunTables
+from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.store.layout import Run
 
 SCANNED_VALUES = 250_000_000
@@ -36,6 +36,32 @@ class ChangedFiles:
     counts: dict[str, int] | None
     files: tuple[ChangedFile, ...]
     labels: dict[str | None, int]
+
+
+@dataclass(frozen=True)
+class ChangedRejects:
+    """How many rejects are `new` and how many `gone`; and the first new ones, `listed` with their
+    `source`, `row` and `reason`."""
+
+    new: int = 0
+    gone: int = 0
+    listed: tuple[Row, ...] = ()
+
+
+def changed_rejects(tables: RunTables, before: Run | None, limit: int) -> ChangedRejects:
+    """Without a run `before`, all are new."""
+    rejects = "SELECT DISTINCT source, row, reason FROM rejects"
+    old = tables.of(before or tables.run).use("rejects")
+    old.create("old_rejects", f"{rejects} WHERE {before is not None}")
+    tables.use("rejects").create("new_rejects", f"{rejects} EXCEPT FROM old_rejects")
+    counts = tables.row(
+        f"""
+        SELECT (SELECT count(*) FROM new_rejects) AS new,
+               (SELECT count(*) FROM (FROM old_rejects EXCEPT {rejects})) AS gone
+        """
+    )
+    listed = tables.rows("FROM new_rejects ORDER BY ALL LIMIT $n", n=limit)
+    return ChangedRejects(**counts, listed=tuple(listed))
 
 
 def changed_images(tables: RunTables, before: Run, limit: int) -> ChangedFiles:

@@ -1,4 +1,4 @@
-"""A job's runs, each tested against the one before, and the verdict on the latest."""
+"""A job's runs, each tested against the one before, and how the latest differs."""
 
 from __future__ import annotations
 
@@ -11,11 +11,17 @@ import pyarrow as pa
 
 from orbitlib.errors import DamagedFile
 from orbitlib.findings.comparison import MEAN_MEASURE, MEASURE, SOLVER_TOLERANCE, pair_images
-from orbitlib.findings.files import ChangedFiles, changed_clouds, changed_images
-from orbitlib.findings.fit_quality import ERROR_TOLERANCE
+from orbitlib.findings.files import (
+    ChangedFiles,
+    ChangedRejects,
+    changed_clouds,
+    changed_images,
+    changed_rejects,
+)
+from orbitlib.findings.regressions import error_shifts
 from orbitlib.findings.run_tables import RunTables
 from orbitlib.findings.settings import Differences, changed_settings
-from orbitlib.findings.shifts import Shift, welch_test
+from orbitlib.findings.shifts import Shift
 from orbitlib.store.layout import Run
 from orbitlib.store.query import naming_damage
 from orbitlib.store.summaries import run_rows
@@ -27,7 +33,7 @@ STATES = ("vanished", "new", "changed")
 
 Cause = Literal["same", "new", "error"]
 """The same images moved, new images are unlike the old, or the held-out error moved."""
-Verdict = Literal[
+Change = Literal[
     "classes", "moved", "incomparable", "files", "counts", "rejects", "same", "steady", "untested"
 ]
 """The most serious first. Classes vanished or shifted; the same images moved; the run before cannot
@@ -68,13 +74,15 @@ class ClassChange:
 @dataclass(frozen=True)
 class History:
     """One of `steps` to each of `runs`. By a run's index, `means` has its classes' `label`, `count`
-    and `mean`. `files` and `classes` are the latest run's changes. `damage` names what is lost."""
+    and `mean`. `files`, `classes` and `rejects` are the latest run's changes. `damage` names what
+    is lost."""
 
     runs: tuple[Run, ...]
     steps: tuple[Step, ...]
     means: dict[int, pa.Table]
     files: ChangedFiles | None = None
     classes: tuple[ClassChange, ...] = ()
+    rejects: ChangedRejects = ChangedRejects()
     damage: tuple[str, ...] = ()
 
     @property
@@ -82,11 +90,7 @@ class History:
         return [each.label for each in self.classes if each.state == "vanished"]
 
     @property
-    def more_rejects(self) -> int:
-        return (self.runs[-1].rejected or 0) - (self.runs[-2].rejected or 0)
-
-    @property
-    def verdict(self) -> Verdict:
+    def change(self) -> Change:
         """The most serious way in which the latest run differs from the one before."""
         last = self.steps[-1]
         if self.vanished or last.shifts:
@@ -99,7 +103,7 @@ class History:
             return "files"
         if self.classes:
             return "counts"
-        if self.more_rejects:
+        if self.rejects.new or self.rejects.gone:
             return "rejects"
         if self.files.counts is not None and not last.settings:
             return "same"
@@ -108,23 +112,13 @@ class History:
 
 def _image_step(tables: RunTables, before: Run) -> Step:
     images = pair_images(tables, before)
-    # New images are held against the others in the same run, so new weights do not count twice.
-    arrivals = "SELECT label, NOT known AS later, after AS x FROM pairs"
-    new = welch_test(tables, arrivals, SOLVER_TOLERANCE)
     moved = (images.overall and images.overall.difference) or 0
-    step = _step(images.settings, {"same": images.classes, "new": new})
+    step = _step(images.settings, {"same": images.classes, "new": images.new})
     return replace(step, moved=moved) if abs(moved) > SOLVER_TOLERANCE else step
 
 
 def _fit_step(tables: RunTables, before: Run) -> Step:
-    tables.connection.register("points_before", run_rows(tables.store, "points", before))
-    held_out = " UNION ALL ".join(
-        f"""SELECT label, {later} AS later, error AS x FROM {name}
-            WHERE split IN ('test', 'applied') AND isfinite(error)"""
-        for name, later in (("points_before", "false"), ("points", "true"))
-    )
-    errors = welch_test(tables.use("points"), held_out, relative=ERROR_TOLERANCE)
-    return _step(changed_settings(before, tables.run), {"error": errors})
+    return _step(changed_settings(before, tables.run), {"error": error_shifts(tables, before)})
 
 
 def _step(settings: Differences, tests: dict[Cause, tuple[Shift, ...]]) -> Step:
@@ -217,7 +211,8 @@ def find_history(tables: RunTables, runs: list[Run], most_files: int) -> History
     before, after = means.get(len(runs) - 2), means.get(len(runs) - 1)
     files = read(tracking.files, tables, runs[-2], most_files) if before and after else None
     classes = _changed_classes(before, after, files, set(steps[-1].shifted)) if files else ()
-    return History(tuple(runs), tuple(steps), means, files, classes, tuple(damage))
+    rejects = read(changed_rejects, tables, runs[-2], most_files) or ChangedRejects()
+    return History(tuple(runs), tuple(steps), means, files, classes, rejects, tuple(damage))
 
 
 def _rows(run: Run) -> int:

@@ -10,9 +10,10 @@ from scipy.special import fdtrc, ndtri
 from orbitlib.errors import DamagedFile
 from orbitlib.findings.accuracy import Accuracy, find_accuracy
 from orbitlib.findings.comparison import MEASURE, SOLVER_TOLERANCE, pair_images
+from orbitlib.findings.regressions import image_findings
 from orbitlib.findings.run_tables import RunTables
-from orbitlib.findings.shifts import Shift
 from orbitlib.findings.standouts import Standouts, find_standouts
+from orbitlib.findings.verdict import Finding
 from orbitlib.store.layout import Run
 from orbitlib.store.query import naming_damage
 
@@ -50,7 +51,7 @@ class Correlation:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Of a series, `training` is the last checkpoint less the first, and the rest is of the last.
+    """Of a series, `training` holds the last checkpoint against the first; the rest is of the last.
 
     `boundary` and `margin` correlate the exponent with `boundary_distance` and with `margin`.
     """
@@ -60,20 +61,22 @@ class Sensitivity:
     accuracy: Accuracy | None
     boundary: Correlation | None
     margin: Correlation | None
-    training: Shift | None
+    training: tuple[Finding, ...]
 
 
 def find_sensitivity(tables: RunTables) -> Sensitivity:
     """This leaves the table `images`, with null for any number that is not finite, and its views
     `usable`, of images with an exponent, and `distinct_images`, in which copies count once."""
-    training = None
+    training: tuple[Finding, ...] = ()
     if len(series := tables.run.settings.get("checkpoints") or []) > 1:
-        training = pair_images(tables, replace(tables.run, checkpoint=series[0]["name"])).overall
+        first = replace(tables.run, checkpoint=series[0]["name"])
+        training = image_findings(tables, pair_images(tables, first))
     tables.use("lyapunov").connection.execute(
         f"""
         CREATE OR REPLACE TEMP MACRO finite(x) AS if(isfinite(x), x, NULL);
         CREATE OR REPLACE TEMP TABLE images AS
         SELECT path, label, sha256, depth, predicted_label, correct,
+               finite(confidence) AS confidence, finite(label_probability) AS label_probability,
                finite(perturbation_exponent) AS perturbation, finite({MEASURE}) AS growth,
                finite(margin) AS margin, finite(boundary_distance) AS boundary_distance,
                if(converged, finite(exponent), NULL) AS exponent,
@@ -91,12 +94,12 @@ def find_sensitivity(tables: RunTables) -> Sensitivity:
         accuracy=find_accuracy(tables),
         boundary=_spearman(tables, "boundary_distance"),
         margin=_spearman(tables, "margin"),
-        training=training if training and training.tested else None,
+        training=training,
     )
 
 
-def compare_models(tables: RunTables, others: list[Run]) -> tuple[Run, Shift] | None:
-    """A baseline among other jobs' runs, and this run less that one, if their methods differ.
+def compare_models(tables: RunTables, others: list[Run]) -> tuple[Run, tuple[Finding, ...]] | None:
+    """A baseline among other jobs' runs, and how this run differs from it, if their methods differ.
 
     The baseline is the first run over the same images, or else the last run.
     """
@@ -104,12 +107,12 @@ def compare_models(tables: RunTables, others: list[Run]) -> tuple[Run, Shift] | 
     baseline = next((run for run in others if run.settings.get("images") == images), others[-1])
     try:
         with naming_damage(tables.store, baseline.job):
-            found = pair_images(tables, baseline)
+            images = pair_images(tables, baseline)
+            is_other_model = images.paired and images.settings.keys() - _INPUT_SETTINGS
+            found = image_findings(tables, images) if is_other_model else ()
     except DamagedFile:  # that is a finding of the baseline's own job
         return None
-    if found.overall and found.overall.tested and found.settings.keys() - _INPUT_SETTINGS:
-        return baseline, found.overall
-    return None
+    return (baseline, found) if found else None
 
 
 def _anova(tables: RunTables) -> Anova | None:

@@ -34,6 +34,10 @@ class Shift:
     def tested(self) -> bool:
         return self.p_value is not None
 
+    def is_beyond(self, false_alarms: float) -> bool:
+        """Whether chance gives such a shift, in this direction, less often than that."""
+        return self.p_value is not None and self.p_value / 2 <= false_alarms
+
 
 def paired_t_test(tables: RunTables, pairs: str, tolerance: float) -> tuple[Shift, ...]:
     """Each class's shift, from a query for `label`, `before` and `after`."""
@@ -64,7 +68,7 @@ def welch_test(
                if(a + b > 0, (a + b) ** 2 / (a * a / (count - 1) + b * b / (others - 1)), 1)
                    AS freedom,
                {absolute} + {relative} * abs(base) AS tolerance
-        FROM squares
+        FROM squares ORDER BY label
     """
     return _t_tests(tables.table(sql))
 

@@ -45,6 +45,10 @@ class LyapunovResult:
     """The back end that did the work."""
     boundary_distance: Tensor | None = None
     """To the linearised network's nearest decision boundary, in pixels from 0 to 1."""
+    confidence: Tensor | None = None
+    """The largest of `probabilities`."""
+    probabilities: Tensor | None = None
+    """The softmax of the logits: (inputs, classes)."""
 
 
 def lyapunov_exponents(
@@ -85,6 +89,8 @@ def lyapunov_exponents(
             f"The batch is {batch.dtype} of shape {tuple(batch.shape)}. It must hold floats, one "
             "input to a row; prepare_images makes one from images."
         )
+    if top_k < 1:
+        raise InputError(f"top_k={top_k}: it must be above zero.")
     options = Options(
         *(top_k, trials, epsilon, tolerance, max_iterations, precision, seed),
         *(features, direction, batch_size, backend, boundary),

@@ -1,5 +1,6 @@
-"""Answers from a store: the HTML report, and in `explain` the figure for one image."""
+"""Answers from a store: the HTML report, verdicts as text, and the figure for one image."""
 
-from orbitlib.report.page import write_report
+import lazy_loader
 
-__all__ = ["write_report"]
+# Every command shows verdicts, and few need the page's libraries.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

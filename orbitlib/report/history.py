@@ -42,6 +42,8 @@ def describe_history(tables: RunTables, history: History, total: int, limits: Li
             "counts": history.files.counts,
             "files": history.files.files,
             "query": query_command(tables.store, _changed_files_sql(*history.runs[-2:])),
+            "rejects": history.rejects,
+            "rejects_query": query_command(tables.store, _new_rejects_sql(*history.runs[-2:])),
         }
     tracking = TRACKING.get(tables.run.kind)
     return {
@@ -53,6 +55,13 @@ def describe_history(tables: RunTables, history: History, total: int, limits: Li
         "changes": changes,
         "rejects": describe_rejects(tables),
     }
+
+
+def _new_rejects_sql(before: Run, after: Run) -> str:
+    rejects = (
+        f"SELECT source, row, reason FROM {run_table('rejects', r)}" for r in (after, before)
+    )
+    return f"{' EXCEPT '.join(rejects)} ORDER BY ALL"
 
 
 def _changed_files_sql(before: Run, after: Run) -> str:

@@ -11,7 +11,9 @@ from orbitlib.report.thumbnails import thumbnails
 from orbitlib.report.training import describe_training
 
 _PROFILES = 5000
-_IMAGE = "SELECT path, label, sha256, exponent, margin, boundary_distance, predicted_label, correct"
+_IMAGE = """
+    SELECT path, label, sha256, exponent, margin, boundary_distance, predicted_label, correct,
+           confidence, label_probability"""
 
 
 def describe_lyapunov(tables: RunTables, found: Sensitivity, limits: Limits) -> Row:
@@ -29,8 +31,6 @@ def describe_lyapunov(tables: RunTables, found: Sensitivity, limits: Limits) -> 
         FROM usable
         """
     )
-    if not overall["count"]:
-        return {"overall": overall, "training": training}
 
     def first(table: str, column: str, way: str, count: int) -> list[Row]:
         rows = f"FROM {table} WHERE {column} IS NOT NULL ORDER BY {column} {way}, path"
@@ -39,13 +39,24 @@ def describe_lyapunov(tables: RunTables, found: Sensitivity, limits: Limits) -> 
     most, least = (first("usable", "exponent", way, limits.thumbnails) for way in ("DESC", "ASC"))
     variable = _variable_classes(tables, limits.thumbnails // 2)
     nearest = first("distinct_images", "boundary_distance", "ASC", 2 * limits.thumbnails)
-    shown = [*most, *least, *nearest, *(image for group in variable for image in group["images"])]
+    mistaken = "(FROM distinct_images WHERE NOT correct)"
+    doubted = first(mistaken, "label_probability", "ASC", 2 * limits.thumbnails)
+    shown = [*most, *least, *nearest, *doubted, *(i for group in variable for i in group["images"])]
     accuracy = found.accuracy and vars(found.accuracy) | {
         "judged": len(found.accuracy.classes),
         "classes": found.accuracy.classes[: limits.classes],
     }
-    return {
+    predictions = {
         "overall": overall,
+        "fragile": nearest,
+        "doubted": doubted,
+        "accuracy": accuracy,
+        "thumbnails": thumbnails(tables.run.settings.get("images"), shown),
+        "training": training,
+    }
+    if not overall["count"]:
+        return predictions | {"skipped": tables.run.settings.get("top_k") == 0}
+    return predictions | {
         "standouts": found.standouts,
         "histograms": {name: _histogram(tables, name) for name in ("exponent", "perturbation")},
         "classes": _classes(tables, limits.classes),
@@ -53,13 +64,9 @@ def describe_lyapunov(tables: RunTables, found: Sensitivity, limits: Limits) -> 
         "most": most,
         "least": least,
         "variable": variable,
-        "fragile": nearest,
-        "accuracy": accuracy,
-        "thumbnails": thumbnails(tables.run.settings.get("images"), shown),
         "growth": _growth(tables, overall["count"], most[0]["path"], least[0]["path"]),
         "boundary": _scatter(tables, "boundary_distance", found.boundary, limits.scatter),
         "margin": _scatter(tables, "margin", found.margin, limits.scatter),
-        "training": training,
     }
 
 

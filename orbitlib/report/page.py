@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import is_dataclass
 from datetime import UTC, datetime
 from importlib.resources import files
-from typing import Any
+from typing import Any, get_args
 
 import jinja2
 import numpy as np
@@ -20,15 +20,18 @@ from orbitlib.errors import DamagedFile, InputError
 from orbitlib.findings.chaos import find_chaos
 from orbitlib.findings.fit_quality import find_fit_quality
 from orbitlib.findings.history import TRACKING, find_history
+from orbitlib.findings.night import read_verdicts
+from orbitlib.findings.phrases import many
 from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.findings.sensitivity import compare_models, find_sensitivity
 from orbitlib.findings.settings import numerical_settings
+from orbitlib.findings.verdict import Verdict
 from orbitlib.locations import Location
+from orbitlib.report.answers import Answer, Tone
 from orbitlib.report.answers.ensemble import chaos_answer
 from orbitlib.report.answers.fit import fit_answers
 from orbitlib.report.answers.history import change_answer
-from orbitlib.report.answers.lyapunov import baseline_answer, lyapunov_answers
-from orbitlib.report.answers.words import Answer, many
+from orbitlib.report.answers.lyapunov import comparison_answer, lyapunov_answers
 from orbitlib.report.fit import describe_fit
 from orbitlib.report.history import describe_history
 from orbitlib.report.limits import Limits
@@ -54,9 +57,10 @@ _Section = tuple[Row, list[Answer]]
 def _lyapunov(tables: RunTables, limits: Limits, others: list[Run]) -> _Section:
     found = find_sensitivity(tables)
     data = describe_lyapunov(tables, found, limits)
-    answers = list(lyapunov_answers(found, data))
+    answers = list(lyapunov_answers(found, data, tables.run))
     if others and (comparison := compare_models(tables, others)):
-        answers.append(baseline_answer(*comparison))
+        baseline, findings = comparison
+        answers.append(comparison_answer(f"How does it differ from {baseline.job}?", findings))
     return data, answers
 
 
@@ -88,10 +92,9 @@ def write_report(store: Store, output: Location, job: str | None = None) -> None
     """Write the page for each job's latest run and its history, or for `job` alone."""
     if output.is_folder():
         raise InputError(f"{output}: this is a folder. Give --output the name of an HTML file.")
-    unfinished = unfinished_runs(store)
-    if job and job not in {run.job for run in unfinished}:
-        job = store.find(job).job
-    jobs = describe_jobs(store, job)
+    verdicts = read_verdicts(store, job)
+    job = verdicts[0].job if job and verdicts else job
+    jobs = describe_jobs(store, job, {verdict.job: verdict for verdict in verdicts})
     for fault in (fault for entry in jobs for fault in entry["damage"]):
         _log.warning("%s", fault)
     assets = files("orbitlib.report") / "assets"
@@ -107,7 +110,11 @@ def write_report(store: Store, output: Location, job: str | None = None) -> None
         written=datetime.now(UTC),
         version=__version__,
         jobs=jobs,
-        unfinished=[run for run in unfinished if job in (None, run.job)][-20:],
+        verdicts=verdicts,
+        tones=get_args(Tone),
+        running=[
+            r for r in unfinished_runs(store) if r.state == "running" and job in (None, r.job)
+        ],
         style=asset("page.css"),
         script="\n".join(asset(f"{name}.js") for name in _SCRIPTS),
         data=data.replace("<", "\\u003c"),
@@ -115,19 +122,24 @@ def write_report(store: Store, output: Location, job: str | None = None) -> None
     output.write(page.encode(errors="backslashreplace"))
 
 
-def describe_jobs(store: Store, job: str | None = None) -> list[Row]:
+def describe_jobs(store: Store, job: str | None, verdicts: dict[str, Verdict]) -> list[Row]:
     """All that the page says of each job, grouped by kind."""
     runs: dict[str, list[Run]] = defaultdict(list)
     for run in store.runs(job):
         runs[run.job].append(run)
     places = {kind: place for place, kind in enumerate(_SECTIONS)}
-    latest = [runs[name][-1] for name in sorted(runs)]
+    latest = [runs[name][-1] for name in sorted(runs.keys() & verdicts.keys())]
     latest.sort(key=lambda run: places.get(run.kind, len(places)))
     limits = Limits.among(len(latest))
-    return [_describe(store, runs[run.job], limits, latest[:n]) for n, run in enumerate(latest)]
+    return [
+        _describe(store, runs[run.job], verdicts[run.job], limits, latest[:n])
+        for n, run in enumerate(latest)
+    ]
 
 
-def _describe(store: Store, runs: list[Run], limits: Limits, others: list[Run]) -> Row:
+def _describe(
+    store: Store, runs: list[Run], verdict: Verdict, limits: Limits, others: list[Run]
+) -> Row:
     """`others` are the latest runs of the jobs above it on the page.
 
     A job whose results cannot be read has none, and its `damage` says why.
@@ -156,8 +168,10 @@ def _describe(store: Store, runs: list[Run], limits: Limits, others: list[Run]) 
     except DamagedFile as error:
         damage = _few([*damage, str(error)])
         return job | {"findings": [], "results": None, "history": None, "damage": damage}
-    if run.kind in TRACKING:
-        answers.append(change_answer(found, last_unchanged(store, run)))
+    if unchanged := last_unchanged(store, run):  # the run's changes are an earlier night's
+        history["changes"] = None
+    if unchanged or run.kind in TRACKING:
+        answers.append(change_answer(found, unchanged, verdict))
     for step in history["runs"]:
         step["settings"] = {n: list(map(_brief, pair)) for n, pair in step["settings"].items()}
     damage = _few([*damage, *found.damage])

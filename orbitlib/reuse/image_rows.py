@@ -14,7 +14,7 @@ from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
 from orbitlib.readers.image_sets import Reject
 from orbitlib.reuse.image_index import Partition
-from orbitlib.reuse.ledger import Ledger
+from orbitlib.reuse.ledger import LabelOutputs, Ledger
 from orbitlib.store.layout import Part, Run, Store
 from orbitlib.store.parts import list_parts
 from orbitlib.store.publishing import Draft
@@ -39,6 +39,7 @@ class RowSpec:
     step: int | None = None
     annotate: Callable[[pa.Table], pa.Table] = lambda rows: rows
     annotation: str = ""
+    label_outputs: LabelOutputs = lambda label: None
 
     def prefix(self, partition: Partition, is_final: bool = True) -> str:
         """Of the partition's parts. One that is not final has an image to try again next time."""
@@ -68,7 +69,7 @@ class ImageRows:
         # A recomputation has shards of its own, so it takes nothing over and can still be resumed.
         name = spec.fingerprints[0]
         self.shards = store.work(job) / (f"{name}-anew" if recompute else name)
-        self.ledger, self._spec = Ledger(spec.optional), spec
+        self.ledger, self._spec = Ledger(spec.optional, spec.label_outputs), spec
         stored, lost = _stored(store, () if recompute else earlier, spec.fingerprints)
         self.unchanged: list[tuple[Location, Part]] = []
         self._changed: list[Partition] = []

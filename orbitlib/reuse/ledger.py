@@ -2,14 +2,16 @@
 
 Two things are looked up, in the last run's parts and in finished shards. A path with an unchanged
 stamp gives the content's hash, without reading the file. A hash gives the numbers, whatever the
-file is called now. The tables are DuckDB's, which spill to disk beyond a gigabyte.
+file is called now. Only `label_probability` depends on the label too, so it is looked up by the
+hash and the label's outputs. The tables are DuckDB's, which spill to disk beyond a gigabyte.
 """
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
@@ -30,7 +32,11 @@ SHARD_SCHEMA = SCHEMAS["lyapunov"].append(pa.field("reason", pa.string()))
 EXPONENTS = "depth"
 """A row that has this column has all those that are always computed."""
 
-_NAMES = pa.schema(SHARD_SCHEMA.field(name) for name in ("path", "stamp", "sha256", "reason"))
+LabelOutputs = Callable[[str | None], list[int] | None]
+"""The model's outputs that a label names, if it names any."""
+
+_BY_LABEL = ("label_outputs", "label_probability")
+_NAMES = pa.schema(map(SHARD_SCHEMA.field, ("path", "stamp", "sha256", "reason", *_BY_LABEL)))
 _DIGITS = 24
 _ROWS = 2**16
 _PER_PART = 2**32
@@ -41,17 +47,23 @@ _log = logging.getLogger("orbitlib")
 
 @dataclass(frozen=True)
 class Known:
-    """By column, the content hashes that have it: sorted arrays, which workers share."""
+    """By column, the content hashes that have it: sorted arrays, which workers share.
+
+    Those of `label_probability` are hashed again, together with the label's outputs.
+    """
 
     prefixes: dict[str, np.ndarray]
+    label_outputs: LabelOutputs = lambda label: None
 
-    def missing(self, digest: str) -> tuple[str, ...]:
-        prefix = digest[:_DIGITS].encode()
-        return tuple(
-            name
-            for name, known in self.prefixes.items()
-            if prefix not in known[(at := np.searchsorted(known, prefix)) : at + 1]
-        )
+    def missing(self, digest: str, label: str | None) -> tuple[str, ...]:
+        keys = {name: digest for name in self.prefixes if name != "label_probability"}
+        if outputs := self.label_outputs(label):
+            keys["label_probability"] = hashlib.sha256(f"{digest}{outputs}".encode()).hexdigest()
+        return tuple(name for name, key in keys.items() if not self._has(name, key))
+
+    def _has(self, name: str, key: str) -> bool:
+        known, prefix = self.prefixes[name], key[:_DIGITS].encode()
+        return prefix in known[(at := np.searchsorted(known, prefix)) : at + 1]
 
 
 class Ledger:
@@ -60,8 +72,8 @@ class Ledger:
     In its tables, a column of such a name holds the address of a row that has the value.
     """
 
-    def __init__(self, optional: Sequence[str] = ()) -> None:
-        self._sql = database("1GB")
+    def __init__(self, optional: Sequence[str], label_outputs: LabelOutputs) -> None:
+        self._sql, self._label_outputs = database("1GB"), label_outputs
         self._sources: list[Location] = []
         self._wanted = [EXPONENTS, *optional]
         self.entries = 0
@@ -71,7 +83,9 @@ class Ledger:
         self._sql.execute(
             f"""
             SET preserve_insertion_order = false;
-            CREATE TABLE entries AS SELECT 0 AS partition, 0::BIGINT AS place, * FROM no_entries;
+            CREATE TABLE entries AS
+                SELECT 0 AS partition, 0::BIGINT AS place, *, NULL::BIGINT[] AS label_outputs
+                FROM no_entries;
             CREATE TABLE seen AS FROM nothing_seen;
             CREATE VIEW complete AS
                 FROM (SELECT sha256, {firsts} FROM seen GROUP BY sha256)
@@ -81,12 +95,25 @@ class Ledger:
                       FROM (SELECT path, stamp, sha256, reason FROM seen)
                       LEFT JOIN complete USING (sha256) GROUP BY path, stamp)
                 WHERE {EXPONENTS} IS NOT NULL OR reason IS NOT NULL;
+            CREATE VIEW by_label AS
+                SELECT complete.{EXPONENTS}, label_outputs,
+                       min(label_probability) AS label_probability
+                FROM seen JOIN complete USING (sha256) WHERE label_outputs IS NOT NULL GROUP BY ALL;
+            CREATE VIEW states AS
+                SELECT *, {EXPONENTS} IS NOT NULL
+                          AND (label_outputs IS NULL OR label_probability IS NOT NULL) AS is_whole
+                FROM entries LEFT JOIN verdicts USING (path, stamp)
+                LEFT JOIN by_label USING ({EXPONENTS}, label_outputs);
             """
         )
 
     def add(self, partition: int, entries: pa.Table) -> None:
         places = pa.array(np.arange(self.entries, self.entries + len(entries)))
-        self._sql.register("new", entries.add_column(0, "place", places))
+        labels = entries["label"].combine_chunks().dictionary_encode(null_encoding="encode")
+        named = map(self._label_outputs, labels.dictionary.to_pylist())
+        outputs = pa.array(named, _NAMES.field("label_outputs").type).take(labels.indices)
+        placed = entries.add_column(0, "place", places)
+        self._sql.register("new", placed.append_column("label_outputs", outputs))
         self._sql.execute("INSERT INTO entries SELECT ?, * FROM new", [partition])
         self.entries += len(entries)
 
@@ -123,18 +150,20 @@ class Ledger:
 
     def known(self) -> Known:
         found = {}
-        for name in self._wanted:
-            sql = f"SELECT DISTINCT left(sha256, {_DIGITS}) FROM seen WHERE {name} >= 0 ORDER BY 1"
+        keys = dict.fromkeys(self._wanted, "sha256")
+        keys["label_probability"] = "sha256(sha256 || label_outputs::TEXT)"
+        for name, key in keys.items():
+            sql = f"SELECT DISTINCT left({key}, {_DIGITS}) FROM seen WHERE {name} >= 0 ORDER BY 1"
             pieces = [np.array(batch[0].to_pylist(), f"S{_DIGITS}") for batch in self._batches(sql)]
             found[name] = np.concatenate([np.array([], f"S{_DIGITS}"), *pieces])
-        return Known(found)
+        return Known(found, self._label_outputs)
 
     def unsettled(self) -> EntryTable:
         """The entries that have neither numbers nor a reason for rejection, in order."""
         tables = []
         for table in self._batches(
-            "SELECT * EXCLUDE (partition, place) FROM entries "
-            "ANTI JOIN verdicts USING (path, stamp) ORDER BY place"
+            f"SELECT COLUMNS({ENTRIES.names}) FROM states "
+            "WHERE NOT is_whole AND reason IS NULL ORDER BY place"
         ):
             for name in ("label", "stamp", "file", "storage", "options"):  # an archive's repeat
                 column = table[name].dictionary_encode()
@@ -144,12 +173,9 @@ class Ledger:
 
     def without_numbers(self) -> pa.Table:
         """Their `partition`, `path`, `stamp` and `is_image`, and a `reason` if rejected."""
-        return self._sql.sql(
-            f"""
-            SELECT partition, path, stamp, is_image, reason FROM entries
-            LEFT JOIN verdicts USING (path, stamp) WHERE {EXPONENTS} IS NULL ORDER BY path
-            """
-        ).to_arrow_table()
+        columns = "partition, path, stamp, is_image, reason"
+        sql = f"SELECT {columns} FROM states WHERE NOT is_whole ORDER BY path"
+        return self._sql.sql(sql).to_arrow_table()
 
     def rows(self) -> Iterator[tuple[int, int, pa.Table]]:
         """Each partition's rows in pieces, each with the number of the part that its exponents
@@ -164,9 +190,8 @@ class Ledger:
 
         for table in self._batches(
             f"""
-            SELECT partition, {", ".join([*listed, *self._wanted])}
-            FROM entries JOIN verdicts USING (path, stamp) WHERE {EXPONENTS} IS NOT NULL
-            ORDER BY partition, {EXPONENTS}
+            SELECT partition, {", ".join([*listed, *_BY_LABEL, *self._wanted])}
+            FROM states WHERE is_whole ORDER BY partition, {EXPONENTS}
             """
         ):
             keys = np.column_stack([table["partition"], table[EXPONENTS].to_numpy() // _PER_PART])
@@ -176,7 +201,7 @@ class Ledger:
                 rows = gathered(own[EXPONENTS], computed)
                 for name in self._wanted[1:]:
                     rows = rows.append_column(name, gathered(own[name], (name,))[name])
-                for name in listed:
+                for name in (*listed, *_BY_LABEL):
                     rows = rows.append_column(name, own[name])
                 yield partition, source, rows
 

@@ -18,7 +18,7 @@ import pyarrow as pa
 from orbitlib.errors import DamagedFile, InputError
 from orbitlib.locations import Location
 from orbitlib.store.parts import count_rows, parse_part
-from orbitlib.store.schemas import FORMAT_VERSION
+from orbitlib.store.schemas import FORMAT_VERSION, UNLISTED
 
 JOB_NAME = r"[a-z][a-z0-9_-]*"
 _RUN_PART = re.compile(rf"/job=({JOB_NAME})/run_id=([^/]+)/part-[^/]*\.parquet$")
@@ -120,7 +120,7 @@ class Store:
         """Each of the run's files in a table, and what is wrong with it, by a look at its size."""
         folder = self.folder(table, run.job, run.run_id)
         sizes = {entry.base_name: entry.size for entry in folder.entries() if entry.is_file}
-        recorded = run.manifest if table != "runs" else None
+        recorded = None if table in UNLISTED else run.manifest
         if recorded is None:
             names = (name for name in sizes if name.endswith(".parquet"))
             recorded = [Part(table, name, -1, None) for name in names]
@@ -180,8 +180,8 @@ class Store:
         return next(reversed(self.runs(job)), None)
 
     def find(self, name: str) -> Run:
-        """The run with this id, or the latest of the job with this name. `NAME@STEP` and
-        `NAME@FILE` choose a checkpoint of a series."""
+        """The run with this id, or the latest of the job with this name. `NAME@previous` is the
+        run before it. After either, `@STEP` or `@FILE` chooses a checkpoint of a series."""
         name, _, wanted = name.partition("@")
         snapshot = self.snapshot()
         snapshot.require_readable(name)
@@ -189,6 +189,12 @@ class Store:
         if run is None:
             jobs = ", ".join(sorted({run.job for run in snapshot.runs})) or "none"
             raise InputError(f'{self.root}: no finished run or job "{name}". Its jobs: {jobs}.')
+        if wanted.partition("@")[0] == "previous":
+            own = [each for each in snapshot.runs if each.job == run.job]
+            if not (place := own.index(run)):
+                why = "--keep has left" if run.keep else "There is"
+                raise InputError(f'{why} no run before {run.run_id} of job "{run.job}".')
+            run, wanted = own[place - 1], wanted.partition("@")[2]
         if not wanted:
             return run
         series = run.settings.get("checkpoints") or []

@@ -24,7 +24,7 @@ from orbitlib.locations import Location, is_storage_error
 from orbitlib.scratch import scratch_folder
 from orbitlib.store.layout import Run, Store, damaged
 from orbitlib.store.parts import opened
-from orbitlib.store.schemas import PARTITIONS, SCHEMAS
+from orbitlib.store.schemas import PARTITIONS, SCHEMAS, UNLISTED
 from orbitlib.store.upkeep import tables_of, verify
 
 _FORMAT = ds.ParquetFileFormat(page_checksum_verification=True)
@@ -90,15 +90,20 @@ def select(sql: str, tables: dict[str, ds.Dataset], memory_limit: str | None = N
 
 
 def connect(
-    where: str | os.PathLike[str] | Location | Store, job: str | None = None
+    where: str | os.PathLike[str] | Location | Store,
+    job: str | None = None,
+    before: Run | None = None,
 ) -> duckdb.DuckDBPyConnection:
-    """A connection where `<table>` is each job's latest run, and `<table>_history` every run.
+    """A connection where `<table>` is each job's latest run, `<table>_previous` the run before,
+    and `<table>_history` every run. `before` is the job's previous run, if `keep` may have hidden it.
 
     A query that needs a missing or damaged file fails, and any other works.
     """
     store = where if isinstance(where, Store) else Store.existing(where)
     snapshot = store.snapshot(store.find(job).job if job else None)
     latest = {run.job: run.run_id for run in snapshot.runs}
+    previous = {run.job: run for run in snapshot.runs if run.run_id != latest[run.job]}
+    previous |= {before.job: before} if before else {}
 
     def files(table: str, run: Run) -> list[tuple[str, str, str]]:
         # A name that no file has makes the scan fail, if it comes to this part.
@@ -112,13 +117,15 @@ def connect(
             each = pool.map(files, [table] * len(snapshot.runs), snapshot.runs)
             history = [file for found in each for file in found]
             current = [file for file in history if table == "runs" or file[1] == latest[file[0]]]
-            connection.register(f"{table}_history", _runs_of(store, table, unreadable + history))
-            connection.register(table, _runs_of(store, table, unreadable + current))
+            each = pool.map(files, [table] * len(previous), previous.values())
+            earlier = [file for found in each for file in found]
+            for suffix, own in {"": current, "_previous": earlier, "_history": history}.items():
+                connection.register(table + suffix, _runs_of(store, table, unreadable + own))
     return connection
 
 
 def _may_have(run: Run, table: str) -> bool:
-    return table == "runs" or run.manifest is None or any(p.table == table for p in run.manifest)
+    return table in UNLISTED or run.manifest is None or any(p.table == table for p in run.manifest)
 
 
 def _runs_of(store: Store, table: str, files: list[tuple[str, str, str]]) -> ds.Dataset:

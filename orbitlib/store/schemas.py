@@ -11,7 +11,7 @@ import pyarrow as pa
 FORMAT_VERSION = 1
 
 _TEXT, _INT, _REAL, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
-_REALS, _SINGLES = pa.list_(_REAL), pa.list_(pa.float32())
+_INTS, _REALS, _SINGLES = pa.list_(_INT), pa.list_(_REAL), pa.list_(pa.float32())
 _TIME = pa.timestamp("us", "UTC")
 _PARTS = pa.list_(pa.struct({"table": _TEXT, "name": _TEXT, "bytes": _INT, "rows": _INT}))
 _CURVE = pa.list_(pa.struct({"step": _INT, "train": _REAL, "validation": _REAL}))
@@ -87,6 +87,9 @@ COLUMNS = {
         Column("predicted_label", _TEXT, "With `--classes`: the name of `predicted`", _RUN),
         Column("correct", _BOOL, "With `--classes`; null for a label that they lack", _RUN),
         Column("boundary_distance", _REAL, "With `--boundary`: to another class", _OPTIONAL),
+        Column("confidence", _REAL, "The largest softmax probability", _OPTIONAL),
+        Column("label_probability", _REAL, "With `--classes`: that of its own class", _OPTIONAL),
+        Column("label_outputs", _INTS, "With `--classes`: the outputs of its own class", _OPTIONAL),
     ],
     "lyapunov_classes": [
         Column("label", _TEXT, "Null labels form one class"),
@@ -154,6 +157,7 @@ COLUMNS = {
         Column("max_error", _REAL, "Over all of them"),
         Column("test_error", _REAL, "The mean over the held-out ones"),
         Column("pca_error", _REAL, "PCA's, over the held-out ones"),
+        Column("test_p95_error", _REAL, "Over the held-out ones, as `fits.p95_error` is"),
     ],
     "ensemble": [
         Column("activation", _TEXT, "`tanh` or `relu`"),
@@ -172,7 +176,24 @@ COLUMNS = {
         Column("is_image", _BOOL, "False for a file that was never meant as an image"),
         Column("checkpoint", _TEXT, "In a series"),
     ],
+    "findings": [
+        Column("topic", _TEXT, "What it is about, such as `accuracy`"),
+        Column("level", _TEXT, "`regressed`, `changed` or `ok`"),
+        Column("headline", _TEXT, "The finding in a few words"),
+        Column("detail", _TEXT, "Its evidence"),
+        Column("numbers", _TEXT, "JSON: the numbers in those words"),
+    ],
+    "checks": [
+        Column("name", _TEXT, "As in the jobs file"),
+        Column("passed", _BOOL, "Whether its query ran, and returned no rows"),
+        Column("rows", _INT, "How many it returned; null if it raised an error"),
+        Column("example", _TEXT, "The first of them, or the error"),
+    ],
 }
+
+UNLISTED = ("runs", "findings", "checks")
+"""The tables that are not among a run's `parts`. The last two are written once it is published, and
+again by each night that finds it still current."""
 
 
 def schema_of(columns: Sequence[Column]) -> pa.Schema:

@@ -71,7 +71,9 @@ def summarise_points(parts: Sequence[Location], count: int) -> pa.Table:
             SELECT label, count(*) AS count, avg(error) AS mean_error, max(error) AS max_error,
                    {_quantiles(count, [0.5, 0.95])} AS q,
                    avg(error) FILTER (split IN ('test', 'applied')) AS test_error,
-                   avg(pca_error) FILTER (split IN ('test', 'applied')) AS pca_error
+                   avg(pca_error) FILTER (split IN ('test', 'applied')) AS pca_error,
+                   ({_quantiles(count, [0.95])} FILTER (split IN ('test', 'applied')))[1]
+                       AS test_p95_error
             FROM points GROUP BY label)
         ORDER BY label NULLS LAST
         """,

@@ -55,12 +55,12 @@ def _decoders(threads: int) -> ThreadPoolExecutor:
 
 @dataclass
 class Feeder:
-    """`is_wanted` says whether a hash lacks its numbers, and `size` how many make a batch now."""
+    """`is_wanted` says whether a hash and label lack numbers, and `size` how many make a batch."""
 
     context: Context
     preprocessing: Preprocessing
     seed: int
-    is_wanted: Callable[[str], bool]
+    is_wanted: Callable[[str, str | None], bool]
     size: Callable[[], int]
     readers: int | None = None
     decoders: int | None = None
@@ -103,7 +103,8 @@ class Feeder:
         started = time.monotonic()
         digest = hashlib.sha256(content).hexdigest()
         try:
-            return Image(entry, digest, self._pixels(content) if self.is_wanted(digest) else None)
+            is_wanted = self.is_wanted(digest, entry.label)
+            return Image(entry, digest, self._pixels(content) if is_wanted else None)
         except UnusableImage as error:
             return Image(entry, reason=str(error))
         finally:

@@ -171,8 +171,10 @@ def _fingerprints(job: LyapunovJob, method: Method) -> list[str]:
 
 def _row_spec(job: LyapunovJob, method: Method, network: Network) -> RowSpec:
     trajectory = method.check(network)
-    rows = RowSpec(_fingerprints(job, method), method.options.columns)
+    optional = method.options.columns + ([] if trajectory.logits is None else ["confidence"])
+    rows = RowSpec(_fingerprints(job, method), optional)
     if job.classes is None:
         return rows
     classes = Classes.read(job.classes, max(require_logits(trajectory, "--classes").shape[1], 2))
-    return replace(rows, annotate=classes.judged, annotation=fingerprint(classes.names))
+    rows = replace(rows, annotate=classes.judged, annotation=fingerprint(classes.names))
+    return replace(rows, label_outputs=classes.label_outputs)

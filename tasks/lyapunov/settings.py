@@ -19,6 +19,18 @@ from orbitlib.store.layout import Run
 from tasks.job import GuardedJob, Inputs, operational
 from tasks.settings import Count, Declared, Place, Positive, absolute, declared_in, listed
 
+_FILLED_BY = {
+    "classes": ("accuracy", "correct", "predicted_label", "label_probability", "label_outputs"),
+    "boundary": ("boundary_distance", "median_boundary_distance"),
+    "features": ("features",),
+    "top_k": (
+        *("log_growth", "relative_log_growth", "exponent", "spectrum", "perturbation_exponent"),
+        *("converged", "residual", "iterations", "layer_growth", "mean", "variance", "min"),
+        *("median", "max", "ci_low", "ci_high", "perturbation_mean", "perturbation_variance"),
+    ),
+}
+"""The columns that are null unless a setting is on."""
+
 
 def _per_channel(value: Any) -> Any:
     values = listed(value)
@@ -139,6 +151,9 @@ class LyapunovJob(GuardedJob, declared_in(Options), ModelSettings):  # type: ign
     @property
     def options(self) -> Options:
         return Options(**self.model_dump(include={field.name for field in fields(Options)}))
+
+    def unfilled(self) -> dict[str, Sequence[str]]:
+        return {f"`{name}`": own for name, own in _FILLED_BY.items() if not getattr(self, name)}
 
     def inspect(self, earlier: Sequence[Run]) -> Inputs:
         from tasks.lyapunov.inputs import ImageInputs

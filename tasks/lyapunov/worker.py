@@ -67,7 +67,7 @@ def compute_images(
         context,
         method.preprocessing,
         method.options.seed,
-        lambda digest: bool(known.missing(digest)),
+        lambda digest, label: bool(known.missing(digest, label)),
         size,
         work.readers,
         work.decoders,
@@ -109,19 +109,27 @@ def _rows(
     if bundle.batch is None:
         return tables
     evaluator, images = _evaluator(work, device), [bundle.images[row] for row in bundle.rows]
-    missing = [known.missing(str(image.sha256)) for image in images]
+    missing = [known.missing(str(image.sha256), image.entry.label) for image in images]
     for names in dict.fromkeys(missing):
         rows = [n for n, own in enumerate(missing) if own == names]
         only = None if EXPONENTS in names else names
         batch = bundle.batch if len(rows) == len(images) else bundle.batch[torch.tensor(rows)]
         try:
-            columns = work.method.stored(evaluator(batch, only, context.backlog))
+            found = evaluator(batch, only, context.backlog)
         except torch.OutOfMemoryError:
             raise OrbitError(
                 "One image does not fit in the GPU's memory. Lower --image-size or --top-k, or "
                 "free the GPU of other work."
             ) from None
-        tables.append(conform(_identities([images[row] for row in rows]) | columns, SHARD_SCHEMA))
+        own, probabilities = [images[row] for row in rows], found.pop("probabilities", None)
+        columns = _identities(own) | work.method.stored(found, is_whole=only is None)
+        if probabilities is not None:
+            columns["label_outputs"] = [known.label_outputs(image.entry.label) for image in own]
+            columns["label_probability"] = [
+                outputs and float(each[outputs].sum())
+                for each, outputs in zip(probabilities, columns["label_outputs"], strict=True)
+            ]
+        tables.append(conform(columns, SHARD_SCHEMA))
     context.usage.backends.add(evaluator.backend)
     return tables
 

@@ -5,7 +5,8 @@ import pytest
 from scipy import stats
 
 from orbitlib.errors import InputError
-from orbitlib.findings.comparison import SOLVER_TOLERANCE, compare_runs
+from orbitlib.findings.comparison import SOLVER_TOLERANCE
+from orbitlib.findings.two_runs import compare_runs
 from orbitlib.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.publishing import open_run

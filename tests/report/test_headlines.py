@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from orbitlib.findings.accuracy import least_accurate
-from orbitlib.findings.comparison import compare_runs
 from orbitlib.findings.standouts import sides
+from orbitlib.findings.two_runs import compare_runs
 
 TEN = [f"class {index}" for index in range(10)]
 SHAPES = {

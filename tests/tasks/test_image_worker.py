@@ -28,7 +28,7 @@ def entries(tmp_path):
     faulthandler.cancel_dump_traceback_later()
 
 
-def feeder(is_wanted=lambda digest: True, kind="cpu"):
+def feeder(is_wanted=lambda digest, label: True, kind="cpu"):
     return Feeder(Context(kind, 1, 60, None), Preprocessing(8), 0, is_wanted, lambda: 4)
 
 

@@ -63,10 +63,13 @@ def estimate(network: Network, lineariser: Lineariser, options: Options, batch: 
 def estimate_only(
     network: Network, lineariser: Lineariser, names: Sequence[str], batch: Batch
 ) -> Columns:
-    """Some optional columns, without the exponents."""
+    """The prediction, and the optional columns among `names`, without the exponents."""
     inputs = batch.inputs.to(network.device)
-    linearised = lineariser.linearise(inputs)
-    return {name: OPTIONAL[name](network, inputs, *linearised).cpu() for name in names}
+    trajectory, jacobian = lineariser.linearise(inputs)
+    columns = _prediction(trajectory.logits)
+    for name in OPTIONAL.keys() & names:
+        columns[name] = OPTIONAL[name](network, inputs, trajectory, jacobian)
+    return {name: column.cpu() for name, column in columns.items()}
 
 
 def _boundary_distance(
@@ -152,8 +155,14 @@ def _block_norms(jacobian: Jacobian, found: SingularValues) -> Tensor:
 def _prediction(logits: Tensor | None) -> Columns:
     if logits is None:
         return {}
-    top = _with_both_classes(logits).topk(2)
+    scores = _with_both_classes(logits)
+    top = scores.topk(2)
+    # A model that ends in a softmax has given its probabilities already.
+    is_softmax = (logits >= 0).all(1) & ((logits.sum(1) - 1).abs() < 1e-5) & (logits.shape[1] > 1)
+    probabilities = torch.where(is_softmax[:, None], scores.double(), scores.double().softmax(1))
     return {
+        "probabilities": probabilities,
+        "confidence": probabilities.amax(1),
         "predicted": top.indices[:, 0],
         "margin": (top.values[:, 0] - top.values[:, 1]).double(),
     }

@@ -85,7 +85,7 @@ class Evaluator:
         require_backend(options.backend, network.device)
         if options.backend != "auto" or network in _verdicts:
             self._use(_verdicts[network] if options.backend == "auto" else options.backend)
-        else:
+        elif options.top_k:  # back ends are tried on their exponents
             self._untried = candidate(network.device)
 
     def batch_size(self, values: int) -> int:
@@ -176,8 +176,8 @@ class Evaluator:
         most = min(most, self._fitted.get(id(lineariser), most))
         size = math.ceil(len(batch) / math.ceil(len(batch) / most))
         compute = partial(estimate, self.network, lineariser, options)
-        if only:
-            compute = partial(estimate_only, self.network, lineariser, only)
+        if only or not options.top_k:
+            compute = partial(estimate_only, self.network, lineariser, only or options.columns)
         with exact_float32():
             parts = in_batches(compute, batch, size)
         if (fitted := len(next(iter(parts[0].values())))) < size:
@@ -189,7 +189,8 @@ class Evaluator:
         those whose last singular value is lost in the rounding of the first."""
         if not (rounding := BACKENDS[self.backend].rounding):
             return torch.arange(0)
-        names = columns.keys() & {"spectrum", "perturbation_exponent", "layer_growth", *OPTIONAL}
+        checked = {"spectrum", "perturbation_exponent", "layer_growth", "confidence", *OPTIONAL}
+        names = columns.keys() & checked
         is_unsure = ~torch.column_stack([columns[name] for name in names]).isfinite().all(1)
         if "spectrum" in columns:
             logs = columns["spectrum"] * self.network.depth

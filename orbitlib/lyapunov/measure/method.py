@@ -77,17 +77,20 @@ class Method:
                 )
         if self.options.features:
             require_features(trajectory)
+        elif not self.options.top_k:
+            require_logits(trajectory, "--top-k 0, which would store nothing")
         return trajectory
 
-    def stored(self, columns: Columns) -> dict[str, Any]:
-        """An evaluator's columns as the store takes them."""
+    def stored(self, columns: Columns, is_whole: bool) -> dict[str, Any]:
+        """An evaluator's columns as the store takes them. Unless they are a whole row, they add to
+        a stored one."""
         constants: dict[str, Any] = {
             "model": self.model,
             "weights_sha256": self.weights_sha256,
             "method_version": METHOD_VERSION,
             "depth": self.depth,
         }
-        constants = constants if "exponent" in columns else {}
+        constants = constants if is_whole else {}
         count = len(next(iter(columns.values())))
         return {name: [value] * count for name, value in constants.items()} | {
             name: list_column(column.numpy()) if column.ndim == 2 else column.numpy()

@@ -13,7 +13,7 @@ BackendName = Literal["auto", "triton", "torch"]
 
 @dataclass(frozen=True)
 class Options:
-    top_k: int = setting(Effect.NUMBERS, "how many exponents", 1, ge=1, le=64)
+    top_k: int = setting(Effect.NUMBERS, "how many exponents; 0 skips them", 1, ge=0, le=64)
     trials: int = setting(
         Effect.NUMBERS, "random directions in the perturbation estimate", 1, ge=1, le=1000
     )
@@ -48,7 +48,7 @@ class Options:
         """A job's limits are narrower than a Python caller's."""
         for field in fields(self):
             value, choices = getattr(self, field.name), get_args(field.type)
-            if "ge" in field.metadata and value is not None and not value > 0:
+            if field.metadata.get("ge") and value is not None and not value > 0:
                 raise InputError(f"{field.name}={value}: it must be above zero.")
             if choices and isinstance(choices[0], str) and value not in choices:
                 raise InputError(f"{field.name}={value!r}: choose one of {', '.join(choices)}.")

@@ -60,6 +60,10 @@ class Classes:
         keys = [] if label is None else [(True, label), (False, _loosely(label))]
         return next((self._outputs[key] for key in keys if key in self._outputs), set())
 
+    def label_outputs(self, label: str | None) -> list[int] | None:
+        """`outputs_of` as the store has it."""
+        return sorted(self.outputs_of(label)) or None
+
     def name_of(self, output: int, like: str | None) -> str | None:
         """The output's name, spelt as the label `like` is: a synset's id, a number or words."""
         if like and output in self.outputs_of(like):

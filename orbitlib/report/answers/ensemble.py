@@ -5,20 +5,24 @@ from __future__ import annotations
 from itertools import groupby
 
 from orbitlib.findings.chaos import GridCell, PhaseDiagram
-from orbitlib.report.answers.words import Answer, many, sentences
+from orbitlib.findings.phrases import many, sentences
+from orbitlib.report.answers import Answer
 
 
 def chaos_answer(diagram: PhaseDiagram) -> Answer:
     cells, critical = diagram.cells, diagram.critical
     chaotic = [cell.width for cell in cells if cell.chaotic]
-    answer, widest = "Nowhere in this sweep", ""
+    unsure = sum(not cell.chaotic and (cell.exponent or 0) > 0 for cell in cells)
+    answer, widest = f"Nowhere in this sweep{', beyond chance' * bool(unsure)}", ""
     if chaotic:
         answer = f"First at width {chaotic[0]}, {_variances(cells, chaotic[0])}"
         if (width := cells[-1].width) > chaotic[0]:
             widest = f"At width {width}, {_variances(cells, width)}"
     detail = sentences(
         widest,
-        f"{len(chaotic):,} of {many(len(cells), 'cell')} are chaotic",
+        f"{len(chaotic):,} of {many(len(cells), 'cell')} are chaotic beyond chance",
+        unsure
+        and f"In {unsure:,} more the exponent is above zero, which more --networks may confirm",
         critical and f"Mean field puts the lower edge at variance {critical:.3g}",
     )
     return Answer(f"When is a random {diagram.activation} network chaotic?", answer, detail)

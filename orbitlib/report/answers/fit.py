@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from orbitlib.findings.fit_quality import FitQuality
+from orbitlib.findings.phrases import many, name, names, sentences
 from orbitlib.findings.run_tables import Row
 from orbitlib.findings.standouts import Standouts
-from orbitlib.report.answers.words import Answer, many, name, names, sentences
+from orbitlib.report.answers import Answer
 
 _HEADLINES = {
     "misses_tolerance": "It misses its tolerance",

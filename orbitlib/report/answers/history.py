@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from datetime import datetime
 
-from orbitlib.findings.history import TRACKING, History, Verdict
-from orbitlib.report.answers.words import NAMED, Answer, few, many, name, names, sentences
+from orbitlib.findings.history import TRACKING, Change, History
+from orbitlib.findings.phrases import NAMED, few, many, name, names, sentences
+from orbitlib.findings.verdict import Level, Verdict
+from orbitlib.report.answers import Answer, listed
 
 _QUESTION = "What changed since the run before?"
-_HEADLINES: dict[Verdict, str] = {
+_HEADLINES: dict[Change, str] = {
     "moved": "The same images gave other results",
     "incomparable": "The run before cannot be compared",
     "rejects": "The rejected inputs changed",
@@ -18,34 +20,42 @@ _HEADLINES: dict[Verdict, str] = {
 }
 
 
-def change_answer(history: History, unchanged: datetime | None) -> Answer:
+def change_answer(history: History, unchanged: datetime | None, verdict: Verdict) -> Answer:
     """`unchanged` is when the job last ran without publishing, if that was after its latest run."""
     run, step = history.runs[-1], history.steps[-1]
-    noun, measure = TRACKING[run.kind].noun, TRACKING[run.kind].measure
     rejected = f"{many(run.rejected, 'input')} rejected" if run.rejected else ""
     if unchanged:
         detail = (
             f"On {unchanged:%Y-%m-%d %H:%M} UTC the job found the same input and "
             f"settings, so its run of {run.finished:%Y-%m-%d %H:%M} stands."
         )
-        return Answer(_QUESTION, _HEADLINES["same"], detail, "good")
+        return Answer(
+            _QUESTION, _HEADLINES["same"], detail, "plain" if verdict.level.is_bad else "good"
+        )
+    noun, measure = TRACKING[run.kind].noun, TRACKING[run.kind].measure
     if len(history.runs) == 1:
         answer, detail = _only_run(history, noun)
         return Answer(_QUESTION, answer, sentences(detail, rejected))
 
-    before, verdict = history.runs[-2], history.verdict
-    detail = sentences(
+    before, change, rejects = history.runs[-2], history.change, history.rejects
+    newly = few([f"{each['source']} ({each['reason']})" for each in rejects.listed], rejects.new)
+    parts = [
         *_classes(history, noun, measure),
         *_files(history),
-        f"Changed: {', '.join(step.settings)}" if step.settings else "Same settings",
+        newly and f"Newly rejected: {newly}",
+        rejects.gone and f"No longer rejected: {many(rejects.gone, 'input')}",
+        step.settings and f"Changed: {', '.join(step.settings)}",
         step.moved and f"The same images moved by {step.moved:+.3g} in {measure}",
-        f"{rejected}, up from {before.rejected or 0:,}" if history.more_rejects > 0 else rejected,
         f"The run before finished on {before.finished:%Y-%m-%d %H:%M} UTC",
-    )
-    answer = _HEADLINES.get(verdict) or _headline(history, "image" if noun == "image" else "file")
-    if history.more_rejects > 0 or verdict in ("classes", "moved"):
-        return Answer(_QUESTION, answer, detail, "warn")
-    return Answer(_QUESTION, answer, detail, "good" if verdict in ("same", "steady") else "plain")
+    ]
+    answer = _HEADLINES.get(change) or _headline(history, "image" if noun == "image" else "file")
+    for worst in (each for each in verdict.findings if each.level is Level.REGRESSED):
+        has_news = change not in ("same", "steady", "untested")
+        return Answer(_QUESTION, worst.headline, listed([has_news and answer, *parts]), "bad")
+    if rejects.new or change in ("classes", "moved"):
+        return Answer(_QUESTION, answer, listed(parts), "warn")
+    is_good = change in ("same", "steady") and not verdict.level.is_bad
+    return Answer(_QUESTION, answer, listed(parts), "good" if is_good else "plain")
 
 
 def _only_run(history: History, noun: str) -> tuple[str, str]:
@@ -62,8 +72,8 @@ def _only_run(history: History, noun: str) -> tuple[str, str]:
 
 
 def _headline(history: History, noun: str) -> str:
-    """For the verdicts that name classes."""
-    if history.verdict == "classes":
+    """For the changes that name classes."""
+    if history.change == "classes":
         news = {"vanished": history.vanished, "shifted": history.steps[-1].shifted}
         return "; ".join(
             f"{many(len(labels), 'class')} {verb}: {few([name(label) for label in labels])}"

@@ -2,33 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from orbitlib.findings.accuracy import Accuracy
-from orbitlib.findings.comparison import MEASURE
+from orbitlib.findings.phrases import many, name, names, sentences
 from orbitlib.findings.run_tables import Row
 from orbitlib.findings.sensitivity import Correlation, Sensitivity
-from orbitlib.findings.shifts import Shift
-from orbitlib.report.answers.words import Answer, many, name, names, sentences
+from orbitlib.findings.verdict import Finding
+from orbitlib.report.answers import Answer, listed
 from orbitlib.store.layout import Run
 
 
-def lyapunov_answers(found: Sensitivity, data: Row) -> Iterator[Answer]:
+def lyapunov_answers(found: Sensitivity, data: Row, run: Run) -> Iterator[Answer]:
     if data["overall"]["count"]:
         yield _most_sensitive(found, data)
-        if found.accuracy:
-            yield _accuracy(found.accuracy)
-        if link := found.boundary or found.margin:
-            yield _conjecture(link, data["fragile"][0] if found.boundary else None)
-    else:
+    elif run.settings.get("top_k") != 0:
         detail = f"{many(data['overall']['excluded'], 'image')} had no finite, converged exponent."
         yield Answer("What is most sensitive?", "No image has an exponent", detail, "bad")
+    if found.accuracy:
+        yield _accuracy(found.accuracy)
+    if link := found.boundary or found.margin:
+        yield _conjecture(link, data["fragile"][0] if found.boundary else None)
+    if data["doubted"]:
+        yield _doubted(data["doubted"][0])
     if data["training"]:
-        yield _training(found.training, data["training"])
+        first, *_, last = data["training"]["checkpoints"]
+        yield comparison_answer(f"What did training do, from {first} to {last}?", found.training)
+
+
+def comparison_answer(question: str, findings: Sequence[Finding]) -> Answer:
+    """The worst finding, and below it the evidence for all."""
+    if not findings:
+        return Answer(question, "They share too few usable images", "")
+    worst, *rest = findings
+    detail = [worst.detail, *(sentences(each.headline, each.detail) for each in rest)]
+    return Answer(
+        question, worst.headline, listed(detail), "bad" if worst.level.is_bad else "plain"
+    )
+
+
+def _doubted(image: Row) -> Answer:
+    detail = (
+        f"The model gives its label, {name(image['label'])}, a probability of "
+        f"{image['label_probability']:.2g}, and takes it for {name(image['predicted_label'])}."
+    )
+    return Answer("Which label is most likely wrong?", image["path"], detail)
 
 
 def _most_sensitive(sensitivity: Sensitivity, data: Row) -> Answer:
-    question, found = "What is most sensitive?", sensitivity.standouts
+    question, found = "What is most sensitive, by its exponent?", sensitivity.standouts
     top, average = data["most"][0], f"{data['overall']['mean']:.4g} over all images"
     if not found.tested:
         detail = f"Its exponent is {top['exponent']:.4g} per layer, against {average}."
@@ -79,37 +101,3 @@ def _conjecture(link: Correlation, nearest: Row | None) -> Answer:
     if nearest:
         more = f"The most fragile image is {nearest['path']}, at {nearest['boundary_distance']:.3g}"
     return Answer("Do sensitive images lie near other classes?", answer, sentences(detail, more))
-
-
-def _training(found: Shift | None, training: Row) -> Answer:
-    first, *_, last = training["checkpoints"]
-    parts = [f"From {first} to {last}"]
-    answer = "The checkpoints share too few usable images"
-    if found:
-        answer = "Sensitivity did not clearly change"
-        if found.shifted:
-            answer = f"It became {'more' if found.difference > 0 else 'less'} sensitive"
-        parts[0] += f", {MEASURE} moved by {_interval(found)}"
-    for key, words, form in (
-        ("accuracy", "Accuracy", ".1%"),
-        ("boundary", "The median boundary_distance", ".3g"),
-    ):
-        values = (training["curves"][key] or {}).get("overall", [None])
-        if None not in (values[0], values[-1]):
-            parts.append(f"{words} went from {values[0]:{form}} to {values[-1]:{form}}")
-    return Answer("What did training do?", answer, sentences(*parts))
-
-
-def baseline_answer(baseline: Run, found: Shift) -> Answer:
-    answer = "No clear difference"
-    if found.shifted:
-        answer = "Yes, more sensitive" if found.difference > 0 else "No, less sensitive"
-    detail = (
-        f"On {many(found.count, 'shared image')}, {MEASURE} differs by {_interval(found)}. "
-        "Exponents do not compare between models."
-    )
-    return Answer(f"Is it more sensitive than {baseline.job}?", answer, detail)
-
-
-def _interval(found: Shift) -> str:
-    return f"{found.difference:+.3g} (95% interval {found.ci_low:+.3g} to {found.ci_high:+.3g})"

@@ -69,14 +69,15 @@ function chart(xAxis, yAxis, draw, { height = 280 } = {}) {
 
 // The pointer, a tap or the arrow keys select one value, which is printed under the chart.
 function readValues(frame, readout, { x, y }, series) {
-  const ring = svg("circle", { class: "ring", r: 0 });
-  frame.firstChild.append(ring);
+  // The halo shows the ring on a mark of the ring's own colour.
+  const rings = ["ring halo", "ring"].map((name) => svg("circle", { class: name, r: 0 }));
+  frame.firstChild.append(...rings);
   readout.textContent = "";
   let at = null;
   const show = (place) => {
     if (!(at = place)) return;
     const { xs, ys, say } = series[at.row];
-    fill(ring, { cx: x(xs[at.index]), cy: y(ys[at.index]), r: 7 }, []);
+    for (const ring of rings) fill(ring, { cx: x(xs[at.index]), cy: y(ys[at.index]), r: 7 }, []);
     readout.textContent = say(at.index);
   };
   const nearest = (rows, distance) => {

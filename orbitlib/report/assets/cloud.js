@@ -29,7 +29,7 @@ function cloudView(scene, onchoose) {
     waiting = true;
   };
   const turn = (right, down) => update({ yaw: view.yaw + right, pitch: view.pitch + down });
-  const zoom = (by) => update({ zoom: Math.max(0.1, Math.min(30, view.zoom * by)) });
+  const zoom = (by) => update({ zoom: Math.max(0.001, Math.min(30, view.zoom * by)) });
   const reset = () => { update(start); onchoose(undefined); };
   const [pointsBox, manifoldBox] = ["points", "manifold"].map((name) => html("input",
     { type: "checkbox", onchange: (event) => update({ [name]: event.target.checked }) }));
@@ -84,7 +84,11 @@ function cloudView(scene, onchoose) {
   ];
   const choose = (rank, words) => {
     readout.textContent = words;
-    update({ chosen: rank });
+    // Step back from the cloud until a far point is in view with it.
+    const at = 3 * scene.outliers[scene.ranks.indexOf(rank)];
+    const isFar = view.zoom <= 1 && rings.some((ring) => ring.rank === rank && ring.isBeyond);
+    const fitting = isFar && (0.4 * SCENE_RADIUS) / view.fill / Math.hypot(...scene.points.slice(at, at + 3));
+    update({ chosen: rank, zoom: isFar ? Math.min(view.zoom, fitting) : view.zoom });
   };
   return { content, choose };
 }

@@ -57,7 +57,7 @@ function phaseDiagram({ activation, critical, cells }) {
       marked && pen.upright(critical, "var(--green)", { class: "mean-field", "stroke-width": 2.5 }),
     ], { height: 340 });
   return card(`Phase diagram: ${activation}`,
-    "The largest exponent. The solid line is where it changes sign.", diagram,
+    "The largest exponent. The solid line bounds the cells in which it is above zero beyond chance.", diagram,
     ramp(`stable ${number(low, 2)}`, PHASE_COLOURS, `${signed(high)} chaotic`),
     legend([
       known(critical) && [`mean-field boundary, σ² = ${number(critical, 3)}`, "var(--green)"],

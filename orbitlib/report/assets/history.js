@@ -8,7 +8,7 @@ const CAUSES = {
 
 function changeCards({ changes, measure, noun }) {
   if (!changes) return null;
-  const { classes, files, counts } = changes, sum = (tally) => Object.values(tally ?? {}).reduce((a, b) => a + b, 0);
+  const { classes, files, counts, rejects } = changes, sum = (tally) => Object.values(tally ?? {}).reduce((a, b) => a + b, 0);
   const cut = (shown, total) => (shown < total ? ` These are ${whole(shown)} of ${whole(total)}.` : "");
   const state = (row) => (row.state === "changed" && !row.shifted ? "changed"
     : html("span", { class: "flag" }, row.state === "changed" ? "shifted" : row.state));
@@ -30,6 +30,11 @@ function changeCards({ changes, measure, noun }) {
         noun === "image" && { title: "Class", key: "label", text: true, show: was("label", "old_label", className) },
       ], files),
       files.length < sum(counts) && [note("This lists them all:"), command(changes.query)])),
+    rejects.new > 0 && wide(card("New rejects",
+      `Inputs that this run left out, and the run before did not.${cut(rejects.listed.length, rejects.new)}`,
+      table([textColumn("File", "source"), ifAny(rejects.listed, column("Row", "row", whole)),
+        textColumn("Reason", "reason")], rejects.listed),
+      rejects.listed.length < rejects.new && [note("This lists them all:"), command(changes.rejects_query)])),
   ];
 }
 
@@ -57,7 +62,8 @@ function classCurvesCard({ runs, curves, measure }) {
   const picked = lines.filter((line) => line.flags.length || curves.gone.includes(line.label));
   const thin = curves.steps.length < runs.length
     ? ` It reads ${whole(curves.steps.length)} of ${whole(runs.length)} runs.` : "";
-  return wide(card("Classes across runs", `A ring marks a shift that is beyond chance.${thin}`,
+  return wide(card("Classes across runs",
+    `A ring marks a shift that is beyond chance.${thin}${measure === "error" ? "" : ` ${RELATIVE_GROWTH}`}`,
     classChart(curves, lines, axis, { title: `mean ${measure}`, picked, pickedName: "shifted or gone" })));
 }
 

@@ -50,7 +50,9 @@ function cloudCards({ overall, curves, worst }, scenes) {
       select.onchange({ target: select });
     }
     choose(rank);
-    viewCard.querySelector("canvas").scrollIntoView({ block: "nearest" });
+    const canvas = viewCard.querySelector("canvas");
+    canvas.scrollIntoView({ block: "nearest" });
+    canvas.focus({ preventScroll: true });
   };
   const draw = (index) => {
     view = cloudView(shown = scenes[index], choose);
@@ -74,7 +76,7 @@ function cloudCards({ overall, curves, worst }, scenes) {
 function sceneNotes(scene) {
   return note([
     scene.points.length && `It holds ${whole(scene.points.length / 3)} of ${whole(scene.total)} points.`,
-    scene.outliers.length && "Numbered rings mark the worst-fitted points.",
+    scene.outliers.length && "Numbered rings mark the worst-fitted points; a dashed one lies beyond the view.",
     scene.width > 3 && `Projected from ${whole(scene.width)} dimensions onto three that hold ${
       percent(scene.variance_shown)} of the variance.`,
     ...scene.notes,

@@ -7,10 +7,11 @@ function trainingCards(training) {
   const axis = { title: isNumbered ? "step" : "checkpoint, in order", integer: true,
     values: isNumbered ? steps : steps.map((_, index) => index + 1), name: (i) => checkpoints[i] };
   const cards = [
-    ["growth", "Sensitivity", "mean relative_log_growth", number],
+    ["growth", "Relative growth", "mean relative_log_growth", number],
     ["accuracy", "Accuracy", "accuracy", percent],
     ["boundary", "Boundary distance", "median boundary_distance", number],
-  ].filter(([key]) => curves[key]).map(([key, name, title, format]) => card(`${name} over training`, "",
+  ].filter(([key]) => curves[key]).map(([key, name, title, format]) => card(`${name} over training`,
+    key === "growth" ? RELATIVE_GROWTH : "",
     classChart(curves[key], classLines(curves[key]), axis, { title, format })));
   return html("div", { class: "wide row" }, cards);
 }
@@ -21,6 +22,15 @@ function fragileCard(data) {
   return data.fragile.length > 0 && wide(card("Most fragile images",
     "The smallest boundary_distance: to first order, how far the pixels, from 0 to 1, must move to change the answer.",
     gallery(data.fragile, data, describe)));
+}
+
+function doubtedCard(data) {
+  const describe = (image) =>
+    `${number(image.label_probability, 2)}; ${className(image.predicted_label)} ${number(image.confidence, 2)}`;
+  return data.doubted.length > 0 && wide(card("Likely wrong labels",
+    "The mistakes in which the model finds the label least probable, with that probability and its own choice's. "
+    + "Look before you relabel: the model may be the one that is wrong.",
+    gallery(data.doubted, data, describe)));
 }
 
 function accuracyCard({ accuracy }) {

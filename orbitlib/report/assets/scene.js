@@ -1,7 +1,7 @@
 // Paints a 3-D scene: an orthographic camera over a 2-D canvas, from back to front.
 
 const ERROR_COLOURS = blend([[58, 110, 214], [46, 190, 196], [240, 220, 90], [246, 92, 62]], 64);
-const SCENE_RADIUS = 1000, SCENE_BACKGROUND = "#10141f";
+const SCENE_RADIUS = 1000, SCENE_BACKGROUND = "#10141f", EDGE = 30;
 
 function turned(coordinates, { yaw, pitch }) {
   const [cy, sy, cp, sp] = [Math.cos(yaw), Math.sin(yaw), Math.cos(pitch), Math.sin(pitch)];
@@ -40,7 +40,8 @@ function brightness(vertices, a, b, c) {
   return Math.abs(0.6 * normal[0] + 0.66 * normal[1] + 0.45 * normal[2]) / (Math.hypot(...normal) || 1);
 }
 
-// Returns the rings, each with its rank among the worst points and its place on the canvas.
+// Returns the rings, each with its rank among the worst points and its place on the canvas. That of a
+// point beyond the view is dashed, and waits at the edge.
 function paintScene(canvas, scene, view) {
   const width = canvas.clientWidth, height = canvas.clientHeight, pen = canvas.getContext("2d");
   canvas.width = width * devicePixelRatio;
@@ -50,9 +51,14 @@ function paintScene(canvas, scene, view) {
   const points = turned(scene.points, view), vertices = turned(scene.vertices, view);
   const zoom = (view.zoom * Math.min(0.5 * width, view.fill * height)) / SCENE_RADIUS;
   const chosen = scene.outliers[scene.ranks.indexOf(view.chosen)];
-  // Zooming in closes on the chosen point.
+  // Zooming in closes on the chosen point, which never leaves the view.
   const pull = chosen == null ? 0 : Math.max(0, 1 - 1 / view.zoom);
-  const [x0, y0] = [width, height].map((side, k) => side / 2 - (pull && pull * points[3 * chosen + k] * zoom));
+  const sides = [width, height], inside = (at, k) => Math.max(EDGE, Math.min(sides[k] - EDGE, at));
+  const [x0, y0] = sides.map((side, k) => {
+    if (chosen == null) return side / 2;
+    const offset = points[3 * chosen + k] * zoom;
+    return inside(side / 2 + (1 - pull) * offset, k) - offset;
+  });
   const spot = (of, at) => [x0 + of[at] * zoom, y0 + of[at + 1] * zoom];
   const count = points.length / 3, size = count > 8000 ? 2 : count > 1500 ? 3 : 5;
   const edges = scene.edges.length / 2, triangles = scene.triangles.length / 3;
@@ -95,7 +101,10 @@ function paintScene(canvas, scene, view) {
     }
     pen.stroke();
   }
-  const rings = scene.outliers.map((at, k) => ({ rank: scene.ranks[k], place: spot(points, 3 * at) }));
+  const rings = scene.outliers.map((at, k) => {
+    const place = spot(points, 3 * at), isBeyond = place.some((own, axis) => own < 0 || own > sides[axis]);
+    return { rank: scene.ranks[k], place: isBeyond ? place.map(inside) : place, isBeyond };
+  });
   paintRings(pen, rings, view.chosen);
   pen.translate(52, height - 48);
   paintAxes(pen, scene, view);
@@ -109,11 +118,13 @@ function paintRings(pen, rings, chosen) {
   const ordered = [...rings].sort((a, b) => (b.rank === chosen) - (a.rank === chosen) || a.rank - b.rank);
   for (const ring of [...ordered].reverse()) {
     pen.beginPath();
+    pen.setLineDash(ring.isBeyond ? [3, 3] : []);
     pen.arc(...ring.place, radius(ring), 0, 2 * Math.PI);
     for (const [strokeStyle, lineWidth] of [[SCENE_BACKGROUND, 3.5], [ring.rank === chosen ? "#ffe14d" : "#fff", 1.6]]) {
       Object.assign(pen, { strokeStyle, lineWidth }).stroke();
     }
   }
+  pen.setLineDash([]);
   Object.assign(pen, { strokeStyle: SCENE_BACKGROUND, lineWidth: 4, textAlign: "center" });
   for (const ring of ordered) {
     const x = ring.place[0], y = ring.place[1] - radius(ring) - 5;

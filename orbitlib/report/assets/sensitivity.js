@@ -1,7 +1,15 @@
 // The cards of a Lyapunov run.
 
+const RELATIVE_GROWTH = "relative_log_growth discounts the size of the hidden state, so it compares runs and models. "
+  + "It can rank classes otherwise than sensitivity, the exponent, does.";
+
 function sensitivityCards(data) {
   const { overall, histograms } = data;
+  const predictions = [trainingCards(data.training), doubtedCard(data), fragileCard(data), accuracyCard(data)];
+  if (data.skipped) {
+    return [figures([["Images", whole(overall.excluded)], ["Classes", whole(overall.classes)],
+      data.accuracy && ["Accuracy", percent(data.accuracy.accuracy)], ["Exponents", "skipped"]]), predictions];
+  }
   const head = figures([
     ["Images", whole(overall.count)],
     ["Classes", whole(overall.classes)],
@@ -13,13 +21,13 @@ function sensitivityCards(data) {
     ["Depth", whole(overall.depth)],
     ["Not finite or converged", whole(overall.excluded)],
   ]);
-  if (!overall.count) return [head, trainingCards(data.training)];
+  if (!overall.count) return [head, predictions];
   const absent = Object.keys(data.thumbnails).length ? ""
     : " The images are no longer where the run read them.";
   const exponents = (images) => gallery(images, data, (image) => number(image.exponent));
   return [
-    head, trainingCards(data.training), fragileCard(data), accuracyCard(data),
-    card("Most sensitive images", `The largest exponents.${absent}`, exponents(data.most)),
+    head, predictions,
+    card("Most sensitive images", `Sensitivity is the exponent: the growth of the worst perturbation, per layer.${absent}`, exponents(data.most)),
     card("Least sensitive images", `The smallest exponents.${absent}`, exponents(data.least)),
     card("Leading direction", "Growth of the perturbation that grows most. The dashes mark the mean.",
       histogram(histograms.exponent, overall.mean, BLUE)),

@@ -37,13 +37,16 @@ function intervalColumn(title, rows, key, reference) {
   return { title, key, show };
 }
 
+// A folder's name has underscores or hyphens where a reader types spaces.
+const searchable = (text) => text.normalize("NFKC").toLowerCase().replace(/[\s_-]+/g, " ").trim();
+
 // Sorts by any column, and filters on the text. A screen gets one page of rows, and paper all.
 function table(entries, rows, pageSize = 10) {
   const columns = entries.filter(Boolean), body = html("tbody"), status = html("span", { role: "status" });
   let sorted = rows, query = "", page = 0, size = pageSize, wasPrinting = false;
   const matches = (row) => columns.some(({ text, show }) => {
     const cell = text ? show(row) : "";
-    return (cell.textContent ?? cell).toLowerCase().includes(query);
+    return searchable(cell.textContent ?? cell).includes(query);
   });
   const draw = () => {
     const kept = query ? sorted.filter(matches) : sorted;
@@ -74,9 +77,11 @@ function table(entries, rows, pageSize = 10) {
     size = size === pageSize ? rows.length : pageSize;
     all.textContent = size === pageSize ? "Show all" : "Show fewer";
     draw();
+    if (size === pageSize) all.scrollIntoView({ block: "nearest" });
+    else frame.querySelector("th button").focus();
   } }, "Show all");
   const search = html("input", { type: "search", placeholder: "Filter", "aria-label": "Filter the rows",
-    oninput: () => { query = search.value.trim().toLowerCase(); page = 0; draw(); } });
+    oninput: () => { query = searchable(search.value); page = 0; draw(); } });
   const frame = html("div", { class: "scroll" },
     html("table", {}, html("thead", {}, html("tr", {}, heads)), body));
   onLayout(frame, () => {

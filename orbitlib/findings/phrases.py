@@ -1,31 +1,23 @@
-"""An answer, and the phrases that answers share."""
+"""The phrases that findings and the report's answers share."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Protocol
 
-from orbitlib.findings.history import ClassChange
-from orbitlib.findings.standouts import Standout
-
-Tone = Literal["plain", "good", "warn", "bad"]
 NAMED = 3
 
 
-@dataclass(frozen=True)
-class Answer:
-    question: str
-    answer: str
-    detail: str
-    tone: Tone = "plain"
+class Labelled(Protocol):
+    @property
+    def label(self) -> str | None: ...
 
 
 def name(label: str | None) -> str:
     return "(no label)" if label is None else label
 
 
-def names(classes: Sequence[Standout | ClassChange]) -> str:
+def names(classes: Sequence[Labelled]) -> str:
     return few([name(each.label) for each in classes])
 
 

@@ -1,0 +1,80 @@
+"""Checks: named queries of a job's tables, each of which must return no rows."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from orbitlib.errors import InputError, first_line
+from orbitlib.store.layout import Run, Store
+from orbitlib.store.query import connect, database
+from orbitlib.store.schemas import PARTITIONS, SCHEMAS
+
+_TABLES = {
+    "lyapunov": ("lyapunov", "lyapunov_classes", "rejects"),
+    "fit": ("fits", "points", "point_classes", "rejects"),
+    "ensemble": ("ensemble",),
+}
+"""By kind of job, the tables that it fills."""
+_LONGEST_EXAMPLE = 300
+
+
+def validate_check(name: str, sql: str, kind: str, unfilled: Mapping[str, Collection[str]]) -> None:
+    """Refuse a query that cannot run, or that could not fail because it reads what stays empty.
+
+    `unfilled` has the columns that the job leaves null, by the setting that would fill them.
+    """
+    tables = (*_TABLES.get(kind, ()), "runs", "findings")
+    with database() as connection:
+
+        def fault(without: Collection[str]) -> str | None:
+            for table in tables:
+                fields = (field for field in SCHEMAS[table] if field.name not in without)
+                empty = pa.schema([*fields, *PARTITIONS]).empty_table()
+                for view in (table, f"{table}_previous", f"{table}_history"):
+                    connection.register(view, empty)
+            try:
+                kinds = [statement.type for statement in connection.extract_statements(sql)]
+                if kinds != [duckdb.StatementType.SELECT]:
+                    return "it must be one query, which changes nothing"
+                connection.sql(sql).fetchall()
+            except duckdb.Error as error:
+                return " ".join(str(error).partition("\nLINE ")[0].split())
+            return None
+
+        if found := fault(()):
+            known = f". Its job's tables are {', '.join(tables)}" * ("Table with name" in found)
+            raise InputError(f'"{name}": {found.rstrip(".?") if known else found}{known}')
+        for setting, columns in unfilled.items():
+            if fault(columns):
+                raise InputError(f'"{name}" reads a column that is null without {setting}')
+
+
+def run_checks(
+    store: Store, run: Run, before: Run | None, checks: Mapping[str, str]
+) -> list[dict[str, Any]]:
+    """The rows of `checks`, for a job's latest run. A query that raises an error has failed."""
+    if not checks:
+        return []
+    with connect(store, run.job, before) as connection:
+        return [{"name": name} | _result(connection, sql) for name, sql in checks.items()]
+
+
+def _result(connection: duckdb.DuckDBPyConnection, sql: str) -> dict[str, Any]:
+    count, example = 0, None
+    try:
+        for batch in connection.sql(sql).to_arrow_reader(4096):
+            if len(batch) and not count:
+                values = zip(batch.schema.names, (c[0].as_py() for c in batch.columns), strict=True)
+                example = ", ".join(
+                    f"{name} = {value:.6g}" if isinstance(value, float) else f"{name} = {value}"
+                    for name, value in values
+                    if value is not None and name not in PARTITIONS.names
+                )[:_LONGEST_EXAMPLE]
+            count += len(batch)
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        return {"passed": False, "rows": None, "example": first_line(error)[:_LONGEST_EXAMPLE]}
+    return {"passed": not count, "rows": count, "example": example}
