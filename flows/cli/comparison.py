@@ -56,8 +56,8 @@ def _table(shifts: Iterable[Shift | None]) -> pa.Table:
 
 def _print_details(found: Comparison) -> None:
     print(
-        f"\n{found.paired:,} images were paired; {found.only_first:,} are only in the first run and "
-        f"{found.only_second:,} only in the second."
+        f"\n{found.paired:,} images were paired; {found.only_first:,} are only in the first run "
+        f"and {found.only_second:,} only in the second."
     )
     if len(found.moved):
         print("\nThe images that moved most:")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
 import pyarrow as pa
@@ -82,7 +82,7 @@ class History:
     means: dict[int, pa.Table]
     files: ChangedFiles | None = None
     classes: tuple[ClassChange, ...] = ()
-    rejects: ChangedRejects = ChangedRejects()
+    rejects: ChangedRejects = field(default_factory=ChangedRejects)
     damage: tuple[str, ...] = ()
 
     @property

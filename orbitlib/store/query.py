@@ -95,7 +95,7 @@ def connect(
     before: Run | None = None,
 ) -> duckdb.DuckDBPyConnection:
     """A connection where `<table>` is each job's latest run, `<table>_previous` the run before,
-    and `<table>_history` every run. `before` is the job's previous run, if `keep` may have hidden it.
+    and `<table>_history` every run. `before` gives a previous run that `keep` may have hidden.
 
     A query that needs a missing or damaged file fails, and any other works.
     """

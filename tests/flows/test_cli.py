@@ -64,7 +64,7 @@ def test_reading_a_store_imports_nothing_heavy(tmp_path):
         ("lyapunov empty.csv", "empty"),
         ("lyapunov notes", "no usable image"),
         ("lyapunov .", "is inside"),
-        ("lyapunov splits/train --top-k 0", "--top-k"),
+        ("lyapunov splits/train --top-k 65", "--top-k"),
         ("lyapunov splits/train --std 1,2", "one each for red, green and blue"),
         ("lyapunov splits/train --model resnet1001", "Did you mean resnet101?"),
         ("lyapunov splits/train --model resnet18 --weights few.csv", "few.csv"),
@@ -114,6 +114,7 @@ def test_queries_explain_their_faults_and_keep_text_as_text(bare_orbit, tmp_path
 
 
 JOB = '[jobs.a]\nkind = "lyapunov"\nimages = "in"\n'
+CHECKS = f"{JOB}[jobs.a.checks]\n"
 FIT = '[jobs.b]\nkind = "fit"\ndim = 1\nfeatures_from = "a"\n'
 
 
@@ -127,6 +128,13 @@ FIT = '[jobs.b]\nkind = "fit"\ndim = 1\nfeatures_from = "a"\n'
         (f'schedule = {{ cron = "0 2 * * *", timezone = "Mars" }}\n{JOB}', "no time zone"),
         (JOB + FIT, "features = true"),
         (FIT, 'there is no job "a"'),
+        (f"{CHECKS}x = 'FROM lyapunov WHERE exponnent > 1'", '[jobs.a]: checks: "x": Binder Error'),
+        (f"{CHECKS}x = 'FROM fits'", "tables are lyapunov, lyapunov_classes"),
+        (f"{CHECKS}x = 'FROM runs; FROM runs'", "one query"),
+        (f"""{CHECKS}x = "COPY runs TO 'x.csv'" """, "one query"),
+        (f"{CHECKS}x = ''", "one query"),
+        (f"{CHECKS}x = 'FROM lyapunov_classes WHERE accuracy < 0.8'", "null without classes"),
+        (f"{JOB}top_k = 0\nchecks.x = 'FROM lyapunov WHERE exponent > 1'", "null without top_k"),
         ("[jobs.a", "not valid TOML"),
         ("", "it has no jobs"),
         pytest.param(f"{JOB}mean = {'[' * 5000}{']' * 5000}", "not valid TOML", id="brackets"),

@@ -128,7 +128,7 @@ class Lab:
     def ensemble(self, cells, job="sweep"):
         with open_run(self.store, job, "ensemble") as draft:
             draft.write("ensemble", table_of("ensemble", cells))
-            return draft.publish(settings="{}", rows=len(cells))
+            return draft.publish(settings='{"networks": 8}', rows=len(cells))
 
     def report(self, job=None):
         """Write the page, and return the data in it by job."""

@@ -80,10 +80,15 @@ def test_a_class_that_vanished_long_ago_keeps_its_curve(lab):
     assert job["findings"][-1]["answer"] == "Nothing: the input is the same"
 
 
-def test_a_new_reject_is_a_change_of_input(lab):
-    for rejects in ([], [{"source": "new.png", "reason": "corrupt"}]):
+def test_every_new_reject_is_listed_even_if_another_has_gone(lab, capsys):
+    for names in ("abcd", "bcdz"):
+        rejects = [{"source": f"{name}.png", "reason": f"corrupt: at {name}"} for name in names]
         lab.lyapunov(lab.images(LABELS), rejects=rejects)
-    assert lab.answer("changed").answer == "The rejected inputs changed"
+    finding, changes = lab.answer("changed"), lab.report()["photos"]["history"]["changes"]
+    assert (finding.answer, finding.tone) == ("The rejected inputs changed", "warn")
+    assert "Newly rejected: z.png (corrupt: at z)." in finding.detail
+    for listed in (changes["rejects"]["listed"], pasted(changes["rejects_query"], capsys)):
+        assert [(row["source"], row["reason"]) for row in listed] == [("z.png", "corrupt: at z")]
 
 
 def test_a_job_that_keeps_one_run_is_not_called_new(lab):
@@ -92,11 +97,14 @@ def test_a_job_that_keeps_one_run_is_not_called_new(lab):
     assert lab.answer("changed").answer == "No image is new or altered"
 
 
-def test_a_fit_that_found_its_input_unchanged_says_so_until_its_next_run(lab):
+def test_a_job_that_found_its_input_unchanged_says_so_until_its_next_run(lab):
     note_unchanged(lab.store, lab.fit({None: {"error": np.ones(8)}}))
-    assert lab.answer("changed").answer == "Nothing: the input is the same"
-    lab.fit({None: {"error": np.ones(12)}})
+    run = lab.fit({None: {"error": np.ones(12)}})
     assert lab.answer("changed").answer == "1 file replaced in (no label)"
+    for unchanged in (run, lab.ensemble([])):
+        note_unchanged(lab.store, unchanged)
+        assert lab.answer("changed", unchanged.job).answer == "Nothing: the input is the same"
+    assert lab.report()["scan"]["history"]["changes"] is None
 
 
 def test_the_files_of_a_cloud_are_compared(lab, capsys):

@@ -102,17 +102,18 @@ def test_models_are_compared_as_orbit_compare_does_even_against_their_exponents(
     ]
     first, second = lab.lyapunov(shallow, "a", model="a"), lab.lyapunov(deep, "b", model="b")
     overall = compare_runs(lab.store, first, second).overall
-    (finding,) = (f for f in lab.report()["b"]["findings"] if "than a?" in f["question"])
-    assert finding["answer"] == "Yes, more sensitive"
+    (finding,) = (f for f in lab.report()["b"]["findings"] if "from a?" in f["question"])
+    assert finding["answer"] == "Relative growth rose"
     assert f"relative_log_growth differs by {overall.difference:+.3g}" in finding["detail"]
 
 
-def test_chaos_is_given_width_by_width(lab):
+def test_chaos_is_given_width_by_width_and_only_beyond_chance(lab):
     chaotic = {4: [], 12: [2.8, 64], 256: [2, 2.8, 1000]}
     lab.ensemble(
         [
             {"activation": "tanh", "width": width, "variance": variance}
-            | {"exponent": 0.1 if variance in chaotic[width] else -0.1}
+            | {"exponent": 0.1 if variance in chaotic[width] else 0.045}
+            | {"standard_error": 0.01 if variance in chaotic[width] else 0.033}
             for width in chaotic
             for variance in (1, 2, 2.8, 64, 1000)
         ]
@@ -120,3 +121,4 @@ def test_chaos_is_given_width_by_width(lab):
     finding = lab.answer("chaotic")
     assert finding.answer == "First at width 12, for variances 2.8 to 64"
     assert finding.detail.startswith("At width 256, for variances 2 to 2.8 and 1,000.")
+    assert "In 10 more the exponent is above zero" in finding.detail

@@ -91,7 +91,7 @@ def test_rejects_are_counted_by_the_kind_of_reason(lab):
         for row in job["history"]["rejects"]
     ] == [("corrupt", 2, ["1.jpg", "2.jpg"]), ("empty file", 1, ["0.jpg"])]
     assert job["findings"][-1]["tone"] == "warn"
-    assert "3 inputs rejected, up from 0" in job["findings"][-1]["detail"]
+    assert "Newly rejected: 0.jpg (empty file), 1.jpg" in job["findings"][-1]["detail"]
 
 
 def test_a_failed_run_is_announced_even_if_its_job_never_finished(lab):

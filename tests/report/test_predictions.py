@@ -1,5 +1,7 @@
 """Accuracy, the distance to a boundary, and how they move over training."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -66,9 +68,18 @@ def test_a_series_has_curves_and_is_otherwise_its_last_checkpoint(lab):
         assert bees == pytest.approx(
             [f[f.label == "bee"][column].agg(how) for f in frames], abs=1e-4
         )
-    finding = lab.answer("training", "training")
-    assert finding.answer == "It became more sensitive"
-    assert "relative_log_growth moved by +0.28" in finding.detail
+    assert "relative_log_growth differs by +0.28" in lab.answer("training", "training").detail
+
+
+def test_a_checkpoint_that_got_worse_is_the_headline(lab):
+    good = judged(lab, 30)
+    bad = [row | {"correct": row["correct"] and n % 2 == 0} for n, row in enumerate(good)]
+    lab.series({1: good, 2: bad})
+    finding = lab.answer("training")
+    assert (finding.answer[:18], finding.tone) == ("Accuracy fell from", "bad")
+    words = lab.output.read_text("utf-8")
+    assert re.search(r'"headline">(.*?)<', words)[1] == finding.answer
+    assert re.search(r'"answer">(.*?)<', words)[1] == finding.answer
 
 
 def test_a_new_checkpoint_is_no_new_image(lab):

@@ -1,5 +1,6 @@
 """A second night's report as it is read: at a desk, on paper, on a phone and by keyboard."""
 
+import io
 import re
 import shutil
 import subprocess
@@ -28,6 +29,9 @@ def written(shared_lab, hill):
     lab.lyapunov(rows[:-4] + added, rejects=rejects)
     lab.series({step: lab.images(["p", "q"], seed=step, first=50) for step in (1, 5, 20)})
     lab.fit({None: hill[1]}, model=hill[0], charts=6, local_pca_error=0.02, history=None)
+    far = hill[1]["coordinates"].copy()
+    far[hill[1]["error"].argmax(), 2] += 40
+    lab.fit({None: hill[1] | {"coordinates": far}}, "strays", history=None)
     lab.ensemble(
         [
             {"activation": "tanh", "width": width, "variance": variance, "exponent": variance - 2}
@@ -64,6 +68,8 @@ def test_the_second_night_is_spelt_out(visit, written):
     assert re.fullmatch(
         rf"kind-101 \(gone\), .*: {classes[0][4][:4]}\d", means.locator(".readout").inner_text()
     )
+    assert page.locator(".finding", has_text="vanished").locator("li").count() > 4
+    assert cells(page.card("photos", "New rejects"))[0] == ["bad/0.png", "corrupt"]
     rejects = page.card("photos", "Rejects")
     assert "And 9 more" in rejects.inner_text()
     rejects.locator("code").click()
@@ -91,6 +97,13 @@ def test_print_has_every_class_column_and_colour(visit, written, tmp_path):
     text = subprocess.check_output(["pdftotext", "-layout", pdf, "-"], text=True)
     lines = {" ".join(line.split()) for line in text.splitlines()}
     assert len(expected) == 101
+    sheets = [
+        sheet
+        for sheet in text.split("\f")
+        if set(expected) & {" ".join(x.split()) for x in sheet.splitlines()}
+    ]
+    assert len(sheets) > 1
+    assert all("Excluded" in sheet for sheet in sheets)
     assert [row for row in expected if row not in lines] == []
     assert classes.locator("tbody tr").count() == 1
 
@@ -165,7 +178,7 @@ def test_the_keyboard_reaches_every_chart_and_its_values(visit, written):
             page.keyboard.press("ArrowRight")
     assert all(page.locator(".chart .readout").all_text_contents())
 
-    curve, seen = page.card("training", "Sensitivity over training"), []
+    curve, seen = page.card("training", "Relative growth over training"), []
     for key in ("End", "ArrowLeft", "ArrowUp"):
         curve.locator(".plot").press(key)
         seen.append(curve.locator(".readout").inner_text().partition(":")[0])
@@ -178,3 +191,53 @@ def test_the_keyboard_reaches_every_chart_and_its_values(visit, written):
         pictures.append(canvas.evaluate("canvas => canvas.toDataURL()"))
     assert len(set(pictures)) == 3
     assert pictures[0] == pictures[-1]
+
+
+def test_the_focus_stays_on_the_screen_and_a_far_point_comes_into_view(visit, written):
+    page = visit(written)
+    seen = """() => {
+        const { top, bottom } = document.activeElement.getBoundingClientRect();
+        return document.activeElement !== document.body && top >= 0 && bottom <= innerHeight + 1;
+    }"""
+    classes = page.card("photos", "Classes")
+    for button in ("Show all", "Show fewer"):
+        classes.get_by_text(button).press("Enter")
+        assert page.evaluate(seen), button
+    classes.locator("input").fill("KIND 007")
+    assert [row[0] for row in cells(classes)] == ["kind-007"]
+
+    page.card("strays", "Worst-fitted points").get_by_label("Show point 1", exact=True).press(
+        "Enter"
+    )
+    page.settle()
+    assert page.evaluate(seen)
+    # The chosen ring is yellow. A whole one has more such pixels than the dashed one at the edge.
+    yellow = """canvas => new Uint32Array(canvas.getContext("2d")
+        .getImageData(0, 0, canvas.width, canvas.height).data.buffer)
+        .filter(pixel => (pixel & 0xe0e0e0) === 0x40e0e0).length"""
+    for key in ("", "+", "+", "ArrowUp"):
+        key and page.keyboard.press(key)
+        page.settle()
+        assert page.locator("#job-strays canvas").evaluate(yellow) > 30
+
+
+def test_a_finger_tilts_the_view_and_a_ring_shows_on_a_pale_cell_in_the_dark(visit, written):
+    page = visit(written, color_scheme="dark", **PHONE)
+    canvas = page.locator("#job-scan canvas")
+    canvas.scroll_into_view_if_needed()
+    box, session = canvas.bounding_box(), page.context.new_cdp_session(page)
+    scrolled, pictures = page.evaluate("scrollY"), set()
+    for step in range(8):
+        finger = [{"x": 200, "y": box["y"] + 100 + 20 * step}]
+        kind = "touchMove" if step else "touchStart"
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": finger})
+        page.settle()
+        pictures.add(canvas.evaluate("canvas => canvas.toDataURL()"))
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    assert len(pictures) > 5
+    assert page.evaluate("scrollY") == scrolled
+
+    diagram = page.card("sweep", "Phase diagram: tanh")
+    diagram.locator(".plot").press("Home")
+    shades = np.array(Image.open(io.BytesIO(diagram.locator(".halo").screenshot())).convert("L"))
+    assert shades.min() < 40 < 220 < shades.max()

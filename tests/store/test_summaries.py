@@ -77,8 +77,9 @@ def test_point_classes_match_pandas_as_closely_as_their_count_allows(tmp_path, c
     table = summarise_points(parts_of(tmp_path, "points", frame.to_dict("records")), count)
     for row, (label, group) in zip(table.to_pylist(), frame.groupby("label"), strict=True):
         held_out = group[group.split == "test"][["error", "pca_error"]].mean()
+        tail = group[group.split == "test"].error.quantile(0.95)
         spread = group.error.quantile([0.5, 0.95, 1])
-        truth = [len(group), group.error.mean(), *spread, *held_out]
+        truth = [len(group), group.error.mean(), *spread, *held_out, tail]
         assert row.pop("label") == label
         assert list(row.values()) == pytest.approx(truth, rel=tolerance)
 

@@ -35,7 +35,7 @@ def feeder(is_wanted=lambda digest, label: True, kind="cpu"):
 def test_one_thread_decodes_every_stage_even_after_one_is_cut_short(entries):
     """A thread to a stage would grow the worker by a heap each time."""
     threads = set()
-    noting = feeder(lambda digest: not threads.add(threading.current_thread()))
+    noting = feeder(lambda digest, label: not threads.add(threading.current_thread()))
     cut_short = noting.bundles([entries], CPU)
     next(cut_short)
     cut_short.close()
