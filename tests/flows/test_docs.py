@@ -4,10 +4,13 @@ import re
 import shlex
 import shutil
 from importlib.resources import files
+from pathlib import Path
 
 import laspy
 import numpy as np
 import pytest
+from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from flows.cli.arguments import build_parser
 from flows.jobs_file import read_jobs
@@ -31,6 +34,7 @@ def run_python(name):
     scope = {}
     for block in blocks(name, "python"):
         exec(compile(block, name, "exec"), scope)
+    return scope
 
 
 @pytest.fixture(autouse=True)
@@ -54,22 +58,42 @@ def test_python_examples(name, scan):
     run_python(name)
 
 
-def test_recipes(orbit, small, scan, folder):
+def test_recipes(orbit, small, weights, scan, folder):
     (write_folders(folder / "photos", samples(6)) / "notes.txt").write_text("no image")
+    with Image.open("photos/ant/000.png") as original:
+        original.save("photos/ant/copy.jpg", quality=98, subsampling=0)
+    Image.new("RGB", (16, 12), "white").save("photos/bee/blank.png")
+    Path("classes.txt").write_text("ant\nbee\nc\nd\ne")
+    command = ["lyapunov", "photos", *small, "--features", "--classes", "classes.txt"]
+    command += ["--out", "store", "--job", "photos"]
     for _ in range(2):
-        orbit("lyapunov", "photos", *small, "--out", "store", "--job", "photos")
+        orbit(*command)
     flags = ["--dim", 1, "--max-steps", 40, "--label", "classification"]
     orbit("fit", "tiles", *flags, "--out", "store", "--job", "scan")
     counts = [len(orbit.query("store", sql)) for sql in blocks("recipes.md", "sql")]
-    assert counts == [2, 6, 4, 8, 1, 20]
+    assert counts == [2, 6, 4, 8, 5, 1, 20]
     shutil.copytree(ROOT / "tests/released/store", "store", dirs_exist_ok=True)
-    run_python("recipes.md")
+    single = run_python("recipes.md")
+
+    tensors = load_file(weights)
+    for step in (1, 2):
+        save_file(tensors | {"conv1.weight": step * tensors["conv1.weight"]}, f"{step}.safetensors")
+    orbit(*command, "--weights", "*.safetensors")
+    series = run_python("recipes.md")
+    assert (len(single["both"]), len(series["both"])) == (2, 4)
+    for found in (single, series):
+        assert list(found["duplicates"].iloc[0])[:2] == ["ant/000.png", "ant/copy.jpg"]
+        assert found["outliers"].path.iloc[0] == "bee/blank.png"
 
 
 def test_the_jobs_file_and_every_command_parse(folder):
     (folder / "jobs.toml").write_text(*blocks("jobs.md", "toml"))
     assert [job.kind for job in read_jobs("jobs.toml").jobs] == ["lyapunov", "fit"]
-    lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines()]
+    (folder / "jobs.toml").write_text(*blocks("verdict.md", "toml"))
+    assert len(read_jobs("jobs.toml").jobs[0].checks) == 3
+    scripts = [block for name in PAGES for block in blocks(name, "sh")]
+    flags = (("".join(re.findall(r'^flags="(.*)"', script)), script) for script in scripts)
+    lines = [line for own, script in flags for line in script.replace("$flags", own).splitlines()]
     commands = [line.partition(" > ")[0] for line in lines if line.startswith("orbit ")]
     assert len(commands) > 10
     for command in commands:
