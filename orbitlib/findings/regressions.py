@@ -37,7 +37,7 @@ _ANSWERS = """
            count(*) FILTER (was_right AND NOT is_right) AS lost,
            count(*) FILTER (is_right AND NOT was_right) AS gained
     FROM {} WHERE was_right IS NOT NULL AND is_right IS NOT NULL
-    GROUP BY label ORDER BY after - before, label
+    GROUP BY label ORDER BY (gained - lost) / images, label
 """
 
 

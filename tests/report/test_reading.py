@@ -211,14 +211,13 @@ def test_the_focus_stays_on_the_screen_and_a_far_point_comes_into_view(visit, wr
     )
     page.settle()
     assert page.evaluate(seen)
-    # The chosen ring is yellow. A whole one has more such pixels than the dashed one at the edge.
-    yellow = """canvas => new Uint32Array(canvas.getContext("2d")
-        .getImageData(0, 0, canvas.width, canvas.height).data.buffer)
-        .filter(pixel => (pixel & 0xe0e0e0) === 0x40e0e0).length"""
-    for key in ("", "+", "+", "ArrowUp"):
-        key and page.keyboard.press(key)
+    for key in ("Shift", "+", "+", "ArrowUp"):
+        page.keyboard.press(key)
         page.settle()
-        assert page.locator("#job-strays canvas").evaluate(yellow) > 30
+        picture = np.array(Image.open(io.BytesIO(page.locator("#job-strays canvas").screenshot())))
+        rows, columns = np.nonzero(np.abs(picture[..., :3] - (255, 225, 77)).max(2) < 16)
+        assert 22 < np.ptp(rows) < 30  # the chosen ring, which is yellow, is whole
+        assert 22 < np.ptp(columns) < 30
 
 
 def test_a_finger_tilts_the_view_and_a_ring_shows_on_a_pale_cell_in_the_dark(visit, written):
