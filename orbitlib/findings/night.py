@@ -146,10 +146,11 @@ def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
 
 def _has_same_rows(run: Run, before: Run) -> bool:
     """Told without reading any: a part of images is named after all that decides its rows."""
-    names = [
-        (r.fingerprint, r.input_stamp, {p[:2] for p in r.manifest or ()}) for r in (run, before)
-    ]
-    return run == before or (bool(run.fingerprint) and names[0] == names[1])
+    new, old = (
+        {part.name for part in each.manifest or () if part.table == "lyapunov"}
+        for each in (run, before)
+    )
+    return run == before or (run.computed == 0 and bool(new) and new == old)
 
 
 def _rejects(tables: RunTables, before: Run | None) -> Iterator[Finding]:
