@@ -69,8 +69,10 @@ def _verdict(store: Store, run: Run, before: Run | None) -> Verdict:
         for fault in faults(store, run):
             raise fault
         found = [
-            Finding(**row | {"level": Level(row["level"]), "numbers": json.loads(row["numbers"])})
-            for row in stored("findings") or ()
+            Finding(
+                r["topic"], Level(r["level"]), r["headline"], r["detail"], json.loads(r["numbers"])
+            )
+            for r in stored("findings") or ()
         ] or list(_findings(store, run, before))
         if (checks := stored("checks")) is None:
             not_run = {"passed": False, "rows": None, "example": "The run ended before it."}
@@ -90,7 +92,13 @@ def _check_findings(checks: list[Row]) -> Iterator[Finding]:
         yield Finding("check", Level.CHECK_FAILED, *words, {"name": name, "rows": rows})
     if passed := [check["name"] for check in checks if check["passed"]]:
         headline = f"{many(len(passed), 'check')} passed"
-        yield Finding("check", Level.OK, headline, sentences(few(passed)), {"names": passed})
+        yield Finding(
+            "check",
+            Level.OK,
+            headline,
+            sentences(few([f'"{name}"' for name in passed])),
+            {"names": passed},
+        )
 
 
 def _findings(store: Store, run: Run, before: Run | None) -> Iterator[Finding]:
