@@ -179,11 +179,12 @@ def print_run(store: Store, summary: str, run: Run) -> None:
         print_table(table.select(filled), fitted=True)
         print()
     left_out = f", {run.left_out:,} left out" if run.left_out else ""
-    print(
-        f"Job {run.job}, run {run.run_id}: {run.rows:,} rows ({run.computed:,} computed, "
-        f"{run.reused:,} reused), {run.rejected:,} rejected{left_out}.",
-        flush=True,
+    who = f"Job {run.job}, run {run.run_id}:"
+    counts = (
+        f"{run.rows:,} rows ({run.computed:,} computed, {run.reused:,} reused), "
+        f"{run.rejected:,} rejected{left_out}."
     )
+    print(who, counts, sep=" " if len(who + counts) < WIDTH else "\n  ")
 
 
 def print_findings(heading: str, findings: Iterable[Finding]) -> None:

@@ -59,7 +59,7 @@ def pair_images(tables: RunTables, first: Run) -> PairedImages:
     is_same_method = bool(first.fingerprint) and _method(first) == _method(tables.run)
     tables.connection.execute(
         f"""
-        CREATE OR REPLACE TEMP VIEW pairs AS
+        CREATE OR REPLACE TEMP TABLE pairs AS
         SELECT path, label, image, old.image IS NOT NULL AS known,
                old.growth AS before, later.growth AS after,
                old.correct AS was_right, new.correct AS is_right,

@@ -140,14 +140,17 @@ def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
         news = [f"{many(count, 'image')} {word}" for word, count in numbers.items() if count]
     elif run.kind == "fit":
         yield from error_findings(error_shifts(tables, before))
-    news += [f"changed {few(list(settings))}"] if settings else []
+    news += [f"settings changed: {few(list(settings))}"] if settings else []
     headline = "; ".join(news) or "the images' contents and the settings are the same"
-    checkpoint = f", checkpoint {before.checkpoint}" if before.checkpoint else ""
+    since = f"Since run {before.run_id}" + (f", {before.checkpoint}" if before.checkpoint else "")
+    if before.run_id == run.run_id:
+        headline = "the last checkpoint is compared with the one before"
+        since = f"From {before.checkpoint} to {run.checkpoint}"
     yield Finding(
         "inputs",
         Level.CHANGED if news else Level.OK,
         headline[0].upper() + headline[1:],
-        f"Since run {before.run_id}{checkpoint}.",
+        sentences(since),
         {**numbers, "settings": list(settings)},
     )
 

@@ -17,7 +17,8 @@ from orbitlib.findings.verdict import Finding
 from orbitlib.store.layout import Run
 from orbitlib.store.query import naming_damage
 
-_INPUT_SETTINGS = {"images", "limit", "label_column"}
+_SAME_MODEL = {"images", "limit", "label_column", "top_k"}
+"""Jobs that differ only in these settings have run the same model."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def compare_models(tables: RunTables, others: list[Run]) -> tuple[Run, tuple[Fin
     try:
         with naming_damage(tables.store, baseline.job):
             images = pair_images(tables, baseline)
-            is_other_model = images.paired and images.settings.keys() - _INPUT_SETTINGS
+            is_other_model = images.paired and images.settings.keys() - _SAME_MODEL
             found = image_findings(tables, images) if is_other_model else ()
     except DamagedFile:  # that is a finding of the baseline's own job
         return None

@@ -7,10 +7,10 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from datetime import UTC, datetime
 from importlib.resources import files
-from typing import Any, get_args
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -27,7 +27,7 @@ from orbitlib.findings.sensitivity import compare_models, find_sensitivity
 from orbitlib.findings.settings import numerical_settings
 from orbitlib.findings.verdict import Verdict
 from orbitlib.locations import Location
-from orbitlib.report.answers import Answer, Tone
+from orbitlib.report.answers import Answer
 from orbitlib.report.answers.ensemble import chaos_answer
 from orbitlib.report.answers.fit import fit_answers
 from orbitlib.report.answers.history import change_answer
@@ -60,7 +60,8 @@ def _lyapunov(tables: RunTables, limits: Limits, others: list[Run]) -> _Section:
     answers = list(lyapunov_answers(found, data, tables.run))
     if others and (comparison := compare_models(tables, others)):
         baseline, findings = comparison
-        answers.append(comparison_answer(f"How does it differ from {baseline.job}?", findings))
+        answer = comparison_answer(f"How does it differ from {baseline.job}?", findings)
+        answers.append(replace(answer, tone="plain"))  # neither job need be the better one
     return data, answers
 
 
@@ -111,7 +112,6 @@ def write_report(store: Store, output: Location, job: str | None = None) -> None
         version=__version__,
         jobs=jobs,
         verdicts=verdicts,
-        tones=get_args(Tone),
         running=[
             r for r in unfinished_runs(store) if r.state == "running" and job in (None, r.job)
         ],

@@ -49,6 +49,8 @@ def change_answer(history: History, unchanged: datetime | None, verdict: Verdict
         f"The run before finished on {before.finished:%Y-%m-%d %H:%M} UTC",
     ]
     answer = _HEADLINES.get(change) or _headline(history, "image" if noun == "image" else "file")
+    if change == "untested" and step.settings:
+        answer = "The settings changed"
     for worst in (each for each in verdict.findings if each.level is Level.REGRESSED):
         has_news = change not in ("same", "steady", "untested")
         return Answer(_QUESTION, worst.headline, listed([has_news and answer, *parts]), "bad")

@@ -10,9 +10,9 @@ function trainingCards(training) {
     ["growth", "Relative growth", "mean relative_log_growth", number],
     ["accuracy", "Accuracy", "accuracy", percent],
     ["boundary", "Boundary distance", "median boundary_distance", number],
-  ].filter(([key]) => curves[key]).map(([key, name, title, format]) => card(`${name} over training`,
-    key === "growth" ? RELATIVE_GROWTH : "",
-    classChart(curves[key], classLines(curves[key]), axis, { title, format })));
+  ].filter(([key]) => curves[key]).map(([key, name, title, format]) => card(`${name} over training`, "",
+    classChart(curves[key], classLines(curves[key]), axis, { title, format }),
+    key === "growth" && note(RELATIVE_GROWTH)));
   return html("div", { class: "wide row" }, cards);
 }
 

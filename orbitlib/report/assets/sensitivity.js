@@ -1,7 +1,7 @@
 // The cards of a Lyapunov run.
 
 const RELATIVE_GROWTH = "relative_log_growth discounts the size of the hidden state, so it compares runs and models. "
-  + "It can rank classes otherwise than sensitivity, the exponent, does.";
+  + "Sensitivity, which is the exponent, may rank the classes differently.";
 
 function sensitivityCards(data) {
   const { overall, histograms } = data;
