@@ -2,6 +2,7 @@
 
     python -m benchmarks.verdict simulated   # each night draws its answers and distances anew
     python -m benchmarks.verdict digits      # each night trains a real network from another seed
+    python -m benchmarks.verdict gate        # how much time --top-k 0 saves
 
 A night has 500 images in 10 classes, of which the last 50 are new.
 """
@@ -14,8 +15,11 @@ import io
 import itertools
 import json
 import tempfile
+import time
+import timeit
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -105,10 +109,33 @@ def count(case: str, nights: Iterable[tuple[pa.Table, pa.Table]]) -> None:
     print(f"{case}: --check fails {failed} of {len(results)} ({raised})", flush=True)
 
 
+def time_gate() -> None:
+    """ResNet-18's kernel with --boundary, on crops of scikit-learn's two photographs."""
+    from PIL import Image
+    from sklearn.datasets import load_sample_images
+
+    import orbitlib
+    from orbitlib.lyapunov.measure.batches import Batch
+    from orbitlib.lyapunov.measure.evaluator import Evaluator
+    from orbitlib.lyapunov.measure.options import Options
+    from orbitlib.lyapunov.models.networks import as_network
+
+    model = orbitlib.load_model("timm/resnet18.a1_in1k")
+    crops = [p[:, x : x + 427] for p in load_sample_images().images for x in range(0, 200, 25)]
+    batch = Batch.of(orbitlib.prepare_images(map(Image.fromarray, crops), model), 0)
+    for top_k in (1, 0):
+        compute = partial(Evaluator(as_network(model), Options(top_k, boundary=True)), batch)
+        seconds = min(timeit.repeat(compute, timer=time.process_time, number=1, repeat=3))
+        print(f"--top-k {top_k}: {1000 * seconds / len(batch):.0f} ms of CPU an image")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("case", choices=["simulated", "digits"])
-    if parser.parse_args().case == "simulated":
+    parser.add_argument("case", choices=["simulated", "digits", "gate"])
+    if (case := parser.parse_args().case) == "gate":
+        time_gate()
+        return
+    if case == "simulated":
         count("90% on both nights", (simulated(seed, 0.9) for seed in range(200)))
         for start in (0.9, 0.7):
             nights = (simulated(seed, start, 0.1) for seed in range(200, 300))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from orbitlib.findings.run_tables import RunTables
@@ -15,6 +16,8 @@ by a model's depth and follows the scale of its hidden state, so it ranks only w
 SOLVER_TOLERANCE = 5e-3
 """How far ln σ₁ of one image may differ between seeds, batches and devices."""
 MEAN_MEASURE = f"avg({MEASURE}) FILTER (converged AND isfinite({MEASURE}))"
+IMAGE = "hash(coalesce(sha256, path))"
+"""Eight bytes stand for an image's content, so that millions are paired in little memory."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,18 @@ class PairedImages:
 def pair_images(tables: RunTables, first: Run) -> PairedImages:
     """Compare the run of `tables` with `first`.
 
-    This leaves `pairs`, with a row for each image and class of the second run; `distinct_pairs`,
-    with one for each image of both runs; and `cohorts`, in which the new images are `later`.
+    This leaves `pairs`, with a row for each shared image and its class; `pooled`, in which they are
+    all of one class; and `cohorts`, in which the new images are `later`.
     """
     images = f"""
-        SELECT coalesce(sha256, path) AS image, label, min(path) AS path, {MEAN_MEASURE} AS growth,
-               min(predicted) AS predicted, min(predicted_label) AS name, min(correct) AS correct,
-               min(boundary_distance) FILTER (isfinite(boundary_distance)) AS distance,
-               min(weights_sha256) AS weights_sha256, min(method_version) AS method_version
+        SELECT {IMAGE} AS image, label, {MEAN_MEASURE} AS growth, bool_or(correct) AS correct,
+               min(boundary_distance) FILTER (isfinite(boundary_distance)) AS distance
         FROM lyapunov GROUP BY image, label
     """
-    tables.of(first).use("lyapunov").create("earlier", images)
-    tables.use("lyapunov").create("later", images)
+    recorded = []
+    for name, run in (("earlier", first), ("later", tables.run)):
+        tables.of(run).use("lyapunov").create(name, images)
+        recorded += tables.rows("SELECT weights_sha256, method_version FROM lyapunov LIMIT 1")
     # An image that is filed under several labels is right if the prediction is any of them.
     by_image = """(
         SELECT image, avg(growth) AS growth, bool_or(correct) AS correct, min(distance) AS distance
@@ -59,42 +62,41 @@ def pair_images(tables: RunTables, first: Run) -> PairedImages:
     is_same_method = bool(first.fingerprint) and _method(first) == _method(tables.run)
     tables.connection.execute(
         f"""
-        CREATE OR REPLACE TEMP TABLE pairs AS
-        SELECT path, label, image, old.image IS NOT NULL AS known,
-               old.growth AS before, later.growth AS after,
+        CREATE OR REPLACE TEMP TABLE distinct_pairs AS
+        SELECT image, old.growth AS before, new.growth AS after,
                old.correct AS was_right, new.correct AS is_right,
                old.distance AS distance_before, new.distance AS distance_after
-        FROM later JOIN {by_image("later")} new USING (image)
-        LEFT JOIN {by_image("earlier")} old USING (image);
-        CREATE OR REPLACE TEMP VIEW distinct_pairs AS
-        SELECT DISTINCT ON (image) * REPLACE (NULL AS label) FROM pairs WHERE known;
+        FROM {by_image("later")} new JOIN {by_image("earlier")} old USING (image);
+        CREATE OR REPLACE TEMP VIEW pairs AS
+        SELECT label, distinct_pairs.* FROM later JOIN distinct_pairs USING (image);
+        CREATE OR REPLACE TEMP VIEW pooled AS SELECT NULL AS label, * FROM distinct_pairs;
         CREATE OR REPLACE TEMP VIEW cohorts AS
-        SELECT label, image NOT IN (SELECT image FROM earlier) AS later, growth, correct FROM later
+        SELECT label, shared.image IS NULL AS later, growth, correct
+        FROM later LEFT JOIN distinct_pairs shared ON later.image = shared.image
         UNION ALL
-        SELECT label, false, growth, correct FROM earlier ANTI JOIN later USING (image)
+        SELECT label, false, growth, correct FROM earlier ANTI JOIN distinct_pairs USING (image)
         WHERE {is_same_method}
         """
     )
-    classes = paired_t_test(tables, "FROM pairs WHERE known", SOLVER_TOLERANCE)
-    overall = next(iter(paired_t_test(tables, "FROM distinct_pairs", SOLVER_TOLERANCE)), None)
+    classes = paired_t_test(tables, "FROM pairs", SOLVER_TOLERANCE)
+    overall = next(iter(paired_t_test(tables, "FROM pooled", SOLVER_TOLERANCE)), None)
     arrivals = welch_test(tables, "SELECT *, growth AS x FROM cohorts", SOLVER_TOLERANCE)
-    counts = tables.row(
+    paired, old_count, new_count = tables.row(
         """
-        SELECT count(*) FILTER (a AND b) AS paired, count(*) FILTER (NOT b) AS only_first,
-               count(*) FILTER (NOT a) AS only_second
-        FROM (SELECT bool_or(side = 1) AS a, bool_or(side = 2) AS b
-              FROM (SELECT image, 1 AS side FROM earlier UNION ALL SELECT image, 2 FROM later)
-              GROUP BY image)
+        SELECT (SELECT count(*) FROM distinct_pairs), (SELECT count(DISTINCT image) FROM earlier),
+               (SELECT count(DISTINCT image) FROM later)
         """
-    )
+    ).values()
     settings = changed_settings(first, tables.run)
     settings.pop("weights_sha256", None)  # of a series, the setting is the last checkpoint's
-    recorded = "SELECT min(weights_sha256) AS weights_sha256, min(method_version) AS method_version"
-    old, new = tables.row(f"{recorded} FROM earlier"), tables.row(f"{recorded} FROM later")
-    for name in old:
-        if None not in (old[name], new[name]) and old[name] != new[name]:
-            settings[name] = (old[name], new[name])
-    return PairedImages(classes, overall, arrivals, settings, **counts)
+    for old, new in itertools.pairwise(recorded):
+        settings |= {
+            name: (old[name], new[name])
+            for name in old
+            if None not in (old[name], new[name]) and old[name] != new[name]
+        }
+    counts = paired, old_count - paired, new_count - paired
+    return PairedImages(classes, overall, arrivals, settings, *counts)
 
 
 def _method(run: Run) -> object:

@@ -49,7 +49,7 @@ def image_findings(tables: RunTables, images: PairedImages) -> tuple[Finding, ..
 
 def _accuracy(tables: RunTables) -> Iterator[Finding]:
     """McNemar's exact test: by chance, an answer that changes is as often gained as lost."""
-    for row in tables.rows(_ANSWERS.format("distinct_pairs")):
+    for row in tables.rows(_ANSWERS.format("pooled")):
         lost, gained = row["lost"], row["gained"]
         p_value = float(bdtr(min(lost, gained), lost + gained, 0.5))
         level, verb = Level.OK, "did not clearly change, going"
@@ -103,7 +103,7 @@ def _new_accuracy(tables: RunTables) -> Iterator[Finding]:
 
 def _boundary(tables: RunTables) -> Iterator[Finding]:
     """A paired t-test of the logarithms, since distances spread over orders of magnitude."""
-    rows = "FROM distinct_pairs WHERE distance_before > 0 AND distance_after > 0"
+    rows = "FROM pooled WHERE distance_before > 0 AND distance_after > 0"
     logs = f"SELECT label, ln(distance_before) AS before, ln(distance_after) AS after {rows}"
     for shift in (each for each in paired_t_test(tables, logs, SMALLEST_LOSS) if each.tested):
         medians = (
@@ -135,7 +135,7 @@ def _growth(tables: RunTables, images: PairedImages, is_judged: bool) -> Iterato
     shifted = [each for each in images.classes if each.shifted]
     level = Level.CHANGED if overall.shifted or shifted else Level.OK
     if is_judged and overall.difference > 0:
-        (rise,) = paired_t_test(tables, "FROM distinct_pairs", SMALLEST_LOSS)
+        (rise,) = paired_t_test(tables, "FROM pooled", SMALLEST_LOSS)
         level = Level.REGRESSED if rise.is_beyond(FALSE_ALARMS["growth"]) else level
     verb = f"shifted in {many(len(shifted), 'class')}" if shifted else "did not clearly change"
     if overall.shifted:

@@ -55,7 +55,8 @@ def welch_test(
 ) -> tuple[Shift, ...]:
     """Each class's `later` rows less its others, from a query for `label`, `later` and `x`.
 
-    The tolerance is `absolute`, plus `relative` times the others' mean.
+    The tolerance is `absolute`, plus `relative` times the others' mean. The later rows are taken to
+    vary at least as much as the others: a few skewed values often lie close together by chance.
     """
     sql = f"""
         WITH moments AS (
@@ -63,7 +64,7 @@ def welch_test(
                    avg(x) FILTER (NOT later) AS base, avg(x) FILTER (later) - base AS difference,
                    var_samp(x) FILTER (later) AS new, var_samp(x) FILTER (NOT later) AS old
             FROM ({values}) GROUP BY label),
-        squares AS (SELECT *, new / count AS a, old / others AS b FROM moments)
+        squares AS (SELECT *, if(new < old, old, new) / count AS a, old / others AS b FROM moments)
         SELECT label, count, difference, sqrt(a + b) AS error,
                if(a + b > 0, (a + b) ** 2 / (a * a / (count - 1) + b * b / (others - 1)), 1)
                    AS freedom,

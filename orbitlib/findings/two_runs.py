@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from orbitlib.errors import InputError
-from orbitlib.findings.comparison import SOLVER_TOLERANCE, PairedImages, pair_images
+from orbitlib.findings.comparison import IMAGE, SOLVER_TOLERANCE, PairedImages, pair_images
 from orbitlib.findings.regressions import image_findings
 from orbitlib.findings.run_tables import RunTables
 from orbitlib.findings.settings import Differences, changes_numbers
@@ -15,17 +15,24 @@ from orbitlib.findings.verdict import Finding
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.query import database
 
+_NAMES_SQL = f"""
+    SELECT {IMAGE} AS image, label, min(path) AS path, min(predicted) AS predicted,
+           min(predicted_label) AS name, min(correct) AS correct
+    FROM lyapunov GROUP BY image, label
+"""
 _MOVED_SQL = f"""
-    SELECT path, label, before, after, after - before AS difference FROM pairs
+    SELECT path, label, before, after, after - before AS difference
+    FROM new_names JOIN distinct_pairs USING (image)
     WHERE abs(difference) > {SOLVER_TOLERANCE} ORDER BY abs(difference) DESC, path LIMIT 10
 """
 _FLIPPED_SQL = """
-    SELECT later.path, later.label,
+    SELECT new.path, new.label,
            coalesce(old.name, old.predicted::TEXT) AS before,
-           coalesce(later.name, later.predicted::TEXT) AS after,
-           old.correct AS correct_before, later.correct AS correct_after
-    FROM later JOIN (SELECT DISTINCT ON (image) * FROM earlier ORDER BY path) old USING (image)
-    WHERE old.predicted != later.predicted ORDER BY later.path
+           coalesce(new.name, new.predicted::TEXT) AS after,
+           old.correct AS correct_before, new.correct AS correct_after
+    FROM new_names new
+    JOIN (SELECT DISTINCT ON (image) * FROM old_names ORDER BY path) old USING (image)
+    WHERE old.predicted != new.predicted ORDER BY new.path
 """
 
 
@@ -51,6 +58,8 @@ def compare_runs(store: Store, first: Run, second: Run) -> Comparison:
         tables = RunTables(connection, store, second)
         images = pair_images(tables, first)
         findings = image_findings(tables, images)
+        for name, run in (("old_names", first), ("new_names", second)):
+            tables.of(run).use("lyapunov").create(name, _NAMES_SQL)
         moved, flipped = tables.table(_MOVED_SQL), tables.table(_FLIPPED_SQL)
     if not (images.paired or findings):
         raise InputError(

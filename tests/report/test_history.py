@@ -46,6 +46,7 @@ def test_only_real_shifts_are_flagged(lab):
         pd.DataFrame(r).query("label == 'bee'").relative_log_growth for r in (arrivals, retrained)
     )
     (shift,) = runs[-1]["shifts"]
+    new = new.mean() + (new - new.mean()) * max(1, old.std() / new.std())
     welch = stats.ttest_ind(new, old, equal_var=False).confidence_interval()
     assert [shift["ci_low"], shift["ci_high"]] == pytest.approx(list(welch), rel=1e-5)
 
