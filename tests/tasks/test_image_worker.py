@@ -28,14 +28,14 @@ def entries(tmp_path):
     faulthandler.cancel_dump_traceback_later()
 
 
-def feeder(is_wanted=lambda digest: True, kind="cpu"):
+def feeder(is_wanted=lambda digest, label: True, kind="cpu"):
     return Feeder(Context(kind, 1, 60, None), Preprocessing(8), 0, is_wanted, lambda: 4)
 
 
 def test_one_thread_decodes_every_stage_even_after_one_is_cut_short(entries):
     """A thread to a stage would grow the worker by a heap each time."""
     threads = set()
-    noting = feeder(lambda digest: not threads.add(threading.current_thread()))
+    noting = feeder(lambda digest, label: not threads.add(threading.current_thread()))
     cut_short = noting.bundles([entries], CPU)
     next(cut_short)
     cut_short.close()
