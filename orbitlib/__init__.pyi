@@ -1,3 +1,4 @@
+from .elevation.change import compare_surfaces
 from .errors import InputError, OrbitError
 from .lyapunov.exponents import LyapunovResult, lyapunov_exponents
 from .lyapunov.models import load_model
@@ -12,6 +13,7 @@ __all__ = [
     "OrbitAtlas",
     "OrbitError",
     "OrbitManifold",
+    "compare_surfaces",
     "load_model",
     "lyapunov_exponents",
     "prepare_images",

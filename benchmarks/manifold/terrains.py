@@ -30,7 +30,9 @@ def hillside(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def farmland(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Nearly level, with a ditch half a metre deep every 60 m."""
-    return 0.01 * _relief(x, y, 0.9, 1.0) - 0.5 * np.exp(-np.square(((x + 0.3 * y) % 60 - 30) / 1.5))
+    return 0.01 * _relief(x, y, 0.9, 1.0) - 0.5 * np.exp(
+        -np.square(((x + 0.3 * y) % 60 - 30) / 1.5)
+    )
 
 
 def survey(

@@ -134,24 +134,32 @@ def build_parser() -> argparse.ArgumentParser:
         reader.add_argument("--job", default=None, help="look at this job alone")
     export = command("export", "Write a fit's points with their errors, or its surface.", dir=store)
     export.add_argument("--job", default=None, help="or a run's id (default: the store's only fit)")
-    export.add_argument("--output", required=True, help="a .laz, .las, .ply or .csv file")
     export.add_argument(
-        "--mesh", action="store_true", default=False, help="the surface, as .ply or .obj"
+        "--output",
+        required=True,
+        help="points as .laz, .las, .ply or .csv, heights as .tif, or a mesh",
+    )
+    export.add_argument(
+        "--mesh", action="store_true", default=False, help="the surface, as .ply, .obj or .stl"
     )
     either = "a run's id, or a job for its latest run; add @previous for the one before, or @STEP"
     compare = command(
         "compare",
-        "Compare two Lyapunov runs, image by image.",
+        "Compare two Lyapunov runs image by image, or the surfaces of two fits.",
         dir=store,
         first=either,
         second=either,
     )
     compare.add_argument(
         "--show",
-        choices=("classes", "overall", "new", "moved", "flipped"),
+        choices=("classes", "overall", "new", "moved", "flipped", "volumes", "regions"),
         help="print this table alone",
     )
     compare.add_argument("--check", action="store_true", help="exit with 3 if SECOND is worse")
+    compare.add_argument("--output", help="of two fits, write the change to this .tif file")
+    for writer in (export, compare):
+        about = "of a .tif file, a cell's side in the fit's unit (default: the points' spacing)"
+        writer.add_argument("--resolution", type=float, default=None, help=about)
     for reader in (query, compare):
         reader.add_argument(
             "--format", choices=("table", "csv", "json", "parquet"), default="table"

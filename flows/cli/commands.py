@@ -156,14 +156,14 @@ def report(dir: str, output: str | None, job: str | None, format: str) -> None:
     print(file if output else text)
 
 
-def export(dir: str, job: str | None, output: str, mesh: bool) -> None:
+def export(dir: str, job: str | None, output: str, mesh: bool, resolution: float | None) -> None:
     from orbitlib.store.query import naming_damage
     from orbitlib.writers.export import export_fit
 
     store, file = Store.existing(dir), Location.of(output)
     with naming_damage(store):
-        count = export_fit(store, job, file, mesh)
-    print(f"{console.printable(str(file))}: {count:,} {'triangles' if mesh else 'points'}.")
+        written = export_fit(store, job, file, mesh, resolution)
+    print(f"{console.printable(str(file))}: {written}.")
 
 
 def compare(
@@ -173,23 +173,34 @@ def compare(
     format: str = "table",
     show: str | None = None,
     check: bool = False,
+    output: str | None = None,
+    resolution: float | None = None,
 ) -> None:
     from flows.cli.comparison import print_comparison
+    from flows.cli.volumes import compare_fits
     from orbitlib.findings.two_runs import compare_runs
     from orbitlib.store.query import naming_damage
 
     store = Store.existing(dir)
     before, after = store.find(first), store.find(second)
+    if resolution is not None and not output:
+        raise InputError("--resolution is that of a raster. Name its file with --output.")
     with naming_damage(store):
-        found = compare_runs(store, before, after)
-    if check and not found.findings:
-        raise InputError(
-            "--check has nothing to test. Both runs need --classes, --boundary or exponents, and "
-            "two images in common."
-        )
-    print_comparison(found, before, after, format, show)
-    if check and found.findings[0].level.is_bad:
-        raise CheckFailed(found.findings[0].headline)
+        if before.kind == after.kind == "fit":
+            findings = compare_fits(store, (before, after), format, show, output, resolution)
+        elif output or show in ("volumes", "regions"):
+            raise InputError("--output, volumes and regions are for the surfaces of two fits.")
+        else:
+            found = compare_runs(store, before, after)
+            if check and not found.findings:
+                raise InputError(
+                    "--check has nothing to test. Both runs need --classes, --boundary or "
+                    "exponents, and two images in common."
+                )
+            print_comparison(found, before, after, format, show)
+            findings = found.findings
+    if check and findings[0].level.is_bad:
+        raise CheckFailed(findings[0].headline)
 
 
 def explain(**flags: Any) -> None:

@@ -15,7 +15,14 @@ FAIR_FIT = 0.1
 RELATIVE_ERROR = "if(radius > 0 AND isfinite(test_error), test_error / radius, NULL)"
 
 Verdict = Literal[
-    "unjudged", "misses_tolerance", "worse_than_pca", "like_pca", "loose", "fair", "close"
+    "unjudged",
+    "no_surface",
+    "misses_tolerance",
+    "worse_than_pca",
+    "like_pca",
+    "loose",
+    "fair",
+    "close",
 ]
 
 
@@ -32,6 +39,8 @@ class FitQuality:
     local_pca_error: float | None
     p95_error: float | None
     tolerance: float | None
+    unit: str | None
+    no_surface: int
     standouts: Standouts
 
     @property
@@ -39,6 +48,8 @@ class FitQuality:
         relative, error, pca = self.relative_error, self.test_error, self.pca_error
         if relative is None or error is None:
             return "unjudged"
+        if self.no_surface:
+            return "no_surface"
         if self.tolerance and (self.p95_error or 0) > self.tolerance:
             return "misses_tolerance"
         if relative <= CLOSE_FIT:
@@ -64,7 +75,8 @@ def find_fit_quality(tables: RunTables) -> FitQuality:
     )
     errors = tables.use("fits", "points").row(
         f"""
-        SELECT count(*) AS fits, {means}, max(p95_error) FILTER (isfinite(p95_error)) AS p95_error
+        SELECT count(*) AS fits, {means}, max(p95_error) FILTER (isfinite(p95_error)) AS p95_error,
+               max(unit) AS unit, count(*) FILTER (status = 'no_surface') AS no_surface
         FROM (SELECT *, {RELATIVE_ERROR} AS relative_error FROM fits)
         """
     )

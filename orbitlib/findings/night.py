@@ -13,6 +13,7 @@ from orbitlib.findings.files import changed_rejects
 from orbitlib.findings.phrases import NAMED, few, many, sentences
 from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.findings.settings import changed_settings
+from orbitlib.findings.surfaces import fit_findings
 from orbitlib.findings.verdict import Finding, Level, Verdict, worst_first
 from orbitlib.store.checks import run_checks
 from orbitlib.store.layout import Run, Store
@@ -109,6 +110,7 @@ def _findings(store: Store, run: Run, before: Run | None) -> Iterator[Finding]:
         tables = RunTables(connection, store, run)
         try:
             with naming_damage(store, run.job):
+                yield from fit_findings(tables, before) if run.kind == "fit" else ()
                 yield from _changes(tables, before)
                 yield from _rejects(tables, before)
         except DamagedFile as error:

@@ -52,7 +52,7 @@ def compare_runs(store: Store, first: Run, second: Run) -> Comparison:
         if run.kind != "lyapunov":
             raise InputError(
                 f'Run {run.run_id} of job "{run.job}" is of kind {run.kind}. '
-                "Only runs of `orbit lyapunov` can be compared."
+                "Compare two runs of `orbit lyapunov`, or two of `orbit fit`."
             )
     with database() as connection:
         tables = RunTables(connection, store, second)

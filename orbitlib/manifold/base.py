@@ -93,7 +93,10 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         errors, normals = distances(points, nearest), self._known_sides.outward(nearest, tangents)
         rises = ((points - nearest) * normals).sum(axis=1)
         covered = self._known_sides.covers(nearest, rises, errors)
-        signed, dz = np.where(covered, np.copysign(errors, rises), np.nan), np.full(len(rises), np.nan)
+        signed, dz = (
+            np.where(covered, np.copysign(errors, rises), np.nan),
+            np.full(len(rises), np.nan),
+        )
         if self._known_sides.is_terrain:
             dz[covered] = self._drop(points[covered], nearest[covered], normals[covered])
         return Projection(times, charts, nearest, errors, signed, covered, dz)
@@ -102,7 +105,9 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         """Heights above terrain, by Newton's method down each vertical."""
         under, rows = points.copy(), np.arange(len(points))
         for _ in range(3):
-            steps = ((under[rows] - nearest) * normals).sum(axis=1) / np.maximum(normals[:, 2], 0.05)
+            steps = ((under[rows] - nearest) * normals).sum(axis=1) / np.maximum(
+                normals[:, 2], 0.05
+            )
             under[rows, 2] -= steps
             if not len(rows := rows[np.abs(steps) > 1e-3 * self.radius_]):
                 break
@@ -114,6 +119,11 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     def _known_sides(self) -> Sides:
         self._sides = self._sides or Sides(*self._linearise(*self._spread()))
         return self._sides
+
+    @property
+    def is_terrain(self) -> bool:
+        """Whether it is a surface with one height at each place."""
+        return (self.dim_, self.n_features_in_) == (2, 3) and self._known_sides.is_terrain
 
     def signed_error(self, X: ArrayLike) -> np.ndarray:
         """Each point's distance from a surface in three dimensions: positive above terrain, or
@@ -139,13 +149,16 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         check_is_fitted(self, "dim_")
         if self.dim_ != 2:
             raise InputError(f"a mesh is of a surface, and this has dim={self.dim_}. Fit dim=2.")
-        return self._pieces()
+        return self.pieces()
 
-    def _pieces(self, most: float = np.inf) -> Iterator[Piece]:
+    def pieces(self, most: float = np.inf) -> Iterator[Piece]:
+        """The mesh with each vertex's chart. A blended surface's has about `most` squares at most."""
         for times, charts, triangles in self._mesh_pieces():
             vertices, tangents = self._linearise(times, charts)
             if vertices.shape[1] == 3:
-                facing = (self._known_sides.outward(vertices, tangents) * normals_of(tangents)).sum(1)
+                facing = (self._known_sides.outward(vertices, tangents) * normals_of(tangents)).sum(
+                    1
+                )
                 is_reversed = np.bincount(charts, facing)[charts[triangles[:, :1]]] < 0
                 triangles = np.where(is_reversed, triangles[:, ::-1], triangles)
             yield Piece(vertices, triangles, charts, np.full(len(charts), -1))

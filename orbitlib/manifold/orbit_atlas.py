@@ -93,7 +93,9 @@ class OrbitAtlas(ManifoldEstimator):
             for group, cell in enumerate(plan.sort(points)):
                 fitted += plan.fit(group, cell, options, {})
             self.assemble(plan, fitted, [generator.permutation(each) for each in splits[:2]], test)
-        if advice := shortfall(self.status_, self.tolerance, self.charts, self.n_charts_, self.p95_error_):
+        if advice := shortfall(
+            self.status_, self.tolerance, self.charts, self.n_charts_, self.p95_error_
+        ):
             warnings.warn(advice, ToleranceWarning, stacklevel=2)
         return self
 
@@ -154,6 +156,14 @@ class OrbitAtlas(ManifoldEstimator):
             self.status_ = "no_surface"
 
     @property
+    def is_blended(self) -> bool:
+        return isinstance(self.atlas_, Surface)
+
+    @property
+    def is_terrain(self) -> bool:
+        return self.surface.is_terrain if self.is_blended else super().is_terrain
+
+    @property
     def surface(self) -> Surface:
         """The blended surface, for what only that has: heights, and how sure they are."""
         check_is_fitted(self, "dim_")
@@ -212,9 +222,8 @@ class OrbitAtlas(ManifoldEstimator):
             times[rows] = grid_times(chart, cells + generator.uniform(-0.5, 0.5, cells.shape))
         return self.atlas_.decode(times, owners)
 
-    def _pieces(self, most: float = np.inf) -> Iterator[Piece]:
-        is_blended = isinstance(self.atlas_, Surface)
-        return self.surface.mesh_pieces(most) if is_blended else super()._pieces()
+    def pieces(self, most: float = np.inf) -> Iterator[Piece]:
+        return self.surface.mesh_pieces(most) if self.is_blended else super().pieces()
 
     def _mesh_pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         assert isinstance(self.atlas_, Atlas)
@@ -223,7 +232,7 @@ class OrbitAtlas(ManifoldEstimator):
     def save(self, path: File) -> None:
         """Write one safetensors file, to a local path or a URI."""
         check_is_fitted(self, "dim_")
-        self._write(path, {}, atlas_arrays(self.atlas_), 1 + isinstance(self.atlas_, Surface))
+        self._write(path, {}, atlas_arrays(self.atlas_), 2 if self.is_blended else 1)
 
     @classmethod
     def load(cls, path: File, device: str | torch.device = "cpu") -> OrbitAtlas:
@@ -233,12 +242,10 @@ class OrbitAtlas(ManifoldEstimator):
         return atlas
 
     def _project(self, points: np.ndarray) -> Projection:
-        is_blended = isinstance(self.atlas_, Surface)
-        return self.surface.project(points) if is_blended else super()._project(points)
+        return self.surface.project(points) if self.is_blended else super()._project(points)
 
     def _nearest(self, points: np.ndarray) -> np.ndarray:
-        is_blended = isinstance(self.atlas_, Surface)
-        return self.surface.project(points).nearest if is_blended else super()._nearest(points)
+        return self.surface.project(points).nearest if self.is_blended else super()._nearest(points)
 
     def _encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.atlas_.encode(points)

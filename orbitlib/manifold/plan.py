@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -130,7 +130,10 @@ class Plan:
         most = np.full(len(cells), np.inf if options.grows(self.kind) else 1)
         if options.charts and options.grows(self.kind):
             shares = np.cumsum([0, *self.counts]) / self.counts.sum()
-            most = 1 + np.diff(np.rint(shares * (options.charts - len(self.counts))))[self.groups[group]]
+            most = (
+                1
+                + np.diff(np.rint(shares * (options.charts - len(self.counts))))[self.groups[group]]
+            )
         if self.kind == "softplus":
             stretch, tolerance = self.frame.basis * self.frame.scale, None
             if options.tolerance:
@@ -201,7 +204,11 @@ def plan_atlas(
 
     is_near = earlier and _kind_of(earlier) == kind and _is_near(earlier.frame, frame)
     is_open = options.tolerance or not options.charts
-    if earlier and is_near and ((is_open and options.grows(kind)) or _still_suits(earlier, sample, density)):
+    if (
+        earlier
+        and is_near
+        and ((is_open and options.grows(kind)) or _still_suits(earlier, sample, density))
+    ):
         frame, tree = earlier.frame, earlier.tree
     elif options.grows(kind):
         tree = Tree()

@@ -5,6 +5,9 @@ import numpy as np
 METHOD_VERSION = 2
 """Rises whenever the same points, settings and seed would give another manifold."""
 
+SURFACE_VERSION = 3
+"""The same for atlases and for surfaces in three dimensions, with what is stored of their points."""
+
 SPLITS = ("train", "validation", "test")
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)

@@ -7,7 +7,9 @@ import math
 from orbitlib.findings.fit_quality import RELATIVE_ERROR, FitQuality
 from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.report.limits import Limits
+from orbitlib.report.maps import describe_terrain
 from orbitlib.report.scenes import build_scenes
+from orbitlib.store.unchanged import last_unchanged
 
 _WORST = 15
 _CURVE_STEPS = 200
@@ -38,6 +40,7 @@ def describe_fit(tables: RunTables, found: FitQuality, limits: Limits) -> Row:
         "overall": overall,
         "standouts": overall.pop("standouts"),
         "fits": fits,
+        "terrain": describe_terrain(tables, not last_unchanged(tables.store, tables.run)),
         "charts": _charts(tables, limits.classes // 4) if overall["charts"] else [],
         "curves": [
             {"label": fit["label"], "history": _thinned(fit["history"])} for fit in detailed
@@ -74,6 +77,7 @@ def _totals(tables: RunTables) -> Row:
                max(flow_error) FILTER (isfinite(flow_error)) AS flow_error,
                sum(charts)::BIGINT AS charts, sum(charts_reused)::BIGINT AS charts_reused,
                max(p99_error) FILTER (isfinite(p99_error)) AS p99_error,
+               max(vertical_rmse) AS vertical_rmse, min(covered) AS covered,
                count(*) FILTER (status = 'pca_fallback') AS pca_fallback,
                count(*) FILTER (status = 'too_small') AS too_small,
                (SELECT count(*) FROM point_classes) AS classes

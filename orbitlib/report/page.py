@@ -25,11 +25,12 @@ from orbitlib.findings.phrases import many
 from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.findings.sensitivity import compare_models, find_sensitivity
 from orbitlib.findings.settings import numerical_settings
+from orbitlib.findings.surfaces import stored_movement
 from orbitlib.findings.verdict import Verdict
 from orbitlib.locations import Location
 from orbitlib.report.answers import Answer
 from orbitlib.report.answers.ensemble import chaos_answer
-from orbitlib.report.answers.fit import fit_answers
+from orbitlib.report.answers.fit import fit_answers, movement_answers
 from orbitlib.report.answers.history import change_answer
 from orbitlib.report.answers.lyapunov import comparison_answer, lyapunov_answers
 from orbitlib.report.fit import describe_fit
@@ -44,7 +45,7 @@ from orbitlib.store.upkeep import faults
 
 _SCRIPTS = (
     *("elements", "tables", "charts", "class_curves", "scene", "cloud"),
-    *("sensitivity", "predictions", "manifolds", "ensemble", "history", "main"),
+    *("sensitivity", "predictions", "manifolds", "terrain", "ensemble", "history", "main"),
 )
 _MOST_RUNS = 400
 _LONGEST_SETTING = 300
@@ -68,7 +69,8 @@ def _lyapunov(tables: RunTables, limits: Limits, others: list[Run]) -> _Section:
 def _fit(tables: RunTables, limits: Limits, others: list[Run]) -> _Section:
     found = find_fit_quality(tables)
     data = describe_fit(tables, found, limits)
-    return data, list(fit_answers(found, data))
+    moved = stored_movement(tables) if data["terrain"] and data["terrain"]["change"] else ()
+    return data, [*movement_answers(moved), *fit_answers(found, data)]
 
 
 def _ensemble(tables: RunTables, limits: Limits, others: list[Run]) -> _Section:

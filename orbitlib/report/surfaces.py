@@ -55,20 +55,18 @@ def wireframe(model: Location, times: np.ndarray, triangles: int = 12_000) -> Wi
 
 def _atlas(atlas: OrbitAtlas, most: int) -> Wireframe:
     """An atlas's wireframe. It is empty above two flows, and for too many charts to mesh."""
-    if atlas.dim_ > 2 or atlas.n_charts_ > MESHED_CHARTS:
+    if atlas.dim_ > 2 or (atlas.n_charts_ > MESHED_CHARTS and not atlas.is_blended):
         return Wireframe(np.empty((0, atlas.n_features_in_)), np.empty((0, 2), int))
     if atlas.dim_ == 1:
         return _arcs(atlas)
-    from orbitlib.manifold.atlas.meshes import mesh_pieces
-
-    # Unlike `atlas.mesh()`, these pieces tell each triangle's chart.
     places: list[np.ndarray] = []
-    faces, owners = [], []
-    for times, charts, triangles in mesh_pieces(atlas.atlas_):
-        faces.append(triangles + sum(map(len, places)))
-        places.append(atlas.atlas_.decode(times, charts))
-        owners.append(charts[triangles[:, 0]])
-    vertices, triangles, kept = coarsened(np.concatenate(places), np.concatenate(faces), most)
+    faces, owners = [np.empty((0, 3), int)], [np.empty(0, int)]
+    for piece in atlas.pieces(most / 2.2 if atlas.is_terrain else 2 * most):
+        faces.append(piece.triangles + sum(map(len, places)))
+        places.append(piece.vertices)
+        owners.append(piece.charts[piece.triangles[:, 0]])
+    vertices = np.concatenate([np.empty((0, atlas.n_features_in_)), *places])
+    vertices, triangles, kept = coarsened(vertices, np.concatenate(faces), most)
     return Wireframe(vertices, np.empty((0, 2), int), triangles, np.concatenate(owners)[kept])
 
 

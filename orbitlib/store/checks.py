@@ -15,7 +15,7 @@ from orbitlib.store.schemas import PARTITIONS, SCHEMAS
 
 _TABLES = {
     "lyapunov": ("lyapunov", "lyapunov_classes", "rejects"),
-    "fit": ("fits", "points", "point_classes", "rejects"),
+    "fit": ("fits", "points", "point_classes", "volumes", "regions", "rejects"),
     "ensemble": ("ensemble",),
 }
 """By kind of job, the tables that it fills."""

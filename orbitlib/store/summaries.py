@@ -73,7 +73,8 @@ def summarise_points(parts: Sequence[Location], count: int) -> pa.Table:
                    avg(error) FILTER (split IN ('test', 'applied')) AS test_error,
                    avg(pca_error) FILTER (split IN ('test', 'applied')) AS pca_error,
                    ({_quantiles(count, [0.95])} FILTER (split IN ('test', 'applied')))[1]
-                       AS test_p95_error
+                       AS test_p95_error,
+                   sum((NOT covered)::INT)::BIGINT AS uncovered
             FROM points GROUP BY label)
         ORDER BY label NULLS LAST
         """,
@@ -93,7 +94,9 @@ def summarise_fits(parts: Sequence[Location], count: int = 0) -> dict[str, dict[
                avg(error) FILTER (split = 'train') AS train_error,
                avg(error) FILTER (split = 'validation') AS validation_error,
                avg(error) FILTER (split IN ('test', 'applied')) AS test_error,
-               avg(pca_error) FILTER (split IN ('test', 'applied')) AS pca_error
+               avg(pca_error) FILTER (split IN ('test', 'applied')) AS pca_error,
+               sqrt(avg(dz * dz) FILTER (split IN ('test', 'applied'))) AS vertical_rmse,
+               avg(covered::INT) FILTER (split IN ('test', 'applied')) AS covered
         FROM points GROUP BY fit_id)
         """,
     )

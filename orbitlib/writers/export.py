@@ -7,13 +7,15 @@ from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
-from orbitlib import crs
+from orbitlib import crs, reprojection
+from orbitlib.elevation.ground import Ground
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
 from orbitlib.readers.clouds.sources import list_files
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.summaries import run_rows
-from orbitlib.writers import csv, las, meshes, ply
+from orbitlib.store.surfaces import models_of
+from orbitlib.writers import csv, las, meshes, ply, rasters
 from orbitlib.writers.points import Points
 
 POINT_FORMATS: dict[str, Callable[[Path, Points], None]] = {
@@ -22,13 +24,22 @@ POINT_FORMATS: dict[str, Callable[[Path, Points], None]] = {
     ".ply": ply.write,
     ".csv": csv.write,
 }
-MESH_FORMATS = {".ply": meshes.write_ply, ".obj": meshes.write_obj}
+MESH_FORMATS = {".ply": meshes.write_ply, ".obj": meshes.write_obj, ".stl": meshes.write_stl}
 
 
-def export_fit(store: Store, name: str | None, output: Location, mesh: bool = False) -> int:
-    """Write a job's or a run's points, or else its surface. Returns their number, or its
-    triangles'. Beside a format that has no place for the reference system goes a .prj file."""
+def export_fit(
+    store: Store,
+    name: str | None,
+    output: Location,
+    mesh: bool = False,
+    resolution: float | None = None,
+) -> str:
+    """Write a job's or a run's points, mesh or elevation model, in the input's reference system, and
+    say how much. Beside a format that has no place for that system goes a .prj file."""
     run = _run(store, name)
+    if not mesh and (output.suffix in rasters.SUFFIXES or resolution is not None):
+        return str(rasters.write_elevations(output, ground_of(store, run), resolution))
+    mesh = mesh or output.suffix in MESH_FORMATS.keys() - POINT_FORMATS.keys()
     _check_output(output, run, MESH_FORMATS if mesh else POINT_FORMATS)
     count, system = (_write_mesh if mesh else _write_points)(store, run, output)
     if (wkt := crs.wkt_of(system)) and output.suffix not in (".las", ".laz"):
@@ -37,7 +48,16 @@ def export_fit(store: Store, name: str | None, output: Location, mesh: bool = Fa
             system, crs.normalised(sidecar.read().decode("utf-8-sig", "replace"))
         ):
             sidecar.write(wkt.encode())
-    return count
+    return f"{count:,} {'triangles' if mesh else 'points'}"
+
+
+def ground_of(store: Store, run: Run) -> Ground:
+    from orbitlib.manifold import load_manifold
+
+    if run.kind != "fit":
+        raise InputError(f'Job "{run.job}" is a {run.kind} job, and only a fit has a surface.')
+    fits = list(map(load_manifold, models_of(store, run)))
+    return Ground.of(fits, f'Run {run.run_id} of job "{run.job}"')
 
 
 def _run(store: Store, name: str | None) -> Run:
@@ -83,15 +103,27 @@ def _write_points(store: Store, run: Run, output: Location) -> tuple[int, str | 
 def _write_mesh(store: Store, run: Run, output: Location) -> tuple[int, str | None]:
     from orbitlib.manifold import load_manifold
 
-    store.parts("models", run)
-    fits = run_rows(store, "fits", run).to_table(["model_path", "crs"]).to_pylist()
-    models = [load_manifold(store.root / fit["model_path"]) for fit in fits if fit["model_path"]]
+    fit = run_rows(store, "fits", run).head(1).to_pylist()[0]
+    system, models = fit["input_crs"] or fit["crs"], list(map(load_manifold, models_of(store, run)))
     for model in models:
         if (model.dim_, model.n_features_in_) != (2, 3):
             raise InputError(
                 f'A mesh is of a surface in three dimensions, and job "{run.job}" fitted '
-                f"{model.dim_} in {model.n_features_in_}. Fit x, y and z with --dim 2."
+                f"{model.dim_} in {model.n_features_in_}. Fit x, y and z."
             )
-    pieces = (piece for model in models for piece in model.mesh_pieces())
+
+    def pieces() -> meshes.Pieces:
+        count = 0
+        for model in models:
+            # STL repeats its vertices, so there each piece stands alone.
+            first, own = (
+                (0, model.mesh_pieces())
+                if output.suffix == ".stl"
+                else (count, model.joined_mesh())
+            )
+            for vertices, triangles in own:
+                count += len(vertices)
+                yield reprojection.convert(vertices, fit["crs"], system), first + triangles
+
     with output.drafting() as path:
-        return MESH_FORMATS[output.suffix](path, pieces, fits[0]["crs"]), fits[0]["crs"]
+        return MESH_FORMATS[output.suffix](path, pieces(), system), system

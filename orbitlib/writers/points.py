@@ -12,15 +12,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orbitlib import reprojection
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds import CloudPlan, Piece, plan_cloud, read_piece
+from orbitlib.readers.clouds.choice import spatial_axes
 from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.parts import read_part
 from orbitlib.store.schemas import conform
 from orbitlib.store.summaries import run_rows
 
-_RESULTS = ("error", "signed_error", "chart", "split", "label", "id", "nearest_class")
+_RESULTS = (
+    "error",
+    "signed_error",
+    "dz",
+    "covered",
+    "chart",
+    "split",
+    "label",
+    "id",
+    "nearest_class",
+)
 _SPLIT_CODES = ("train", "validation", "test", "applied")
 _log = logging.getLogger("orbitlib")
 
@@ -53,13 +65,15 @@ class Points:
             )
         fit = run_rows(store, "fits", run).head(1).to_pylist()[0]
         self._has_coordinates = run.settings.get("points", "full") == "full"
-        self.crs: str | None = fit["crs"]
+        self._working: str | None = fit["crs"]
+        self.crs: str | None = fit["input_crs"] or fit["crs"]
         self.plan = self._input(fit["columns"])
         first = None if self.plan else read_part(self._parts[0], ["coordinates"])[0][0]
         width = self.plan.dimension if self.plan else len(first or ())
         self.axes: list[str] = fit["columns"]
         if len(self.axes) != width:
             self.axes = [f"{self.axes[0]}_{number}" for number in range(width)]
+        self._placed = spatial_axes(self.axes, [1] * width)
 
     def _input(self, columns: list[str]) -> CloudPlan | None:
         settings, plan = self._run.settings, None
@@ -69,7 +83,9 @@ class Points:
                 columns,
                 labels=settings.get("labels"),
                 header=settings.get("header"),
+                crs=settings.get("crs"),
             )
+            plan = plan.converted(self.crs) if settings.get("crs") else plan
         except InputError as error:
             if not self._has_coordinates:
                 raise InputError(
@@ -115,12 +131,19 @@ class Points:
             rows = _Rows(pieces)
             for batch in (b for part in own for b in part.to_batches(2**16)):
                 stored = batch["coordinates"].flatten().to_numpy().reshape(len(batch), -1)
-                found = rows.take(batch["row"].to_numpy()) if self.plan else (stored, {})
-                if found is None or (
-                    self._has_coordinates and not np.array_equal(found[0], stored)
-                ):
+                if not self.plan:
+                    own_system = reprojection.convert(stored, self._working, self.crs, self._placed)
+                    yield self._joined(batch, own_system, {})
+                    continue
+                found = rows.take(batch["row"].to_numpy())
+                if found is None or (self._has_coordinates and not self._agree(found[0], stored)):
                     raise self._changed(source)
                 yield self._joined(batch, *found)
+
+    def _agree(self, read: np.ndarray, stored: np.ndarray) -> bool:
+        converted = reprojection.convert(read, self.crs, self._working, self._placed)
+        rounding = 0 if self.crs == self._working and not self._run.settings.get("crs") else 1e-5
+        return read.shape == stored.shape and np.allclose(converted, stored, 0, rounding)
 
     def _joined(
         self, results: pa.RecordBatch, points: np.ndarray, attributes: dict[str, pa.Array]
@@ -137,7 +160,9 @@ class Points:
             while name in names or name in columns:
                 name = f"input_{name}"
             columns |= _plain(name, values)
-        return pa.table(columns | {name: results[name] for name in names})
+        for name in names:
+            columns |= _plain(name, results[name])
+        return pa.table(columns)
 
 
 class _Rows:

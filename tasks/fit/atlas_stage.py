@@ -8,6 +8,7 @@ from typing import Any
 
 from orbitlib.locations import Location
 from orbitlib.manifold import OrbitAtlas
+from orbitlib.manifold.plan import fitted_splits
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Device, Workload
 from tasks.fit import atlas_worker as atlases
@@ -41,17 +42,15 @@ def fit_atlases(
     whole = {label: share for label, share in whole.items() if counts[label]}
     sorting, fitting = [], []
     for label, (files, groups, _) in whole.items():
-        train = [group for group in groups if group.split == 0]
-        sorting += [Share(files, [g]) for g in train if not files.cells(g.segment).exists()]
+        train = [
+            group for group in groups if group.split in fitted_splits(atlas.dim, segments.dimension)
+        ]
+        sorting += [Share(files, [g]) for g in train if not files.cells(g).exists()]
         fitting += [Share(files, train, n) for n in range(counts[label])]
     run("Sorting", "segments", atlases.sort_into_cells, (segments,), sorting)
     pending = [share for share in fitting if not share.files.charts(share.number).exists()]
     run("Fitting", "groups of charts", atlases.fit_groups, (atlas,), pending)
     pending = [share for share in whole.values() if not share.files.description.exists()]
     run("Assembling", "atlases", atlases.assemble_atlases, (segments, atlas, cloud.naming), pending)
-    return classes.fits(
-        {
-            label: (s.files.model, json.loads(s.files.description.read()))
-            for label, s in whole.items()
-        }
-    )
+    found = {c: (s.files.model, json.loads(s.files.description.read())) for c, s in whole.items()}
+    return classes.fits({label: fit for label, fit in found.items() if "unfit" not in fit[1]})

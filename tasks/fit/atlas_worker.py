@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +17,12 @@ from orbitlib.errors import InputError
 from orbitlib.locations import Location
 from orbitlib.manifold import OrbitAtlas
 from orbitlib.manifold.atlas.cells import Cell
-from orbitlib.manifold.atlas.model import Atlas, leaf_arrays, leaves_of
-from orbitlib.manifold.atlas.plan import AtlasOptions, Plan, plan_atlas
-from orbitlib.manifold.atlas.solver import Solver
+from orbitlib.manifold.atlas.model import Atlas
+from orbitlib.manifold.atlas_arrays import leaf_arrays, leaves_of
 from orbitlib.manifold.model.archive import nested, pack, unpack, within
+from orbitlib.manifold.orbit_atlas import JUDGED_POINTS
+from orbitlib.manifold.plan import AtlasOptions, Plan, fitted_splits, plan_atlas
+from orbitlib.manifold.surface.model import Surface
 from tasks.cluster.context import Context
 from tasks.fit.segments import Group, Segments, SegmentStream
 from tasks.fit.worker import Naming, describe
@@ -50,9 +51,9 @@ class AtlasFiles:
     def model(self) -> Location:
         return self.folder / "atlas.safetensors"
 
-    def cells(self, segment: str) -> Location:
-        """Each group's first row as int64, and then rows of (leaf, outside, working point)."""
-        return self.folder / "cells" / f"{segment}.f64"
+    def cells(self, points: Group) -> Location:
+        """Each group of charts' first row as int64, and then rows of (outside, working point)."""
+        return self.folder / "cells" / f"{points.segment}-{points.split}.f64"
 
     def charts(self, group: int) -> Location:
         return self.folder / "charts" / f"{group}.safetensors"
@@ -70,14 +71,14 @@ class Share(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def _plan(files: AtlasFiles, attempt: str) -> tuple[Plan, float]:
-    """With the cloud's radius. `attempt` keeps a worker from serving a plan of another run."""
+def _plan(files: AtlasFiles, attempt: str) -> Plan:
+    """`attempt` keeps a worker from serving a plan of another run."""
     header, arrays = unpack(_PLAN, (files.folder / "plan.safetensors").read())
-    return Plan.from_arrays(arrays), header["radius"]
+    return Plan.from_arrays(header["charts"], header["radius"], arrays)
 
 
 @lru_cache(maxsize=4)
-def _earlier(file: Location | None) -> Atlas | None:
+def _earlier(file: Location | None) -> Atlas | Surface | None:
     return OrbitAtlas.load(file).atlas_ if file else None
 
 
@@ -86,54 +87,47 @@ def plan_atlases(
 ) -> list[None]:
     options = AtlasOptions.of(atlas.get_params())
     for files, groups, _ in shares:
-        cloud = SegmentStream(segments, groups, context)
-        sample = cloud.sample(0, options.sample_size(segments.dimension))
+        sample = SegmentStream(segments, groups, context).sample(
+            0, options.sample_size(segments.dimension)
+        )
+        splits = fitted_splits(options.dim, segments.dimension)
+        count = sum(group.size for group in groups if group.split in splits)
         try:
             with context.computing():
-                plan = plan_atlas(
-                    sample, cloud.moments, options, _earlier(files.earlier), context.alive
-                )
+                plan = plan_atlas(sample, count, options, _earlier(files.earlier), context.alive)
         except InputError as error:
             if not segments.per_class:
                 raise
             files.outline.write(json.dumps({"groups": 0, "unfit": str(error)}).encode())
             continue
-        header = {"radius": cloud.moments.radius}
+        header = {"charts": plan.kind, "radius": plan.radius}
         (files.folder / "plan.safetensors").write(pack(_PLAN, header, plan.arrays()))
-        files.outline.write(json.dumps({"groups": len(plan.groups())}).encode())
+        files.outline.write(json.dumps({"groups": len(plan.groups)}).encode())
     return [None] * len(shares)
 
 
 def sort_into_cells(shares: Sequence[Share], context: Context, segments: Segments) -> list[None]:
-    """Each item is one segment's training points of one class."""
+    """Each item is one segment's points of one class and split."""
     for files, (group,), _ in shares:
-        plan = _plan(files, str(context.attempt))[0]
         with context.computing():
-            cells = plan.cells(segments.coordinates(group.segment, group.start, group.size))
-            rows = [
-                np.column_stack([np.full(len(cell.points), leaf), cell.outside, cell.points])
-                for leaf, cell in enumerate(cells)
-            ]
-        before = np.cumsum([0, *map(len, rows)], dtype="<i8")
-        starts = before[[*(leaves.start for leaves in plan.groups()), -1]]
-        files.cells(group.segment).write(
-            starts.tobytes() + np.concatenate(rows, dtype="<f8").tobytes()
-        )
+            points = segments.coordinates(group.segment, group.start, group.size)
+            cells = _plan(files, str(context.attempt)).sort(points)
+            rows = [np.column_stack([cell.outside, cell.points]) for cell in cells]
+        starts = np.cumsum([0, *map(len, rows)], dtype="<i8")
+        files.cells(group).write(starts.tobytes() + np.concatenate(rows, dtype="<f8").tobytes())
     return [None] * len(shares)
 
 
 def fit_groups(shares: Sequence[Share], context: Context, atlas: OrbitAtlas) -> list[None]:
     options = AtlasOptions.of(atlas.get_params())
     for files, groups, number in shares:
-        plan, earlier = _plan(files, str(context.attempt))[0], _earlier(files.earlier)
+        plan, earlier = _plan(files, str(context.attempt)), _earlier(files.earlier)
         known = {chart.digest: chart for chart in earlier.charts} if earlier else {}
-        leaves, cells = plan.groups()[number], _gathered(files, groups, plan, number, context)
+        cell = _gathered(files, groups, plan, number, context)
         with context.computing() as device:
-            fitted = plan.fit(
-                leaves, cells, options, Solver(options.dim, device, context.alive), known
-            )
+            fitted = plan.fit(number, cell, replace(options, device=device), known, context.alive)
         arrays: dict[str, np.ndarray] = {}
-        for leaf, (tree, charts) in zip(leaves, fitted, strict=True):
+        for leaf, (tree, charts) in zip(plan.groups[number], fitted, strict=True):
             arrays |= nested(str(leaf), leaf_arrays(tree, charts))
         reused = sum(chart.digest in known for _, charts in fitted for chart in charts if chart)
         files.charts(number).write(pack(_CHARTS, {"reused": reused}, arrays))
@@ -142,33 +136,38 @@ def fit_groups(shares: Sequence[Share], context: Context, atlas: OrbitAtlas) -> 
 
 def _gathered(
     files: AtlasFiles, groups: Sequence[Group], plan: Plan, number: int, context: Context
-) -> list[Cell]:
-    width, leaves, parts = 2 + len(plan.frame.basis), plan.groups()[number], []
-    head = 8 * (len(plan.groups()) + 1)
+) -> Cell:
+    width, head, parts = 1 + len(plan.frame.basis), 8 * (len(plan.groups) + 1), []
     for group in groups:
-        with files.cells(group.segment).open() as file:
+        with files.cells(group).open() as file:
             first, last = (8 * width * np.frombuffer(file.read_at(16, 8 * number), "<i8")).tolist()
             parts.append(file.read_at(last - first, head + first) if last > first else b"")
         context.alive()
     rows = np.frombuffer(b"".join(parts), "<f8").reshape(-1, width)
-    rows = rows[np.argsort(rows[:, 0], kind="stable")]
-    ends = np.searchsorted(rows[:, 0], [*leaves, leaves.stop])
-    return [Cell(rows[start:end, 2:], rows[start:end, 1]) for start, end in pairwise(ends)]
+    return Cell(rows[:, 1:], rows[:, 0])
 
 
 def assemble_atlases(
     shares: Sequence[Share], context: Context, segments: Segments, atlas: OrbitAtlas, naming: Naming
 ) -> list[None]:
     for files, groups, _ in shares:
-        (plan, radius), fitted, reused = _plan(files, str(context.attempt)), [], 0
-        for number, leaves in enumerate(plan.groups()):
+        plan, fitted, reused = _plan(files, str(context.attempt)), [], 0
+        for number, leaves in enumerate(plan.groups):
             header, arrays = unpack(_CHARTS, files.charts(number).read())
             fitted += [leaves_of(within(str(leaf), arrays)) for leaf in leaves]
             reused += header["reused"]
             context.alive()
         cloud = SegmentStream(segments, groups, context)
-        with context.computing():
-            atlas.assemble(plan, fitted, radius, cloud.sample(0, 4096), cloud.sample(1, 4096))
+        samples = [cloud.sample(split, 4096) for split in (0, 1)]
+        test = cloud.sample(2, min(JUDGED_POINTS, 2**23 // segments.dimension))
+        try:
+            with context.computing():
+                atlas.assemble(plan, fitted, samples, test)
+        except InputError as error:
+            if not segments.per_class:
+                raise
+            files.description.write(json.dumps({"unfit": str(error)}).encode())
+            continue
         naming.named(atlas).save(files.model)
         files.description.write(json.dumps(describe(atlas) | {"charts_reused": reused}).encode())
     return [None] * len(shares)

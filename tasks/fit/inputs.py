@@ -8,11 +8,10 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from orbitlib import crs
 from orbitlib.errors import InputError
 from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
-from orbitlib.manifold.splits import METHOD_VERSION, minimum_points
+from orbitlib.manifold.splits import METHOD_VERSION, SURFACE_VERSION, minimum_points
 from orbitlib.readers.clouds import CloudPlan, plan_cloud, read_piece
 from orbitlib.readers.clouds.formats.text.stream import TextTable
 from orbitlib.readers.clouds.plan import stamp_of
@@ -20,6 +19,7 @@ from orbitlib.readers.clouds.table import listing
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.manifold_sets import SavedManifold, list_manifolds
 from orbitlib.store.parts import read_part
+from tasks.fit.systems import in_working_system
 from tasks.runs import ActiveRun, Tally
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class CloudInputs:
         if job.features_from:
             plan, content = _features(job, job.features_from)
         else:
-            plan = _plan(job, saved)
+            plan = in_working_system(_plan(job, saved), job, saved)
         _log.info("Columns: %s.", plan.description)
         _check(job, plan, saved)
         self.plan, self.saved, self.by_class, self.files = plan, saved, by_class, stamp_of(plan)
@@ -60,7 +60,9 @@ class CloudInputs:
 
     def _settings_stamp(self, points: str) -> str:
         settings = self.job.fingerprinted(_ALWAYS_HASHED) | {"points": points}
-        return fingerprint(settings, self._models, self.plan.columns, self.plan.crs, METHOD_VERSION)
+        is_surface = self.plan.dimension == 3 and self.job.dim in (2, "auto", None)
+        version = SURFACE_VERSION if is_surface or self.job.is_atlas else METHOD_VERSION
+        return fingerprint(settings, self._models, self.plan.columns, self.plan.crs, version)
 
     def is_fitted_like(self, run: Run) -> bool:
         """Whether that run's settings gave the same numbers, whichever of them it stored."""
@@ -98,7 +100,7 @@ class CloudInputs:
         job, plan = self.job, self.plan
         rows = "" if plan.rows is None else f" with {plan.rows:,} rows"
         model = "an atlas" if job.is_atlas else f"{job.fields} fields"
-        action = f"fit {model}, dim {job.dim}" + (", to each class" if job.per_class else "")
+        action = f"fit {model}, dim {job.dim or 2}" + (", to each class" if job.per_class else "")
         action = f"apply {len(self.saved)} saved manifolds" if self.saved else action
         found = f"found {len(plan.files):,} files{rows}"
         return [found, f"columns {plan.description}", f"would {action}"]
@@ -111,14 +113,12 @@ def _check(job: FitJob, plan: CloudPlan, saved: list[SavedManifold]) -> None:
                 f"{manifold.file} was fitted to {manifold.orbit.n_features_in_} coordinates, but "
                 f"the cloud has {plan.dimension}. Choose the same ones with --columns."
             )
-        if crs.differ(plan.crs, manifold.orbit.crs_):
-            raise InputError(
-                f"{manifold.file} was fitted in {crs.name_of(manifold.orbit.crs_)}, but the cloud "
-                f"is in {crs.name_of(plan.crs)}. Reproject the cloud, or fit it anew."
-            )
-    if crs.is_in_degrees(plan.crs) and plan.dimension > 2:
-        _log.warning("The cloud is in degrees, so its distances mix units. Project it first.")
-    dim = job.dim if isinstance(job.dim, int) else 1
+    if not (job.dim or saved) and plan.dimension != 3:
+        raise InputError(
+            f"The cloud has {plan.dimension} coordinates, so give --dim, the manifold's dimension. "
+            "Or choose the x, y and z of a surface with --columns."
+        )
+    dim = job.dim if isinstance(job.dim, int) else 2 if job.is_atlas else 1
     if not saved and dim >= plan.dimension:
         raise InputError(
             f"--dim {job.dim} must be below the number of coordinates, which is {plan.dimension}."
@@ -137,8 +137,8 @@ def _saved(path: Location) -> tuple[list[SavedManifold], bool]:
 
 def _unfitted(job: FitJob) -> OrbitManifold | OrbitAtlas:
     from orbitlib.manifold import OrbitAtlas, OrbitManifold
-    from orbitlib.manifold.atlas.plan import AtlasOptions
     from orbitlib.manifold.options import FitOptions
+    from orbitlib.manifold.plan import AtlasOptions
 
     kind, options = (OrbitAtlas, AtlasOptions) if job.is_atlas else (OrbitManifold, FitOptions)
     given = job.model_dump(include=set(kind().get_params()) - {"device"}, exclude_none=True)
@@ -149,7 +149,8 @@ def _unfitted(job: FitJob) -> OrbitManifold | OrbitAtlas:
 
 def _plan(job: FitJob, saved: list[SavedManifold]) -> CloudPlan:
     def plan(columns: Any) -> CloudPlan:
-        return plan_cloud(job.clouds, columns, job.label, job.id, job.labels, job.where, job.header)
+        choices = (job.label, job.id, job.labels, job.where, job.header, job.crs)
+        return plan_cloud(job.clouds, columns, *choices)
 
     names = list(getattr(saved[0].orbit, "feature_names_in_", [])) if saved else []
     if names and not job.columns:

@@ -39,7 +39,9 @@ class FitJob(GuardedJob):
         positional=True,
     )
     features_from: JobName | None = _numbers("take this Lyapunov job's features as the cloud")
-    dim: Count | Literal["auto"] | None = _numbers("the number of flows, or auto (an atlas: 2)")
+    dim: Count | Literal["auto"] | None = _numbers(
+        "fit one orbit of this many flows, or auto (default: an atlas of a surface, to its noise)"
+    )
     charts: Count | None = _numbers("fit an atlas of this many charts", le=1_000_000)
     tolerance: Positive | None = _numbers("fit an atlas until 95% of points are this near")
     where: str | None = _numbers('take the points that meet a SQL condition, such as "z < 500"')
@@ -47,6 +49,9 @@ class FitJob(GuardedJob):
     encoder: Literal["mlp", "smooth", "linear"] = _numbers("the map from points to times", "mlp")
     columns: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = _numbers(
         "the coordinates, as a,b,c"
+    )
+    crs: str | None = _numbers(
+        "the reference system to work in, and that of files that state none", max_length=20_000
     )
     header: bool | None = _numbers(
         "whether a text file's first row of numbers names the columns (default: as the rest shows)"
@@ -81,7 +86,7 @@ class FitJob(GuardedJob):
 
     @property
     def is_atlas(self) -> bool:
-        return bool(self.charts or self.tolerance)
+        return bool(self.charts or self.tolerance or not (self.dim or self.manifold))
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -89,21 +94,23 @@ class FitJob(GuardedJob):
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(
                     f"`{name}` does not go with `charts` or `tolerance`. Leave one out"
+                    if self.dim
+                    else f"`{name}` is a setting of one orbit. Give `dim`, its dimension, too"
                 )
         if self.is_atlas and self.dim == "auto":
             raise ValueError("an atlas needs a number for `dim`, such as 2 for a surface")
         if bool(self.clouds) == bool(self.features_from):
             raise ValueError("give either the cloud's files or `features_from`")
-        if self.dim is None and not self.manifold:
+        if self.features_from and not (self.dim or self.manifold):
             raise ValueError("give `dim`, the manifold's dimension, or a saved manifold to apply")
         if self.per_class and not (
             self.label or self.labels or self.features_from or self.manifold
         ):
             raise ValueError("`per_class` needs classes; give `label` or `labels`")
-        if self.features_from and (self.columns or self.labels):
+        if self.features_from and (self.columns or self.labels or self.crs):
             raise ValueError(
                 "`features_from` takes each image's features and class. "
-                "Leave out `columns` and `labels`"
+                "Leave out `columns`, `labels` and `crs`"
             )
         return self
 
@@ -111,7 +118,8 @@ class FitJob(GuardedJob):
     def inherited(cls, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         """An atlas passes over one orbit's settings, and a saved fit over an atlas's."""
         taken = super().inherited(shared, own)
-        if not {"charts", "tolerance"} & (taken.keys() | own.keys()):
+        given = taken.keys() | own.keys()
+        if {"dim", "manifold"} & given and not {"charts", "tolerance"} & given:
             return taken
         unwanted = ("charts", "tolerance") if "manifold" in own else _ONE_ORBIT
         return {key: value for key, value in taken.items() if key not in unwanted}
@@ -133,8 +141,8 @@ class FitJob(GuardedJob):
     def _default_name(self) -> tuple[list[str], object]:
         first = self.features_from or posixpath.splitext(Location.of(self.clouds[0]).name)[0]
         model = "atlas" if self.is_atlas else self.fields
-        words = [first[:40], *(["applied"] if self.manifold else [model, f"dim{self.dim}"])]
+        words = [first[:40], *(["applied"] if self.manifold else [model, f"dim{self.dim or 2}"])]
         words += ["per-class"] if self.per_class else []
         identity = (self.clouds, words, self.features_from, self.manifold, self.max_steps)
         choices = (self.charts, self.tolerance, self.where)
-        return words, identity + choices * any(choices)
+        return words, identity + choices * any(choices) + ((self.crs,) if self.crs else ())

@@ -6,12 +6,12 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from orbitlib import crs
 from orbitlib.locations import Location
 from orbitlib.manifold import OrbitAtlas, OrbitManifold
-from orbitlib.manifold.orbit_atlas import shortfall
+from orbitlib.manifold.splits import status_of
 from orbitlib.readers.clouds import CloudPlan, Piece
 from orbitlib.store.layout import Run
 from orbitlib.store.manifold_sets import SavedManifold, write_index
@@ -21,9 +21,12 @@ from orbitlib.store.summaries import run_rows, summarise_fits, summarise_points
 from tasks.cluster.placement import place
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Workload
+from tasks.fit.advice import advise
 from tasks.fit.atlas_stage import fit_atlases
+from tasks.fit.change import measure_change
 from tasks.fit.cloud import Classes, ReadCloud, count_of, grouped
 from tasks.fit.segments import Group, Segments, read_pieces
+from tasks.fit.systems import unit_of
 from tasks.fit.worker import (
     ClassModel,
     Encoding,
@@ -38,7 +41,6 @@ from tasks.runs import ActiveRun, Guards, Tally, stage
 
 if TYPE_CHECKING:
     from tasks.fit.inputs import CloudInputs
-    from tasks.fit.settings import FitJob
 
 _log = logging.getLogger("orbitlib")
 
@@ -61,7 +63,9 @@ def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> Tally:
     encoding = Encoding(fits, applied, inputs.by_class, job.points == "full", job.refine)
     reused = encode_points(active, cloud, encoding)
     rows = summarise_errors(active, cloud, encoding, job.points != "none")
-    _advise(job, [row for row in rows if row.get("local_pca_error") is not None])
+    if not (applied or fits is earlier):
+        measure_change(active, fits)
+    advise(job, inputs.plan, rows)
     stamps = (inputs.fingerprint, cloud.left_out, inputs.settings_stamp, inputs.files)
     return Tally(cloud.points, reused, sum(cloud.rejected.values()), *stamps)
 
@@ -74,22 +78,6 @@ def _fits_of(active: ActiveRun, run: Run) -> list[ClassModel]:
         row["charts_reused"] = row["charts"]
         fits.append(ClassModel(row["fit_id"], row["label"], model, row))
     return fits
-
-
-def _advise(job: FitJob, fits: list[dict[str, Any]]) -> None:
-    if job.is_atlas:
-        charts, reused = (sum(fit[name] for fit in fits) for name in ("charts", "charts_reused"))
-        _log.info("Charts: %s fitted, %s reused.", f"{charts - reused:,}", f"{reused:,}")
-        for fit in fits:
-            if advice := shortfall(job.tolerance, job.charts, fit["charts"], fit["p95_error"]):
-                _log.warning("%s", f"{fit['label']}: {advice}" if job.per_class else advice)
-    elif fits:
-        orbit, planes = (fmean(f[name] for f in fits) for name in ("test_error", "local_pca_error"))
-        _log.info(
-            "One orbit's held-out error is %.3g, and local PCA's is %.3g. For a closer fit, try an "
-            "atlas: --charts 128, or --tolerance DISTANCE.",
-            *(orbit, planes),
-        )
 
 
 @stage
@@ -106,7 +94,7 @@ def read_sources(
     left_out, withheld = (sum(r[name] for r in counts) for name in ("left_out", "withheld"))
     cloud = ReadCloud(
         segments,
-        Naming(plan.columns, plan.crs),
+        Naming(plan.columns, plan.crs, plan.input_crs, unit_of(plan)),
         [Group(*group) for each in counts for group in each["groups"]],
         {segment: count for each in counts for segment, count in each["rejected"].items()},
         left_out,
@@ -185,7 +173,9 @@ def copy_manifolds(cloud: ReadCloud, saved: Sequence[SavedManifold]) -> list[Cla
         copy = cloud.segments.folder / "applied" / f"{number}.safetensors"
         copy.write(manifold.file.read())
         description = describe(manifold.orbit) | {"status": "applied"}
-        description["crs"] = cloud.naming.crs or manifold.orbit.crs_
+        if not cloud.naming.crs:
+            system = manifold.orbit.crs_
+            description |= {"crs": system, "input_crs": system, "unit": crs.unit_of(system)}
         fits.append(ClassModel(f"fit-{number:04d}", manifold.label, copy, description))
     return fits
 
@@ -215,15 +205,13 @@ def summarise_errors(
     classes, measured = summarise_points(parts, cloud.points), summarise_fits(parts, cloud.points)
     rows, index = [], {}
     for fit in encoding.fits:
-        row: dict[str, Any] = {
-            "fit_id": fit.fit_id,
-            "label": fit.label,
-            "columns": cloud.naming.columns,
-            "crs": cloud.naming.crs,
-            "points": 0,
-        }
-        row |= fit.description | measured.get(fit.fit_id, {})
+        row: dict[str, Any] = {"fit_id": fit.fit_id, "label": fit.label, "points": 0}
+        row |= vars(cloud.naming) | fit.description | measured.get(fit.fit_id, {})
+        if fit.description.get("vertical_rmse", 0) is None:  # it is no terrain
+            row["vertical_rmse"] = None
         if fit.model is not None:
+            errors = (row.get("test_error"), row.get("pca_error"))
+            row["status"] = status_of(row["status"], *errors, row["radius"])
             name = f"{fit.fit_id}.safetensors"
             (draft.pending("models") / name).write(fit.model.read())
             row["model_path"], index[name] = f"models/{draft.job}/{draft.run_id}/{name}", fit.label

@@ -32,9 +32,11 @@ class Naming:
 
     columns: Sequence[str]
     crs: str | None
+    input_crs: str | None
+    unit: str | None
 
     def named(self, fit: _Fit) -> _Fit:
-        fit.crs_ = self.crs
+        fit.crs_, fit.input_crs_ = self.crs, self.input_crs
         if len(self.columns) == fit.n_features_in_:
             fit.feature_names_in_ = np.array(self.columns, dtype=object)
         return fit
@@ -103,8 +105,11 @@ def describe(fit: OrbitManifold | OrbitAtlas) -> dict[str, Any]:
         "validation_error": fit.validation_error_,
         "flow_error": fit.flow_error_,
     }
+    if not fit.is_terrain:
+        row["vertical_rmse"] = None
     if isinstance(fit, OrbitAtlas):
-        return row | {"fields": "mlp", "charts": fit.n_charts_, "history": []}
+        fields = "spline" if fit.is_blended else "mlp"
+        return row | {"fields": fields, "charts": fit.n_charts_, "history": []}
     history = [dict(zip(("step", "train", "validation"), r, strict=True)) for r in fit.history_]
     return row | {"fields": fit.fields, "history": history}
 
@@ -209,8 +214,9 @@ def _encode(
         found = (model := encoding.model(fit, context)).project(points)
         matrices |= {"times": found.times, "reconstruction": found.nearest}
         columns |= {"error": found.errors, "pca_error": model.pca_reconstruction_error(points)}
-        optional = {"chart": found.charts, "signed_error": found.signed_errors}
-        columns |= {name: values for name, values in optional.items() if values is not None}
+        optional = {"chart": found.charts, "covered": found.covered}
+        optional |= {"signed_error": found.signed_errors, "dz": found.dz}
+        columns |= {n: pa.array(v, from_pandas=True) for n, v in optional.items() if v is not None}
     if encoding.full:
         columns |= {name: list_column(matrix) for name, matrix in matrices.items()}
     return conform(columns, SCHEMAS["points"])

@@ -16,6 +16,8 @@ def is_stray(points: np.ndarray) -> np.ndarray:
     is_far = ((points < low - width) | (points > high + width)).any(axis=1) & (width > 0)
     if is_far.sum() >= FEWEST_POINTS:
         rest, far = points[~is_far][:_JUDGED_POINTS], points[is_far]
-        usual, own = (KDTree(p).query(q, [FEWEST_POINTS])[0] for p, q in ((rest, rest[:200]), (far, far)))
+        usual, own = (
+            KDTree(p).query(q, [FEWEST_POINTS])[0] for p, q in ((rest, rest[:200]), (far, far))
+        )
         is_far[is_far] = own[:, 0] > 4 * np.quantile(usual, 0.95, method="nearest")
     return is_far

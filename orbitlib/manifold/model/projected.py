@@ -1,4 +1,4 @@
-"""What one search finds out about each point."""
+"""What a fit finds out about each point, and about each place on a map."""
 
 from typing import NamedTuple
 
@@ -19,3 +19,13 @@ class Projection(NamedTuple):
     signed_errors: np.ndarray | None = None
     covered: np.ndarray | None = None
     dz: np.ndarray | None = None
+
+
+class Elevations(NamedTuple):
+    """Over each place: the height, the standard error of a new point there and that of the surface
+    itself, and the area that a point has to itself. All are NaN outside the scan."""
+
+    z: np.ndarray
+    errors: np.ndarray
+    doubts: np.ndarray
+    areas: np.ndarray

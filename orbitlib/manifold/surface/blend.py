@@ -59,7 +59,8 @@ class Blend:
             return np.array([getattr(chart, name) for chart in charts])
 
         self.centres, self.axes, self.halves = map(stacked, ("centre", "axes", "half"))
-        self._steps, self._noise, self.spacings = map(stacked, ("step", "noise", "spacing"))
+        self._steps, self.noise, self.spacings = map(stacked, ("step", "noise", "spacing"))
+        self.leverages = stacked("leverage")
         self._turns = self.axes.transpose(1, 2, 0).copy()
         self._knots = np.array([chart.weights.shape for chart in charts]).T
         self._grids = np.array([chart.grades.shape for chart in charts]).T
@@ -68,10 +69,12 @@ class Blend:
         self._weights = np.concatenate([chart.weights.ravel() for chart in charts])
         self.cells = 2 * self.halves[:, 0] / self._grids[0]
         self.knot_spacings = (2 * self.halves / (self._knots.T - 3)).min(axis=1)
-        self._bands = np.maximum(3 * self.spacings + 4 * np.minimum(self._noise, self.spacings), band)
+        self._bands = np.maximum(
+            3 * self.spacings + 4 * np.minimum(self.noise, self.spacings), band
+        )
         ends = [(chart.weights.min(), chart.weights.max()) for chart in charts]
         self._ranges = np.array(ends).T * self._steps
-        usual = float(np.median(self._noise if is_level else self._noise + 0.1 * self.spacings))
+        usual = float(np.median(self.noise if is_level else self.noise + 0.1 * self.spacings))
         self._fields = np.concatenate([_fields(chart, usual, is_level) for chart in charts], axis=1)
 
     @cached_property
@@ -107,13 +110,19 @@ class Blend:
         values = local[2] - heights * steps
         gradients = np.vstack([slopes * (knots - 3) * (-0.5 * steps / halves), np.ones(len(steps))])
         ramps, weights, errors = self._on_grid(shares, charts)
-        errors *= self._noise.take(charts)
+        errors *= self.noise.take(charts)
         if not self.is_level:
             cosines = 1 / np.linalg.norm(gradients, axis=0)
             reach = np.maximum(1 - np.square(values / self._bands[charts]), 0)
             values *= cosines * self.sides[charts]
-            gradients = np.einsum("an,akn->kn", gradients * cosines * self.sides[charts], self._turns.take(charts, axis=2))
-            away = np.abs(values) / (self.spacings + 2 * np.minimum(self._noise, self.spacings))[charts]
+            gradients = np.einsum(
+                "an,akn->kn",
+                gradients * cosines * self.sides[charts],
+                self._turns.take(charts, axis=2),
+            )
+            away = (
+                np.abs(values) / (self.spacings + 2 * np.minimum(self.noise, self.spacings))[charts]
+            )
             weights *= np.square(cosines * reach) / (1 + away**4)
             ramps = np.where(away < 1, ramps, 0)
         return Heights(charts, values, gradients, weights, ramps, errors)
@@ -127,7 +136,9 @@ class Blend:
         first = self._first_cell.take(charts) + cells[0] * grids[1] + cells[1]
         corners = np.array([first, first + 1, first + grids[1], first + grids[1] + 1])
         parts = np.array([1 - across, across])[:, None] * np.array([1 - along, along])
-        return np.einsum("cn,fcn->fn", parts.reshape(4, -1), self._fields.take(corners, axis=1).astype(float))
+        return np.einsum(
+            "cn,fcn->fn", parts.reshape(4, -1), self._fields.take(corners, axis=1).astype(float)
+        )
 
     def pairs(self, points: np.ndarray) -> tuple[np.ndarray, Heights]:
         """Rows of the points, and their heights above each chart that may have a share there."""
@@ -149,7 +160,9 @@ class Blend:
         count, (rows, each) = len(points), self.pairs(points)
         total = np.bincount(rows, each.weights, count)
         shares = each.weights / np.maximum(total, 1e-300).take(rows)
-        values, *gradients = (np.bincount(rows, shares * v, count) for v in (each.values, *each.gradients))
+        values, *gradients = (
+            np.bincount(rows, shares * v, count) for v in (each.values, *each.gradients)
+        )
         holds = np.flatnonzero((each.ramps >= EDGE) & (each.weights > 0))
         heaviest, charts, errors = np.zeros(count), np.full(count, -1), np.full(count, np.nan)
         np.maximum.at(heaviest, rows[holds], each.weights[holds])
@@ -215,5 +228,7 @@ def _fields(chart: SplineChart, usual_noise: float, is_level: bool) -> np.ndarra
     ramps, ratios = ramp_of(chart.domain).ravel(), 2 ** (chart.grades.ravel() / 2)
     # Off terrain, the splines of a clean scan are not as sure beside a crease as their noise says.
     floor = 0 if is_level else 0.1 * chart.spacing
-    weights = ramps**2 * (3 - 2 * ramps) * (usual_noise / np.hypot(ratios * chart.noise, floor)) ** 2
+    weights = (
+        ramps**2 * (3 - 2 * ramps) * (usual_noise / np.hypot(ratios * chart.noise, floor)) ** 2
+    )
     return np.array([ramps, weights, ratios], np.float32)

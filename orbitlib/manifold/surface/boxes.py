@@ -25,7 +25,9 @@ class Boxes:
                 rest, offsets = np.divmod(rest, spans[owners, axis])
                 cells[:, axis] += offsets
             bits = int(np.log2(len(cells))) + 3
-            slots, owners = np.divmod(np.unique(_hashed(cells, bits) * len(low) + boxes[owners]), len(low))
+            slots, owners = np.divmod(
+                np.unique(_hashed(cells, bits) * len(low) + boxes[owners]), len(low)
+            )
             starts = np.concatenate([[0], np.bincount(slots, minlength=2**bits).cumsum()])
             self._grids.append((side, bits, starts.astype(np.int32), owners.astype(np.int32)))
 

@@ -15,7 +15,8 @@ class SplineChart:
 
     h is a bicubic B-spline, whose coefficients are `step` × `weights`. `domain` is a grid over the
     times, true where the chart answers for the surface. In each of its cells, a new point's height
-    is expected to be off by `noise` × 2^(`grades` / 2). `spacing` is the side of the area that a
+    is expected to be off by `noise` × 2^(`grades` / 2), and the share `leverage` of that
+    variance is the spline's own. `spacing` is the side of the area that a
     point has to itself, and `digest` identifies the cell whose `count` points it was fitted to.
     """
 
@@ -27,12 +28,13 @@ class SplineChart:
     domain: np.ndarray
     grades: np.ndarray
     noise: float
+    leverage: float
     spacing: float
     count: int
     digest: int
 
 
-_NUMBERS = dict.fromkeys(("axes", "step", "noise", "spacing"), "f4")
+_NUMBERS = dict.fromkeys(("axes", "step", "noise", "leverage", "spacing"), "f4")
 _NUMBERS |= {"centre": "f8", "half": "f8", "count": "i8", "digest": "i8"}
 
 
@@ -43,11 +45,15 @@ def to_arrays(charts: Sequence[SplineChart]) -> dict[str, np.ndarray]:
     flat = np.concatenate([each.ravel() for each in steps], dtype=np.int32)
     # Small numbers of either sign then have only zeros in their upper bytes.
     planes = ((flat << 1) ^ (flat >> 31)).astype("<i4").view(np.uint8).reshape(-1, 4).T
-    return {name: np.array([getattr(c, name) for c in charts], kind) for name, kind in _NUMBERS.items()} | {
+    return {
+        name: np.array([getattr(c, name) for c in charts], kind) for name, kind in _NUMBERS.items()
+    } | {
         "shapes": np.array([c.weights.shape + c.grades.shape for c in charts], np.int16),
         "weights": _deflated(planes),
         "domains": _deflated(np.concatenate([chart.domain.ravel() for chart in charts])),
-        "grades": _deflated(np.concatenate([np.diff(c.grades, prepend=0).ravel() for c in charts], dtype=np.int8)),
+        "grades": _deflated(
+            np.concatenate([np.diff(c.grades, prepend=0).ravel() for c in charts], dtype=np.int8)
+        ),
     }
 
 
@@ -64,7 +70,9 @@ def from_arrays(arrays: dict[str, np.ndarray]) -> list[SplineChart]:
     return [
         SplineChart(
             **{
-                name: arrays[name][n].astype(float) if arrays[name].ndim > 1 else arrays[name][n].item()
+                name: arrays[name][n].astype(float)
+                if arrays[name].ndim > 1
+                else arrays[name][n].item()
                 for name in _NUMBERS
             },
             weights=steps[n].reshape(shape[:2]).cumsum(0).cumsum(1).astype(np.int32),
@@ -76,7 +84,9 @@ def from_arrays(arrays: dict[str, np.ndarray]) -> list[SplineChart]:
 
 
 def _deflated(values: np.ndarray) -> np.ndarray:
-    return np.frombuffer(lzma.compress(values.tobytes(), preset=6 if values.size < 2**21 else 0), np.uint8)
+    return np.frombuffer(
+        lzma.compress(values.tobytes(), preset=6 if values.size < 2**21 else 0), np.uint8
+    )
 
 
 def _inflated(content: np.ndarray) -> np.ndarray:

@@ -192,6 +192,7 @@ class ChartFit:
             domain=domain,
             grades=grades,
             noise=noise,
+            leverage=float(np.float32(1 - 1 / self._inflation)),
             spacing=self._spacing,
             count=count,
             digest=digest,

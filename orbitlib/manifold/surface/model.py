@@ -14,13 +14,15 @@ from orbitlib.manifold.atlas.cells import Tree
 from orbitlib.manifold.model.decoder import Decoder
 from orbitlib.manifold.model.frame import Frame, distances
 from orbitlib.manifold.model.mesh import Piece
-from orbitlib.manifold.model.projected import Projection
+from orbitlib.manifold.model.projected import Elevations, Projection
 from orbitlib.manifold.surface.blend import Blend
 from orbitlib.manifold.surface.chart import SplineChart
 from orbitlib.manifold.surface.meshes import mesh_pieces
 from orbitlib.manifold.surface.search import Search
 
 _BATCH = 2**16
+_NOISE = 2.5
+"""A place's variance is put down to noise up to this many times its chart's."""
 _UP = np.array([0.0, 0.0, 1.0])
 
 
@@ -90,9 +92,8 @@ class Surface:
         places, found = self.blend.settle(own, self.blend.axes[charts, 2])
         return self._lift(np.where(found.charts[:, None] < 0, own, places))
 
-    def elevations(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """At places (n, 2): the highest layer's z, the error that a new point would have there, and
-        the area that a point has to itself. All are NaN outside the scan."""
+    def elevations(self, places: np.ndarray) -> Elevations:
+        """Of the highest layer, at places (n, 2)."""
         blend, points = self.blend, self._lower(np.pad(places, ((0, 0), (0, 1))))
         points[:, 2] = 0
         if self.is_terrain:
@@ -100,16 +101,34 @@ class Surface:
             z, charts, errors = -found.values, found.charts, found.errors
         else:
             z, charts, errors = self._search.highest(points[:, :2])
-        areas = np.square(blend.spacings[charts]) * self.frame.scale[:2].prod()
-        each = (self.frame.centre[2] + z * self.frame.scale[2], errors * self.frame.scale[2], areas)
-        z, errors, areas = np.where(charts < 0, np.nan, each)
-        return z, errors, areas
+        # Smoothing averages the noise out, but not relief that is too fine for the chart.
+        rough = errors**2 - _NOISE * blend.noise[charts] ** 2
+        doubts = np.sqrt(np.maximum(blend.leverages[charts] * errors**2, rough))
+        areas, up = (
+            np.square(blend.spacings[charts]) * self.frame.scale[:2].prod(),
+            self.frame.scale[2],
+        )
+        each = (self.frame.centre[2] + z * up, errors * up, doubts * up, areas)
+        return Elevations(*np.where(charts < 0, np.nan, each))
+
+    @cached_property
+    def footprints(self) -> np.ndarray:
+        """The least and the greatest corners (2, n, 2) of a box round each chart, in plan."""
+        low, high = self.blend.bounds
+        if self.is_terrain:  # where the margin in which a chart fades can be left out
+            shares = [
+                [np.flatnonzero(c.domain.any(axis=1 - a))[[0, -1]] + [-0.5, 1.5] for a in (0, 1)]
+                for c in self.charts
+            ]
+            ends = low[:, :2, None] + np.array(shares) * self.blend.cells[:, None, None]
+            low, high = np.pad(ends, ((0, 0), (0, 1), (0, 0))).transpose(2, 0, 1)
+        return self._lift(np.array([low, high]))[..., :2]
 
     @property
-    def bounds(self) -> np.ndarray:
-        """The least and the greatest corner of a box round the surface."""
-        low, high = self.blend.bounds
-        return self._lift(np.array([low.min(axis=0), high.max(axis=0)]))
+    def area(self) -> float:
+        """About that of the scan."""
+        cells = np.array([chart.domain.sum() for chart in self.charts])
+        return float(cells @ self.blend.cells**2 * self.frame.scale[:2].prod())
 
     @property
     def spacing(self) -> float:
@@ -139,7 +158,9 @@ class Surface:
         flowed = self.decoder(number).adaptive(torch.tensor(times), 1e-8 * chart.half.max())
         closed = self.blend.on_charts(times, np.full(4, number))
         closed = self.blend.settle(closed, np.tile(chart.axes[2], (4, 1)))[0]
-        return float(distances(*map(self._lift, (closed, chart.centre + flowed.detach().numpy()))).max())
+        return float(
+            distances(*map(self._lift, (closed, chart.centre + flowed.detach().numpy()))).max()
+        )
 
 
 class _Climb(nn.Module):
@@ -155,7 +176,10 @@ class _Climb(nn.Module):
         nudge = 1e-4 * self._blend.cells[self._chart]
         moves = nudge * np.vstack([np.zeros(3), directions, -directions])
         nudged = (moves[:, None] + points).reshape(-1, 3)
-        found, own = self._blend(nudged), self._blend.above(nudged, np.full(len(nudged), self._chart))
+        found, own = (
+            self._blend(nudged),
+            self._blend.above(nudged, np.full(len(nudged), self._chart)),
+        )
         share = 1e-6 / (found.weights + 1e-6)
         values = (1 - share) * np.nan_to_num(found.values) + share * own.values
         values = values.reshape(len(moves), -1)

@@ -39,7 +39,9 @@ def sides_of(charts: Sequence[SplineChart]) -> np.ndarray:
         order, parents = csgraph.breadth_first_order(forest, root, directed=False)
         for chart in order[1:]:
             sides[chart] = sides[parents[chart]] * np.sign(votes[chart, parents[chart]])
-        for chart in np.tile(order, 2):  # one false link must not outvote a chart's other neighbours
+        for chart in np.tile(
+            order, 2
+        ):  # one false link must not outvote a chart's other neighbours
             sides[chart] = np.sign(votes[[chart]] @ sides)[0] or sides[chart]
         rows = pieces[owners] == pieces[root]
         facing = normals[rows] * (sides[owners[rows]] * areas[rows])[:, None]

@@ -56,7 +56,9 @@ class Search:
         active = np.flatnonzero(~is_blocked)
         for _ in range(_ROUNDS):
             offsets, cells = points[active] - places[active], blend.cells[charts[active]]
-            moves = offsets - np.einsum("nk,nk->n", offsets, normals[active])[:, None] * normals[active]
+            moves = (
+                offsets - np.einsum("nk,nk->n", offsets, normals[active])[:, None] * normals[active]
+            )
             gaps, lengths = _lengths(offsets), _lengths(moves)
             # A step is worth taking while it would shorten the distance by a thousandth.
             is_there = lengths <= 0.045 * gaps + 1e-6 * cells
@@ -80,7 +82,9 @@ class Search:
         z, charts, errors = np.full(count, -np.inf), np.full(count, -1), np.zeros(count)
         for number, rows in _by_chart(*self._footprints.holding(places)):
             anchors = self.anchors(number).data
-            gaps, which = KDTree(anchors[:, :2]).query(places[rows], 1, 0, 2, 2 * blend.cells[number])
+            gaps, which = KDTree(anchors[:, :2]).query(
+                places[rows], 1, 0, 2, 2 * blend.cells[number]
+            )
             rows, which = rows[np.isfinite(gaps)], which[np.isfinite(gaps)]
             starts = np.column_stack([places[rows], anchors[which, 2]])
             met, found = blend.settle(starts, np.tile([0.0, 0.0, 1.0], (len(rows), 1)))
@@ -122,7 +126,11 @@ class Search:
                 found, which = self.anchors(number).query(points[own])
                 is_nearer = found < least[own]
                 own, found, which = own[is_nearer], found[is_nearer], which[is_nearer]
-                places[own], charts[own], least[own] = self.anchors(number).data[which], number, found
+                places[own], charts[own], least[own] = (
+                    self.anchors(number).data[which],
+                    number,
+                    found,
+                )
 
         lost, (low, high) = np.flatnonzero(np.isinf(gaps)), self._blend.bounds
         for own, tree, _ in self._spheres:

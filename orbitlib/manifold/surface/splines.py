@@ -47,7 +47,9 @@ def evaluate(
     lines = np.einsum("abn,bn->an", grid, _CUBICS @ along)
     tilts = np.einsum("abn,bn->an", grid, rates @ along[:3])
     shares = _CUBICS @ across
-    slopes = [np.einsum("an,an->n", *pair) for pair in ((lines, rates @ across[:3]), (tilts, shares))]
+    slopes = [
+        np.einsum("an,an->n", *pair) for pair in ((lines, rates @ across[:3]), (tilts, shares))
+    ]
     return np.einsum("an,an->n", lines, shares), np.array(slopes)
 
 
@@ -107,7 +109,11 @@ class Smoother:
         left = self._heights - self._design @ weights
         # At the solution this equals the squared residuals plus the penalty.
         squares = (self._trust * left) @ self._heights
-        return weights, max(squares, (self._trust * left) @ left, 1e-300), 2 * np.log(factor[0]).sum()
+        return (
+            weights,
+            max(squares, (self._trust * left) @ left, 1e-300),
+            2 * np.log(factor[0]).sum(),
+        )
 
     def best(self, order: int, guess: float) -> Smoothed:
         """The fit at the penalty with the greatest restricted likelihood, sought from `guess`."""
@@ -138,7 +144,9 @@ class Smoother:
         residuals = self._heights - self._design @ weights
         score = float(self._trust @ residuals**2 / (count + free - freedom) ** 2)
         grid = weights.reshape(self._shape)
-        return Smoothed(grid.T.copy() if self._is_turned else grid, residuals, freedom, level, score)
+        return Smoothed(
+            grid.T.copy() if self._is_turned else grid, residuals, freedom, level, score
+        )
 
 
 def _rows(values: np.ndarray, columns: np.ndarray, width: int) -> sparse.csr_array:

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from orbitlib.readers.clouds.table import Column, FormatError, Request, Table, listing
 
@@ -33,9 +34,22 @@ class Choice:
         return any(_key(name).rpartition(".")[2] in ("x", "y", "z") for name in self.names)
 
     @property
+    def axes(self) -> list[int]:
+        return spatial_axes(self.names, [column.width for column in self.coordinates])
+
+    @property
     def request(self) -> Request:
         texts = tuple(name for name in (self.label, self.id) if name is not None)
         return Request(self.names, texts, sum(column.width for column in self.coordinates))
+
+
+def spatial_axes(names: Sequence[str], widths: Sequence[int]) -> list[int]:
+    """Where x, y and any z are among the coordinates: by their names, or else in order."""
+    keys, starts = [_key(name).rpartition(".")[2] for name in names], [0, *accumulate(widths)]
+    if not {"x", "y", "z"} & set(keys):
+        return list(range(starts[-1])) if starts[-1] in (2, 3) else []
+    is_placed = "x" in keys and "y" in keys
+    return [starts[keys.index(axis)] for axis in "xyz" if is_placed and axis in keys]
 
 
 def choose(table: Table, names: Sequence[str] | None, label: str | None, id: str | None) -> Choice:

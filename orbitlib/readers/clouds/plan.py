@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from orbitlib import crs
+from orbitlib import reprojection
 from orbitlib.errors import InputError
 from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
@@ -17,6 +16,7 @@ from orbitlib.readers.clouds.choice import Choice, agree, choose
 from orbitlib.readers.clouds.formats import inspect_file
 from orbitlib.readers.clouds.labels import Labels
 from orbitlib.readers.clouds.sources import CloudFile, list_files
+from orbitlib.readers.clouds.systems import Tile, systems_of
 from orbitlib.readers.clouds.table import Request, Table, listing, naming
 from orbitlib.readers.clouds.where import LONGEST_CONDITION, mentioned, satisfied
 
@@ -40,6 +40,9 @@ class Piece:
     where: str | None = None
     attributes: tuple[str, ...] = ()
     """The further columns that are read: for `where`, or to be exported."""
+    system: str | None = None
+    target: str | None = None
+    """The file's reference system, and the one that its points are converted to."""
 
     @property
     def request(self) -> Request:
@@ -65,13 +68,31 @@ class CloudPlan:
     """Rows in all files, rejects included; `None` where only reading them would tell."""
     pieces: tuple[Piece, ...]
     crs: str | None = None
+    """The reference system that the points are read in."""
+
+    @property
+    def input_crs(self) -> str | None:
+        """That of the first file."""
+        return self.pieces[0].system
+
+    def converted(self, target: str | None) -> CloudPlan:
+        for system in {piece.system for piece in self.pieces}:
+            if system and target:
+                reprojection.check(system, target)
+        pieces = tuple(replace(piece, target=target) for piece in self.pieces)
+        return replace(self, pieces=pieces, crs=target)
+
+    def linear(self) -> CloudPlan:
+        """The same cloud in a system that has one linear unit."""
+        for piece in self.pieces if self.crs and self.pieces[0].choice.axes else ():
+            if (place := Tile(piece.file, piece.table, piece.choice).place) is not None:
+                place = reprojection.convert(place[None], piece.system, self.crs)[0]
+                return self.converted(reprojection.linear(str(self.crs), place))
+        return self
 
 
 @dataclass(frozen=True)
-class _Part:
-    file: CloudFile
-    table: Table
-    choice: Choice
+class _Part(Tile):
     tested: tuple[str, ...]
 
     def count_rows(self) -> int:
@@ -89,13 +110,15 @@ def plan_cloud(
     labels: Source | None = None,
     where: str | None = None,
     header: bool | None = None,
+    crs: str | None = None,
 ) -> CloudPlan:
     """Check files, folders or glob patterns as one cloud, from their headers and first rows.
 
     `columns` names the coordinates, as a sequence or as "a,b,c". `label` is a column, or "source"
     for the file's name; `labels` is instead a file with one label per row, which is counted
     here. `where` is a SQL condition on the columns. `header` says whether a text file's first
-    row of numbers names the columns. Raises `InputError` for whatever is unusable.
+    row of numbers names the columns. `crs` is the reference system of files that state none, and
+    the others are converted to it. Raises `InputError` for whatever is unusable.
     """
     if label is not None and labels is not None:
         raise InputError("--label and --labels both give the classes. Pass only one of them.")
@@ -118,6 +141,7 @@ def plan_cloud(
         exact = [part.count_rows() for part in parts]
         aligned = Labels.aligned(labels_file, sum(exact))
         counts, starts = list(exact), [aligned.after(sum(exact[:i])) for i in range(len(parts))]
+    systems, common = systems_of(parts, crs)
     rows_per_piece = max(1, min(PIECE_ROWS, PIECE_BYTES // (8 * dimension)))
     pieces = [
         Piece(
@@ -130,8 +154,10 @@ def plan_cloud(
             label_by_file=label is not None and part.choice.label is None,
             where=where,
             attributes=part.tested,
+            system=system,
+            target=common,
         )
-        for part, start in zip(parts, starts, strict=True)
+        for part, start, system in zip(parts, starts, systems, strict=True)
         for span in part.table.spans(rows_per_piece)
     ]
     size = "" if dimension == len(first.names) else f", {dimension} numbers per row"
@@ -143,7 +169,7 @@ def plan_cloud(
         labels_file=labels_file,
         rows=None if None in counts else sum(filter(None, counts)),
         pieces=tuple(pieces),
-        crs=_system(parts),
+        crs=common,
     )
 
 
@@ -196,29 +222,6 @@ def _inspect(
 def _try_condition(where: str, table: Table, tested: tuple[str, ...]) -> None:
     """Run the condition on no rows, to find wrong syntax and unknown names early."""
     satisfied(where, dict.fromkeys(tested, pa.nulls(0)), 0, table.columns)
-
-
-def _system(parts: list[_Part]) -> str | None:
-    """The files' reference system, in its fullest definition. A file may state none."""
-    known: dict[str, CloudFile] = {}
-    for part in (part for part in parts if part.choice.is_spatial):
-        if not (system := part.table.crs or _beside(part.file.location)) or system in known:
-            continue
-        for other, file in known.items():
-            if crs.differ(system, other):
-                raise InputError(
-                    f"{part.file.location} is in {crs.name_of(system)}, but {file.name} is in "
-                    f"{crs.name_of(other)}. Reproject one of them, or fit them separately."
-                )
-        known[system] = part.file
-    return max(known, key=crs.axes_of, default=None)
-
-
-def _beside(file: Location) -> str | None:
-    sidecar = file.at(f"{posixpath.splitext(file.path)[0]}.prj")
-    with naming(sidecar):
-        is_there = (info := sidecar.info()).is_file and info.size < 2**20
-        return crs.normalised(sidecar.read().decode("utf-8-sig", "replace")) if is_there else None
 
 
 def _dimension(parts: list[_Part]) -> int:

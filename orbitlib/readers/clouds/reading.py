@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from orbitlib import reprojection
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds.labels import LabelStream
 from orbitlib.readers.clouds.plan import Piece, Source, plan_cloud
@@ -70,6 +71,8 @@ def read_piece(piece: Piece) -> Iterator[Chunk]:
                 else piece.table.typed(name, block.attributes[name])
                 for name in piece.attributes
             }
+            points = reprojection.convert(block.points, piece.system, piece.target, choice.axes)
+            block = replace(block, points=points)
             yield _sift(piece, start, block, labels, ids, values)
             start += count
 
@@ -123,9 +126,13 @@ def read_cloud(
     labels: Source | None = None,
     where: str | None = None,
     header: bool | None = None,
+    crs: str | None = None,
+    linear: bool = False,
 ) -> Cloud:
-    """Read files, folders or glob patterns into memory. The arguments are those of `plan_cloud`."""
-    plan = plan_cloud(path, columns, label, id, labels, where, header)
+    """Read files, folders or glob patterns into memory. `linear` converts degrees and mixed units
+    to one linear unit, as `orbit fit` does. The other arguments are those of `plan_cloud`."""
+    plan = plan_cloud(path, columns, label, id, labels, where, header, crs)
+    plan = plan.linear() if linear else plan
     chunks = [chunk for piece in plan.pieces for chunk in read_piece(piece)]
     left_out = sum(chunk.left_out for chunk in chunks)
     if left_out and not any(len(chunk.rows) for chunk in chunks):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from orbitlib.findings.fit_quality import FitQuality
 from orbitlib.findings.phrases import many, name, names, sentences
 from orbitlib.findings.run_tables import Row
 from orbitlib.findings.standouts import Standouts
+from orbitlib.findings.verdict import Finding, Level
 from orbitlib.report.answers import Answer
 
 _HEADLINES = {
+    "no_surface": "No: the cloud is no surface",
     "misses_tolerance": "It misses its tolerance",
     "worse_than_pca": "Worse than PCA",
     "like_pca": "About as good as PCA",
@@ -18,6 +20,15 @@ _HEADLINES = {
     "fair": "A fair fit",
     "close": "Yes, a close fit",
 }
+
+
+def movement_answers(findings: Iterable[Finding]) -> Iterator[Answer]:
+    for found in findings:
+        if found.topic == "registration":
+            yield Answer("Do the scans line up?", found.headline, found.detail, "warn")
+        else:
+            tone = "good" if found.level is Level.OK else "plain"
+            yield Answer("What moved?", found.headline, found.detail, tone)
 
 
 def fit_answers(found: FitQuality, data: Row) -> Iterator[Answer]:
@@ -35,15 +46,21 @@ def fit_answers(found: FitQuality, data: Row) -> Iterator[Answer]:
 def _quality(question: str, found: FitQuality, charts: int | None) -> Answer:
     relative, error, verdict = found.relative_error or 0, found.test_error, found.verdict
     pca, planes = found.pca_error, found.local_pca_error
+    unit = f" {found.unit}" if found.unit else ""
     detail = sentences(
-        f"Held-out points lie {error:.3g} from "
+        f"Held-out points lie {error:.3g}{unit} from "
         + (f"its {many(charts, 'chart')}" if charts else "it")
         + f", {relative:.{1 if relative >= 0.01 else 3}%} of the cloud's radius",
-        planes and error and f"Local PCA's error is {planes:.3g}, {planes / error:,.2f} times that",
-        pca and error and not planes and f"PCA's error is {pca:.3g}, {pca / error:,.1f} times that",
-        found.overfits and f"Training points lie much closer, at {found.train_error:.3g}",
+        planes
+        and error
+        and f"Local PCA's error is {planes:.3g}{unit}, {planes / error:,.2f} times that",
+        pca
+        and error
+        and not planes
+        and f"PCA's error is {pca:.3g}{unit}, {pca / error:,.1f} times that",
+        found.overfits and f"Training points lie much closer, at {found.train_error:.3g}{unit}",
         verdict == "misses_tolerance"
-        and f"95% lie within {found.p95_error:.3g}, not the {found.tolerance:g} asked for",
+        and f"95% lie within {found.p95_error:.3g}{unit}, not the {found.tolerance:g}{unit} asked for",
     )
     if verdict not in ("close", "fair"):
         return Answer(question, _HEADLINES[verdict], detail, "warn")
@@ -66,7 +83,9 @@ def _worst(found: Standouts, data: Row) -> Answer:
         return Answer(question, "Classes were not tested", sentences(detail, counts))
     point = data["worst"][0]
     where = f"row {point['row']} of {point['source']}" + (f" ({point['id']})" * bool(point["id"]))
-    farthest = f"The farthest point is {where}, at {point['error']:.3g}"
+    farthest = (
+        f"The farthest point is {where}, at {point['error']:.3g} {overall['unit'] or ''}".strip()
+    )
     if not found.tested:
         return Answer(question, point["id"] or f"Row {point['row']}", sentences(farthest, counts))
     if not found.above:

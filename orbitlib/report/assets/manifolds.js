@@ -5,17 +5,21 @@ function manifoldCards(data) {
   const scenes = data.scenes.filter((scene) => scene.points.length || scene.vertices.length);
   const timed = scenes.filter((scene) => scene.times);
   const curves = data.curves.filter((curve) => curve.history.length);
+  const length = (value, digits) => withUnit(number(value, digits), known(value) && overall.unit);
   return [
+    terrainCards(data.terrain, overall.unit),
     figures([
       ["Points", whole(overall.points)],
       ["Dimension", `${whole(overall.dim)} of ${whole(overall.columns ?? scenes[0]?.width)}`],
       overall.charts && ["Charts", whole(overall.charts)],
       ["Relative error", percent(overall.relative_error)],
-      ["Held-out error", number(overall.test_error, 3)],
-      known(overall.local_pca_error) && ["Local PCA's error", number(overall.local_pca_error, 3)],
-      ["PCA's error", number(overall.pca_error, 3)],
-      ["Training error", number(overall.train_error, 3)],
-      ["Integration error", number(overall.flow_error, 2)],
+      ["Held-out error", length(overall.test_error, 3)],
+      known(overall.vertical_rmse) && ["Vertical RMSE", length(overall.vertical_rmse, 3)],
+      overall.covered < 0.995 && known(overall.covered) && ["Over the scan", percent(overall.covered)],
+      known(overall.local_pca_error) && ["Local PCA's error", length(overall.local_pca_error, 3)],
+      ["PCA's error", length(overall.pca_error, 3)],
+      ["Training error", length(overall.train_error, 3)],
+      ["Integration error", length(overall.flow_error, 2)],
     ]),
     cloudCards(data, scenes),
     overall.charts ? [baselineCard(overall), chartTable(data)] : [
@@ -143,7 +147,7 @@ function learningCurve(history) {
 function errorTable({ classes, overall, standouts }) {
   const cut = classes.length < overall.classes
     ? ` These are the worst ${whole(classes.length)} of ${whole(overall.classes)}.` : "";
-  return wide(card("Error by class", `Distances in the input's units.${cut}`,
+  return wide(card("Error by class", `Distances in ${overall.unit ?? "the input's units"}.${cut}`,
     legend([["this fit, held out", BLUE], ["PCA, held out", GREY]]), table([
       CLASS_COLUMN, column("Points", "count", whole),
       barColumn("Beside PCA", classes, [["test_error", BLUE], ["pca_error", GREY]]),

@@ -5,15 +5,17 @@ laspy refuses a whole file for one record's odd name, and reads as many as the h
 
 from __future__ import annotations
 
+import io
 import struct
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
 
 from orbitlib import crs
-from orbitlib.fingerprints import fingerprint
 from orbitlib.readers.clouds.table import FormatError, truncated
 
 MOST_RECORDS = 65_535
@@ -24,6 +26,7 @@ _EXTRA_BYTES, LASZIP = (b"LASF_Spec", 4), (b"laszip encoded", 22204)
 _TYPES = ("u1", "i1", "<u2", "<i2", "<u4", "<i4", "<u8", "<i8", "<f4", "<f8")
 _DESCRIPTOR = struct.Struct("<2xBB32s76x3d3d32x")
 _USER_DEFINED = 32767
+_LOCAL = 'LOCAL_CS["Local grid",UNIT["metre",1],AXIS["Easting",EAST],AXIS["Northing",NORTH]]'
 
 Records = Mapping[tuple[bytes, int], bytes]
 
@@ -51,24 +54,53 @@ def read_records(file: IO[bytes], start: int, end: int, count: int, extended: bo
 
 
 def system_of(records: Records) -> str | None:
-    """The reference system, from WKT or else from GeoTIFF keys."""
-    if system := crs.normalised(records.get(_WKT, b"").decode(errors="replace")):
-        return system
+    """The reference system, from WKT or else from GeoTIFF keys, which may also change its units."""
     content = records.get(_KEYS, b"")[8:]
-    entries = struct.iter_unpack("<4H", content[: len(content) // 8 * 8])
+    entries = [e for e in struct.iter_unpack("<4H", content[: len(content) // 8 * 8]) if e[0]]
     keys = {key: value for key, place, _, value in entries if not place}
-    is_projected = keys.get(1024) == 1 or bool(keys.get(3072))
-    horizontal, vertical = keys.get(3072 if is_projected else 2048), keys.get(4096)
-    if horizontal == _USER_DEFINED or (not horizontal and 3075 in keys):
-        name = records.get(_NAMES, b"").decode(errors="replace").partition("|")[0].strip("\0 ")
-        shape = sorted(item for item in keys.items() if 2048 <= item[0] < 4096)
-        digest = fingerprint(shape, records.get(_NUMBERS, b"").hex())[:8]
-        return f"user-defined {name!r}, {digest}"
-    if not horizontal:
-        return None
-    # GeoTIFF 1.0 had heights of its own, which are no EPSG systems.
-    has_heights = vertical and crs.wkt_of(f"EPSG:{horizontal}+{vertical}")
-    return crs.normalised(f"EPSG:{horizontal}" + (f"+{vertical}" if has_heights else ""))
+    across, up = (_units().get(keys.get(key, 0)) if keys else None for key in (3076, 4099))
+    if system := crs.normalised(records.get(_WKT, b"").decode(errors="replace")):
+        has_heights = crs.axes_of(system) != 2 or not up
+        return system if has_heights else crs.joined(*crs.parts_of(system), None, up)
+    code = keys.get(3072 if keys.get(1024) == 1 or keys.get(3072) else 2048, 0)
+    if code not in (0, _USER_DEFINED):
+        system = f"EPSG:{code}"
+    elif code or 3075 in keys or across:
+        system = _user_defined(entries, records) or (_LOCAL if across else None)
+    if system is None or crs.axes_of(system) != 2:
+        return system and crs.normalised(system)
+    # GeoTIFF 1.0 numbered heights by their datum, 600 below the system.
+    heights = keys.get(4096, 0) + (600 if 5101 <= keys.get(4096, 0) <= 5106 else 0)
+    vertical = crs.parsed(f"EPSG:{heights}") if heights else None
+    vertical = vertical if vertical is not None and vertical.is_vertical else None
+    return crs.joined(crs.parts_of(system)[0], vertical, across, up)
+
+
+@cache
+def _units() -> dict[int, crs.Unit]:
+    import pyproj
+
+    units = pyproj.get_units_map("EPSG", "linear").values()
+    return {int(unit.code): crs.Unit(unit.name, unit.conv_factor) for unit in units}
+
+
+def _user_defined(entries: list[tuple[int, ...]], records: Records) -> str | None:
+    """A map that the keys spell out. GDAL reads them, from a TIFF file of one pixel."""
+    import rasterio
+    from PIL import Image, TiffImagePlugin
+
+    numbers, tags = records.get(_NUMBERS, b""), TiffImagePlugin.ImageFileDirectory_v2()
+    tags.tagtype |= {34735: 3, 34736: 12, 34737: 2}
+    tags[34735] = (1, 1, 0, len(entries), *(number for entry in entries for number in entry))
+    tags[34736] = (*np.frombuffer(numbers, "<f8", len(numbers) // 8).tolist(), 0.0)
+    tags[34737] = records.get(_NAMES, b"").decode("ascii", "replace").replace("\0", "|")
+    Image.new("L", (1, 1)).save(file := io.BytesIO(), "TIFF", tiffinfo=tags)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        rasterio.open(io.BytesIO(file.getvalue())) as tiff,
+    ):
+        system = tiff.crs.to_wkt() if tiff.crs else None
+    return system if crs.is_on_earth(system) else None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""One scan's surfaces as a height at each place, in a chosen reference system."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from orbitlib import crs, reprojection
+from orbitlib.errors import InputError
+from orbitlib.manifold.model.projected import Elevations
+
+if TYPE_CHECKING:
+    from orbitlib.manifold import OrbitAtlas
+
+
+@dataclass(frozen=True, eq=False)
+class Ground:
+    """Where the `atlases` have several layers, it takes the highest."""
+
+    atlases: Sequence[OrbitAtlas]
+    crs: str | None
+
+    @classmethod
+    def of(cls, fits: Sequence[Any], name: str) -> Ground:
+        """In the system that they were fitted in."""
+        if not fits or not all(getattr(fit, "is_blended", False) for fit in fits):
+            raise InputError(
+                f"{name} has no heights. They need an atlas of x, y and z from this release: "
+                "fit the scan again, without --dim."
+            )
+        return cls(fits, fits[0].crs_)
+
+    @property
+    def input_crs(self) -> str | None:
+        return self.atlases[0].input_crs_
+
+    @property
+    def has_layers(self) -> bool:
+        return len(self.atlases) > 1 or not self.atlases[0].is_terrain
+
+    def at(self, places: np.ndarray) -> Elevations:
+        own = self.atlases[0].crs_
+        places = np.nan_to_num(reprojection.convert(places, self.crs, own), posinf=1e300)
+        found = np.full((4, len(places)), np.nan)
+        for atlas in self.atlases:
+            layer = np.array(atlas.surface.elevations(places))
+            layer[1:3] *= max(atlas.calibration_ or 1, 1)
+            found = np.where((layer[0] > found[0]) | np.isnan(found[0]), layer, found)
+        across, up = self._scales
+        return Elevations(*found * np.array([up, up, up, across**2])[:, None])
+
+    @property
+    def _scales(self) -> tuple[float, float]:
+        """From the atlases' unit to those of `crs`."""
+        if self.crs is None or (own := self.atlases[0].crs_) is None:
+            return 1.0, 1.0
+        across, up = (
+            a.metres / b.metres for a, b in zip(*map(crs.units_of, (own, self.crs)), strict=True)
+        )
+        return across, up
+
+    @cached_property
+    def boxes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest corners (n, 2) of boxes that hold all of the scan."""
+        low, high = np.concatenate([atlas.surface.footprints for atlas in self.atlases], axis=1)
+        corners = [np.where(side, high, low) for side in np.ndindex(2, 2)]
+        corners = [reprojection.convert(each, self.atlases[0].crs_, self.crs) for each in corners]
+        return np.min(corners, axis=0), np.max(corners, axis=0)
+
+    @property
+    def bounds(self) -> np.ndarray:
+        return np.array([self.boxes[0].min(axis=0), self.boxes[1].max(axis=0)])
+
+    @property
+    def spacing(self) -> float:
+        """The usual distance between its points."""
+        return min(atlas.surface.spacing for atlas in self.atlases) * self._scales[0]
+
+    @property
+    def area(self) -> float:
+        return sum(atlas.surface.area for atlas in self.atlases) * self._scales[0] ** 2
