@@ -6,7 +6,7 @@ from benchmarks import startup
 from benchmarks.lyapunov import fragility
 from benchmarks.lyapunov import speed as lyapunov_speed
 from benchmarks.manifold import accuracy as manifold_accuracy
-from benchmarks.manifold import atlas
+from benchmarks.manifold import atlas, change, ground
 from benchmarks.manifold import speed as manifold_speed
 from benchmarks.table import print_table
 
@@ -17,6 +17,8 @@ PARTS = {
     "flows": manifold_speed.rows,
     "fits": manifold_accuracy.rows,
     "atlases": atlas.rows,
+    "terrain": ground.rows,
+    "change": change.rows,
     "startup": startup.rows,
     "seeds": manifold_accuracy.seed_rows,
 }

@@ -48,7 +48,7 @@ def _zone(horizontal: Any, place: np.ndarray) -> Any:
             "Give the longitude first, or mend the file's reference system."
         )
     number, side = int((longitude + 180) % 360 // 6) + 1, "N" if latitude >= 0 else "S"
-    conversion = pyproj.crs.coordinate_operation.UTMConversion(number, side)
+    conversion = pyproj.crs.coordinate_operation.UTMConversion(str(number), side)
     name = f"{datum.name.removesuffix(' (CRS84)')} / UTM zone {number}{side}"
     zone = pyproj.crs.ProjectedCRS(conversion, name, geodetic_crs=datum)
     code = zone.to_authority()

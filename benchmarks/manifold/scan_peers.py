@@ -1,10 +1,20 @@
 """What surveyors use in place of an atlas: TINs, local planes and a k-nearest filter."""
 
 import numpy as np
+from scipy.interpolate import LinearNDInterpolator
 from scipy.spatial import Delaunay, KDTree
 
 VERTEX_BYTES = 12
 """Three float32s. A TIN is charged nothing for its triangles, which can be found again."""
+
+
+def tin_heights(vertices: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """NaN outside the hull. The places are sorted, since SciPy walks from each to the next."""
+    corner = vertices[:, :2].min(axis=0)
+    tin, places = LinearNDInterpolator(vertices[:, :2] - corner, vertices[:, 2]), places - corner
+    order, heights = KDTree(places, balanced_tree=False).indices, np.empty(len(places))
+    heights[order] = tin(places[order])
+    return heights
 
 
 def tin_errors(vertices: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -25,10 +25,6 @@ _MAP_SIDE = 300
 _95_PERCENT = 1.96
 
 
-class NoSharedGround(InputError):
-    """Two scans have no area in common."""
-
-
 @dataclass(frozen=True)
 class Region:
     """`x` and `y` are its centre, in the first scan's own system. `volume` is negative for a cut,
@@ -45,7 +41,7 @@ class Region:
 @dataclass(frozen=True)
 class SurfaceChange:
     """docs/surveys.md defines these. `regions` come largest first, and `shift` is None unless the
-    scans look misregistered. `map` is the regions' change seen from above, with north first, between
+    scans look misregistered. `map` is the regions' change seen from above, north first, between
     the corners `bounds`; it is NaN outside the shared area."""
 
     fill: float
@@ -96,7 +92,7 @@ def compare_grounds(before: Ground, after: Ground) -> SurfaceChange:
     before, after = in_one_system(before, after)
     found = _on_lattice(before, after)
     if not len(shared := np.flatnonzero(np.isfinite(found.heights))):
-        raise NoSharedGround("The two scans have no ground in common. Check their systems.")
+        raise InputError("The two scans have no ground in common. Check their systems.")
     cell, (cells, owners) = found.lattice.side**2, changed_cells(found)
     changes, count = (
         found.heights[cells].astype(float),
@@ -142,8 +138,8 @@ def _regions(
     heights, cell = found.heights[cells].astype(float), found.lattice.side**2
     sums, sizes, peaks = np.bincount(owners, heights), np.abs(heights), np.zeros(owners.max() + 1)
     np.maximum.at(peaks, owners, heights * np.sign(sums)[owners])
-    centres = [np.bincount(owners, sizes * axis) for axis in found.lattice.middles(cells).T]
-    centres = np.transpose(centres / np.bincount(owners, sizes))
+    moments = [np.bincount(owners, sizes * axis) for axis in found.lattice.middles(cells).T]
+    centres = np.transpose(moments / np.bincount(owners, sizes))
     columns = (
         *reprojection.convert(centres, ground.crs, ground.input_crs).T,
         np.bincount(owners) * cell,

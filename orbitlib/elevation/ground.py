@@ -67,8 +67,8 @@ class Ground:
     def boxes(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest corners (n, 2) of boxes that hold all of the scan."""
         low, high = np.concatenate([atlas.surface.footprints for atlas in self.atlases], axis=1)
-        corners = [np.where(side, high, low) for side in np.ndindex(2, 2)]
-        corners = [reprojection.convert(each, self.atlases[0].crs_, self.crs) for each in corners]
+        own = (np.where(np.array(side), high, low) for side in np.ndindex(2, 2))
+        corners = [reprojection.convert(each, self.atlases[0].crs_, self.crs) for each in own]
         return np.min(corners, axis=0), np.max(corners, axis=0)
 
     @property

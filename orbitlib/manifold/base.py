@@ -46,6 +46,7 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     """The attributes that a saved file's header holds, less their final underscore."""
     _pca: Frame
     _sides: Sides | None = None
+    status_: str
     dim_: int
     radius_: float
     test_error_: float | None
@@ -152,7 +153,7 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         return self.pieces()
 
     def pieces(self, most: float = np.inf) -> Iterator[Piece]:
-        """The mesh with each vertex's chart. A blended surface's has about `most` squares at most."""
+        """The mesh with each vertex's chart. A blended one has up to about `most` squares."""
         for times, charts, triangles in self._mesh_pieces():
             vertices, tangents = self._linearise(times, charts)
             if vertices.shape[1] == 3:

@@ -272,12 +272,14 @@ def shortfall(
     p95: float | None,
     unit: str = "",
 ) -> str | None:
-    """What to tell the user, if the cloud is no surface or the held-out points miss the tolerance."""
+    """What to tell the user, if the cloud is no surface or misses the tolerance."""
     if status == "no_surface":
         return (
-            f"The cloud is no surface: 5% of held-out points lie over {p95:.3g}{unit} from the best "
-            "one, as trees or a second layer would. Fit only the points of one surface."
+            f"The cloud is no surface: 5% of held-out points lie over {p95:.3g}{unit} from the "
+            "best one, as trees or a second layer would. Fit only the points of one surface."
         )
+    if status == "worse_than_pca":
+        return "The atlas is farther from held-out points than PCA's subspace. Check the columns."
     if tolerance is None or p95 is None or p95 <= tolerance:
         return None
     is_capped = most is not None and charts >= 0.7 * most

@@ -174,7 +174,7 @@ def plan_atlas(
     earlier: Atlas | Surface | None = None,
     alive: Callable[[], None] = lambda: None,
 ) -> Plan:
-    """Plan from a shuffled sample of `count` points. An `earlier` frame and cells stay if they suit."""
+    """From a shuffled sample of `count` points. An `earlier` frame and cells stay if they suit."""
     columns, dim, density = sample.shape[1], options.dim, count / max(len(sample), 1)
     with np.errstate(over="ignore", invalid="ignore"):
         if len(sample) > dim:

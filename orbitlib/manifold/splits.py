@@ -6,7 +6,7 @@ METHOD_VERSION = 2
 """Rises whenever the same points, settings and seed would give another manifold."""
 
 SURFACE_VERSION = 3
-"""The same for atlases and for surfaces in three dimensions, with what is stored of their points."""
+"""The same for atlases and surfaces in three dimensions, and what is stored of their points."""
 
 SPLITS = ("train", "validation", "test")
 

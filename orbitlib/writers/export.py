@@ -34,8 +34,8 @@ def export_fit(
     mesh: bool = False,
     resolution: float | None = None,
 ) -> str:
-    """Write a job's or a run's points, mesh or elevation model, in the input's reference system, and
-    say how much. Beside a format that has no place for that system goes a .prj file."""
+    """Write a job's or a run's points, mesh or elevation model in the input's reference system,
+    and say how much. Beside a format that has no place for that system goes a .prj file."""
     run = _run(store, name)
     if not mesh and (output.suffix in rasters.SUFFIXES or resolution is not None):
         return str(rasters.write_elevations(output, ground_of(store, run), resolution))

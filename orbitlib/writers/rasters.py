@@ -61,7 +61,7 @@ def plan_raster(grounds: Sequence[Ground], output: Location, resolution: float |
     if sides.prod() > MOST_CELLS:
         raise InputError(
             f"--resolution {size:g} asks for {columns:,.6g} × {rows:,.6g} cells, and the most is "
-            f"{MOST_CELLS:,}. The points lie about {spacing:.2g} {unit or 'units'} apart: give about that."
+            f"{MOST_CELLS:,}. Give about {spacing:.2g}, the spacing of the points."
         )
     return Raster(
         system, np.array([low[0], high[1]]) * cell, cell, (int(columns), int(rows)), size, unit
@@ -120,7 +120,8 @@ def _write(
     touched = []
     for ground in grounds:
         ends = np.sort([(each - raster.corner) / step for each in ground.boxes], axis=0)
-        touched.append(blocks_under(*ends.clip(0, np.subtract(raster.shape, 1)), _TILE))
+        low, high = ends.clip(0, np.subtract(raster.shape, 1))
+        touched.append(blocks_under(low, high, _TILE))
     profile = {
         "crs": crs.wkt_of(raster.system),
         "transform": rasterio.Affine(step[0], 0, raster.corner[0], 0, step[1], raster.corner[1]),

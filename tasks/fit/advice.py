@@ -31,8 +31,8 @@ def advise(job: FitJob, plan: CloudPlan, rows: list[dict[str, Any]]) -> None:
         orbit, planes = (fmean(f[name] for f in fits) for name in ("test_error", "local_pca_error"))
         is_surface = plan.dimension == 3 and job.dim == 2
         _log.info(
-            "One orbit's held-out error is %.3g%s, and local PCA's is %.3g%s. For a closer fit, try "
-            "an atlas: %s.",
+            "One orbit's held-out error is %.3g%s, and local PCA's is %.3g%s. For a closer fit, "
+            "try an atlas: %s.",
             *(orbit, unit, planes, unit, "leave out --dim" if is_surface else "--charts 128"),
         )
 

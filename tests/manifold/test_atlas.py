@@ -9,8 +9,7 @@ from scipy.spatial import KDTree
 from sklearn.base import clone
 
 from orbitlib import InputError, OrbitAtlas, OrbitManifold
-from orbitlib.manifold import ToleranceWarning, load_manifold, split_of
-from orbitlib.manifold.atlas import plan
+from orbitlib.manifold import ToleranceWarning, load_manifold, plan, split_of
 from orbitlib.manifold.local_pca import local_pca_errors
 from tests.manifold.cases import CORNER, hills, saddle, terrain
 

@@ -68,8 +68,8 @@ def domain_of(
 ) -> tuple[Grid, np.ndarray]:
     """A grid that leaves room to blend, and its cells that are the chart's domain.
 
-    The scanned area is what a disc of radius `gap` cannot reach without touching a point, and a `rim`
-    round that. A chart's domain is the part of it that is nearest to its own points.
+    The scanned area is what a disc of radius `gap` cannot reach without touching a point, and a
+    `rim` round that. A chart's domain is the part of it that is nearest to its own points.
     """
     grid = Grid.around(places[is_own], spacing, 2 * gap)
     is_near = grid.holds(places)
@@ -106,7 +106,7 @@ def grades_of(
     terrain, each cell is `adrift` by a further error, and grades are more local but coarser.
     """
     counts, squares = grid.sums(places), grid.sums(places, errors**2)
-    width, prior, step = (2, 0.3, 1) if adrift is None else (1, 0.05, 2)
+    width, prior, step = (2.0, 0.3, 1) if adrift is None else (1.0, 0.05, 2)
     width, prior = max(width * spacing / grid.cell, 1), prior * (grid.cell / spacing) ** 2
     near, summed = ndimage.gaussian_filter([counts, squares], width, mode="constant", axes=(1, 2))
     away = ndimage.distance_transform_edt(counts == 0) * grid.cell / spacing

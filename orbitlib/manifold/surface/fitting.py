@@ -34,7 +34,7 @@ class Trial(NamedTuple):
 class ChartFit:
     """The fit of one cell's shuffled points, on a grid of knots of at `most` so many squares.
 
-    On terrain the chart `is_level`. It is fine enough once 98% of the errors are within `tolerance`.
+    On terrain the chart `is_level`. It is fine once 98% of the errors are within `tolerance`.
     """
 
     def __init__(self, cell: Cell, is_level: bool, tolerance: float, most: int) -> None:
@@ -47,7 +47,7 @@ class ChartFit:
         local = (cell.points - self._centre) @ self._axes.T
         spacing, gap = spacing_of(local[is_own, : 2 if is_level else 3])
         self._spacing = spacing = float(np.float32(max(spacing, 1e-9)))
-        # Off terrain a chart's plane may pass from one limb to another, so it keeps nearer its points.
+        # Off terrain a chart's plane may pass from limb to limb, so it keeps nearer its points.
         reaches = (gap, spacing) if is_level else (0.7 * gap, spacing / 2)
         self._grid, self._domain = domain_of(local[:, :2], is_own, spacing, *reaches)
         is_within = self._grid.holds(local[:, :2])
@@ -181,7 +181,7 @@ class ChartFit:
         # Rounding to the median error adds under 1% to it.
         step = max(np.median(np.abs(errors)), np.abs(weights).max() / 2**24, 1e-30)
         noise = max(np.sqrt(np.mean(errors**2)), 1e-7 * self._spacing)
-        step, noise = np.float32([step, noise]).tolist()
+        step, noise = np.array([step, noise], np.float32).tolist()
         domain, grades = self._graded(noise)
         return SplineChart(
             centre=self._centre + (self._grid.low + self._grid.sides / 2) @ self._axes[:2],

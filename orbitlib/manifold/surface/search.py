@@ -77,7 +77,7 @@ class Search:
         return Feet(places, normals, charts, ~is_blocked)
 
     def highest(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Over each place (n, 2), the highest layer's z, chart and expected error; chart −1 if none."""
+        """Over each place (n, 2), the highest layer's z, chart (or −1) and expected error."""
         blend, count = self._blend, len(places)
         z, charts, errors = np.full(count, -np.inf), np.full(count, -1), np.zeros(count)
         for number, rows in _by_chart(*self._footprints.holding(places)):

@@ -103,9 +103,9 @@ class Smoother:
             bands[:, : columns - right, down * columns + right] = products
             if down:
                 bands[:, right:, down * columns - right] = products
-        bands = bands.reshape(rows * columns, -1)
-        bands[:, 0] += 1e-12 * bands[:, 0].max()
-        factor, weights, _ = lapack.dpbsv(bands.T, self._pull, lower=1, overwrite_ab=1)
+        flat = bands.reshape(rows * columns, -1)
+        flat[:, 0] += 1e-12 * flat[:, 0].max()
+        factor, weights, _ = lapack.dpbsv(flat.T, self._pull, lower=1, overwrite_ab=1)
         left = self._heights - self._design @ weights
         # At the solution this equals the squared residuals plus the penalty.
         squares = (self._trust * left) @ self._heights
@@ -128,8 +128,9 @@ class Smoother:
             return count * np.log(squares) + determinant - (size - free) * _STEP * step
 
         middle = 0
-        while (lowest := min((middle, middle - 1, middle + 1), key=loss)) != middle:
-            if not _LEAST <= guess + lowest <= _MOST:
+        while True:
+            lowest = min((middle, middle - 1, middle + 1), key=loss)
+            if lowest == middle or not _LEAST <= guess + lowest <= _MOST:
                 break
             middle = lowest
         below, here, above = (loss(middle + step) for step in (-1, 0, 1))
@@ -170,10 +171,11 @@ def _penalty(shape: tuple[int, ...], order: int) -> np.ndarray:
     """
 
     def energy(order: int) -> np.ndarray:
-        return sum(
+        terms = [
             comb(order, k) * np.outer(_differences(shape[0], k), _differences(shape[1], order - k))
             for k in range(order + 1)
-        )
+        ]
+        return np.sum(terms, axis=0)
 
     if order == 1:
         return (energy(2) + energy(1)).ravel()

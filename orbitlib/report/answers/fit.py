@@ -27,8 +27,10 @@ def movement_answers(findings: Iterable[Finding]) -> Iterator[Answer]:
         if found.topic == "registration":
             yield Answer("Do the scans line up?", found.headline, found.detail, "warn")
         else:
-            tone = "good" if found.level is Level.OK else "plain"
-            yield Answer("What moved?", found.headline, found.detail, tone)
+            is_still = found.level is Level.OK
+            yield Answer(
+                "What moved?", found.headline, found.detail, "good" if is_still else "plain"
+            )
 
 
 def fit_answers(found: FitQuality, data: Row) -> Iterator[Answer]:
@@ -60,7 +62,7 @@ def _quality(question: str, found: FitQuality, charts: int | None) -> Answer:
         and f"PCA's error is {pca:.3g}{unit}, {pca / error:,.1f} times that",
         found.overfits and f"Training points lie much closer, at {found.train_error:.3g}{unit}",
         verdict == "misses_tolerance"
-        and f"95% lie within {found.p95_error:.3g}{unit}, not the {found.tolerance:g}{unit} asked for",
+        and f"95% lie within {found.p95_error:.3g}{unit}, not the {found.tolerance:g} asked for",
     )
     if verdict not in ("close", "fair"):
         return Answer(question, _HEADLINES[verdict], detail, "warn")
