@@ -50,19 +50,18 @@ def _planted(name: str, points: np.ndarray, seeds: int) -> Iterator[Row]:
             shares, moved = np.linalg.norm(second[:, :2] - centre, axis=1) / radius, second.copy()
             moved[:, 2] += np.where(shares < 1, height(shares), 0)
             found = compare_surfaces(before, OrbitAtlas().fit(moved))
-            near = [r.volume for r in found.regions if np.hypot(*(centre - [r.x, r.y])) < radius]
             offsets = np.indices((400, 400)).reshape(2, -1).T / 4 - 49.875
             places = centre + offsets[np.linalg.norm(offsets, axis=1) < radius + 2]
             theirs = np.nansum(_dem_difference(first, moved, places)) / 16
-            each = (sum(near), found.fill - found.cut, found.net, theirs)
+            each = (found.fill - found.cut, found.net, theirs)
             errors[shape].append(np.divide(each, volume) - 1)
     for shape, own in errors.items():
-        region, counted, net, theirs = np.sqrt(np.mean(np.square(own), axis=0))
+        counted, net, theirs = np.sqrt(np.mean(np.square(own), axis=0))
         yield Row(
             f"{name}: {shape}, of {abs(_SHAPES[shape][2]):,.0f} m³",
             f"DEM differencing: {theirs:.2%}",
             "",
-            f"its region {region:.2%}; fill less cut {counted:.2%}; net {net:.2%}",
+            f"fill less cut {counted:.2%}; net {net:.2%}",
         )
 
 

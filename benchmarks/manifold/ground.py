@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import trimesh
 from scipy.spatial import KDTree
+from threadpoolctl import threadpool_limits
 
 from benchmarks.manifold.scan_peers import tin_heights
 from benchmarks.manifold.terrains import farmland, hillside, survey
@@ -52,7 +53,8 @@ def _beside_tin(name: str, points: np.ndarray, rounds: int) -> Row:
     atlas, is_test = OrbitAtlas(), split_of(points, 0) == 2
     train, test = points[~is_test], points[is_test]
     works = (partial(atlas.fit, points), partial(tin_heights, train, test[:, :2]))
-    ours, theirs = np.min([list(map(_cpu_seconds, works)) for _ in range(rounds)], axis=0)
+    with threadpool_limits(1):  # idle threads would spin, and be charged to the TIN
+        ours, theirs = np.min([list(map(_cpu_seconds, works)) for _ in range(rounds)], axis=0)
     errors = np.array([atlas.height(test[:, :2]), works[1]()]) - test[:, 2]
     own, tin = np.sqrt(np.square(errors[:, np.isfinite(errors).all(axis=0)]).mean(axis=1))
     with tempfile.TemporaryDirectory() as folder:
@@ -74,11 +76,11 @@ def _trust(name: str, points: np.ndarray) -> Row:
     spoilt = OrbitAtlas().fit(np.vstack([points, spikes, [0, 0, 0], 2 * points[0]]))
     errors, with_strays = (fit.reconstruction_error(test) for fit in (atlas, spoilt))
     moved = np.quantile(with_strays, 0.99) / np.quantile(errors, 0.99) - 1
-    wrong = np.mean(atlas.signed_error(test + [0, 0, 3]) < 0)
+    wrong = np.mean(atlas.signed_error(test + np.array([0, 0, 3])) < 0)
     mesh = trimesh.Trimesh(*atlas.mesh(), process=False)
     excess = (atlas.reconstruction_error(points) - _mesh_distances(mesh, points)).max()
     return Row(
-        f"{name}: five strays move p99 by {moved:+.1%}; {wrong:.2%} of points raised by 3 are below",
+        f"{name}: five strays move p99 by {moved:+.1%}; {wrong:.2%} of raised points are below",
         f"its mesh, of {mesh.body_count} bodies",
         "",
         f"an error exceeds the distance to the mesh by at most {excess / noise:.2f} RMSE; the "

@@ -68,7 +68,7 @@ def compare_fits(
         console.print_table(tables["volumes"], fitted=True)
         if regions:
             more = "; --show regions lists all" if len(regions) > _REGIONS_SHOWN else ""
-            print(f"\nThe regions that changed, each out to its toe{more}:")
+            print(f"\nThe regions that changed{more}:")
             console.print_table(tables["regions"][:_REGIONS_SHOWN])
         console.print_findings(found[0].level.words, found)
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ import numpy as np
 from orbitlib import crs, reprojection
 from orbitlib.elevation.ground import Ground
 from orbitlib.elevation.lattice import Lattice
-from orbitlib.elevation.regions import Difference, changed_cells, with_toes
+from orbitlib.elevation.regions import Difference, find_regions
 from orbitlib.elevation.registration import misregistration
 from orbitlib.errors import InputError
 from orbitlib.manifold.model.projected import Elevations
@@ -27,8 +28,8 @@ _95_PERCENT = 1.96
 
 @dataclass(frozen=True)
 class Region:
-    """`x` and `y` are its centre, in the first scan's own system. `volume` is negative for a cut,
-    and runs out to the toe. `peak` is the largest change in height."""
+    """`x` and `y` are its centre, in the first scan's own system. `volume` is negative for a cut.
+    `peak` is the largest change in height."""
 
     x: float
     y: float
@@ -93,22 +94,20 @@ def compare_grounds(before: Ground, after: Ground) -> SurfaceChange:
     found = _on_lattice(before, after)
     if not len(shared := np.flatnonzero(np.isfinite(found.heights))):
         raise InputError("The two scans have no ground in common. Check their systems.")
-    cell, (cells, owners) = found.lattice.side**2, changed_cells(found)
-    changes, count = (
-        found.heights[cells].astype(float),
-        min(_REGISTERED, int(found.points[shared].sum())),
-    )
+    cells, owners = find_regions(found, max(before.spacing, after.spacing))
+    regions = _regions(found, cells, owners, before) if len(cells) else ()
+    count = min(_REGISTERED, int(found.points[shared].sum()))
     places = found.lattice.middles(np.random.default_rng(0).choice(shared, count))
-    bounds, picture = _map(found, shared, cells)
+    cell, (bounds, picture) = found.lattice.side**2, _map(found, shared, cells)
     return SurfaceChange(
-        fill=float(changes.clip(min=0).sum() * cell),
-        cut=float((-changes).clip(min=0).sum() * cell),
+        fill=math.fsum(max(region.volume, 0) for region in regions),
+        cut=math.fsum(max(-region.volume, 0) for region in regions),
         net=float(np.nansum(found.heights, dtype=float) * cell),
         net_uncertainty=_95_PERCENT * float(np.sqrt(np.nansum(found.variances, dtype=float))),
         area=len(shared) * cell,
         unit=crs.unit_of(before.crs or after.crs),
         shift=misregistration(before, after, places),
-        regions=_regions(found, *with_toes(found, cells, owners), before) if len(cells) else (),
+        regions=regions,
         bounds=bounds,
         map=picture,
     )
@@ -119,7 +118,7 @@ def _on_lattice(before: Ground, after: Ground) -> Difference:
     side = np.clip(np.sqrt(area / _USUAL_CELLS), spacing / 3, spacing)
     side = float(max(side, np.sqrt(max(area, before.area / 16, after.area / 16) / _MOST_CELLS)))
     lattice = Lattice.under_all([before.boxes, after.boxes], side)
-    values, cell = np.empty((4, len(lattice)), np.float32), side**2
+    values, cell = np.empty((5, len(lattice)), np.float32), side**2
     for start in range(0, len(lattice), _BATCH):
         places = lattice.middles(np.arange(start, min(start + _BATCH, len(lattice))))
         old, new = before.at(places), after.at(places)
@@ -128,7 +127,8 @@ def _on_lattice(before: Ground, after: Ground) -> Difference:
         # took from the same points do not err apart.
         variances = cell * sum(each.errors**2 * np.maximum(each.areas, cell) for each in (old, new))
         points = cell / np.maximum(old.areas, new.areas)
-        values[:, start : start + _BATCH] = heights, levels, variances * (heights != 0), points
+        ratios = heights / levels, heights / np.hypot(old.errors, new.errors)
+        values[:, start : start + _BATCH] = heights, *ratios, variances * (heights != 0), points
     return Difference(lattice, *values)
 
 

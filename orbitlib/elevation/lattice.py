@@ -48,6 +48,12 @@ class Lattice:
     def middles(self, cells: np.ndarray) -> np.ndarray:
         return self.origin + self.side * (self._indices(cells).T + 0.5)
 
+    def windows(self, cells: np.ndarray, width: float) -> np.ndarray:
+        """For each cell, the number of the square of about that width in which it lies."""
+        size = int(np.clip(2 ** np.rint(np.log2(width / self.side)), 1, _BLOCK))
+        rows, columns = np.divmod(cells, _BLOCK)
+        return rows // size * (_BLOCK // size) + columns // size
+
     def beside(self, cells: np.ndarray, step: tuple[int, int]) -> np.ndarray:
         """The cell that lies a step from each, or −1."""
         blocks, within = np.divmod(self._indices(cells) + np.array(step)[:, None], _BLOCK)

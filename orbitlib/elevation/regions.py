@@ -12,73 +12,80 @@ from orbitlib.elevation.lattice import Lattice
 _FEWEST_POINTS = 6
 _MARGIN = 1.5
 """In standard errors, above the largest that as many normal errors as there are points reach."""
+_WINDOW = 8
+"""In spacings of the points. Over such a square, a change an eighth as thick can be seen."""
 _RINGS = 64
+_STEPS = ((0, 1), (1, 0), (0, -1), (-1, 0))
 
 
 @dataclass(frozen=True)
 class Difference:
-    """For each cell: the second height less the first, its level of detection, its share of the
-    variance of a volume, and the points of the sparser scan in it. NaN where either has none."""
+    """For each cell: the second height less the first; that over its level of detection, and over
+    the error of single points; its share of the variance of a volume; and how many points of the
+    sparser scan it holds. All are NaN where either scan has no ground."""
 
     lattice: Lattice
     heights: np.ndarray
-    levels: np.ndarray
+    excesses: np.ndarray
+    scores: np.ndarray
     variances: np.ndarray
     points: np.ndarray
 
+    def evidence(self, cells: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's mean change in standard errors, and its points. A gap has none to offer."""
+        points = np.bincount(groups, self.points[cells])
+        sums = np.bincount(groups, self.points[cells] * self.scores[cells])
+        return sums / np.sqrt(np.maximum(points, 1)), points
 
-def changed_cells(found: Difference) -> tuple[np.ndarray, np.ndarray]:
-    """The cells that exceed their level of detection within a region, and its number for each.
 
-    One cell in twenty exceeds it by chance, so a region must also hold a volume beyond doubt.
+def find_regions(found: Difference, spacing: float) -> tuple[np.ndarray, np.ndarray]:
+    """The cells that changed, and the number of each one's region.
+
+    First come the places that exceed their level of detection, and then wide, thin changes.
     """
-    cells = np.flatnonzero(np.abs(found.heights) > found.levels)
-    if not len(cells):
-        return cells, cells
-    is_fill, links = found.heights[cells] > 0, []
-    for step in ((0, 1), (1, 0)):
-        others = found.lattice.beside(cells, step)
-        ranks = np.searchsorted(cells, others) % len(cells)
-        rows = np.flatnonzero((cells[ranks] == others) & (is_fill[ranks] == is_fill))
+    signs = np.zeros(len(found.heights), np.int8)
+    cells = np.flatnonzero(np.abs(found.excesses) > 1)
+    _mark(found, signs, cells, np.sign(found.heights[cells]))
+    cells = np.flatnonzero(np.isfinite(found.heights) & (signs == 0))
+    windows = found.lattice.windows(cells, _WINDOW * spacing)
+    scores = found.evidence(cells, windows)[0].astype(np.float32)[windows]
+    _mark(found, signs, cells[np.abs(scores) > 1.96], np.sign(scores[np.abs(scores) > 1.96]))
+    cells = np.flatnonzero(signs)
+    return cells, _connected(found.lattice, cells, signs[cells])
+
+
+def _connected(lattice: Lattice, cells: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """For sorted cells, the number of the connected piece of one sign that each is in."""
+    links = []
+    for step in _STEPS[:2]:
+        others = lattice.beside(cells, step)
+        ranks = np.searchsorted(cells, others) % max(len(cells), 1)
+        rows = np.flatnonzero((cells[ranks] == others) & (signs[ranks] == signs))
         links.append(np.array([rows, ranks[rows]], np.int32))
     ends = np.hstack(links)
     graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (len(cells),) * 2)
-    owners = csgraph.connected_components(graph, directed=False)[1]
-    sums, variances, points = (
-        np.bincount(owners, each[cells]) for each in (found.heights, found.variances, found.points)
-    )
+    return np.asarray(csgraph.connected_components(graph, directed=False)[1])
+
+
+def _mark(found: Difference, signs: np.ndarray, cells: np.ndarray, suspected: np.ndarray) -> None:
+    """Of cells that are suspect, as one in twenty is by chance, mark the pieces that are beyond
+    doubt. Then widen each for as long as the next ring of cells adds to it: a pile thins out below
+    the level of detection, and that toe can be a tenth of it."""
+    owners = _connected(found.lattice, cells, suspected)
+    scores, points = found.evidence(cells, owners)
     bar = np.sqrt(2 * np.log(max(np.nansum(found.points), 2))) + _MARGIN
-    volumes = np.abs(sums) * found.lattice.side**2
-    is_real = (volumes > bar * np.sqrt(variances)) & (points >= _FEWEST_POINTS)
-    return cells[is_real[owners]], (np.cumsum(is_real) - 1)[owners[is_real[owners]]]
-
-
-def with_toes(
-    found: Difference, cells: np.ndarray, owners: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The regions, each widened for as long as the next ring of cells adds to its volume.
-
-    A pile thins out below the level of detection, and that toe can be a tenth of it.
-    """
-    signs = np.sign(np.bincount(owners, found.heights[cells]))
-    is_taken = np.append(np.isnan(found.heights), True)
-    is_taken[cells], rings = True, [(cells, owners)]
+    is_real = ((np.abs(scores) > bar) & (points >= _FEWEST_POINTS))[owners]
+    cells, owners, sides = cells[is_real], owners[is_real], np.sign(scores)
+    signs[cells] = sides[owners]
     for _ in range(_RINGS):
-        parts = []
-        for step in ((0, 1), (1, 0), (0, -1), (-1, 0)):
+        ring = []
+        for step in _STEPS:
             others = found.lattice.beside(cells, step)
-            is_new = ~is_taken[others]
-            is_taken[others] = True
-            parts.append((others[is_new], owners[is_new]))
-        cells, owners = map(np.concatenate, zip(*parts, strict=True))
-        rings.append((cells, owners))
-        sums, levels, counts = (
-            np.bincount(owners, each, len(signs))
-            for each in (found.heights[cells], found.levels[cells], None)
-        )
-        adds = (sums * signs > levels / np.sqrt(counts + 1))[owners]
-        if not len(cells := cells[adds]):
+            is_new = (others >= 0) & (signs[others] == 0) & np.isfinite(found.heights[others])
+            signs[others[is_new]] = sides[owners[is_new]]
+            ring.append((others[is_new], owners[is_new]))
+        cells, owners = map(np.concatenate, zip(*ring, strict=True))
+        adds = found.evidence(cells, owners)[0][owners] * sides[owners] > 0.5
+        cells, owners = cells[adds], owners[adds]
+        if not len(cells):
             break
-        owners = owners[adds]
-    cells, owners = map(np.concatenate, zip(*rings, strict=True))
-    return cells, owners

@@ -168,7 +168,7 @@ COLUMNS = {
     ],
     "volumes": [
         Column("since", _TEXT, "The run that this fit's surface is compared with"),
-        Column("fill", _REAL, "The volume gained, where it exceeds the level of detection"),
+        Column("fill", _REAL, "The volume gained, in the regions that changed"),
         Column("cut", _REAL, "The volume lost, likewise; it is positive"),
         Column("net", _REAL, "The integral of the change in height, over `area`"),
         Column("net_uncertainty", _REAL, "Its 95% half-width"),
@@ -183,7 +183,7 @@ COLUMNS = {
         Column("x", _REAL, "Its centre, in `fits.input_crs`"),
         Column("y", _REAL, "Its centre, in `fits.input_crs`"),
         Column("area", _REAL, "Out to its toe"),
-        Column("volume", _REAL, "Out to its toe; negative for a cut"),
+        Column("volume", _REAL, "Negative for a cut"),
         Column("volume_uncertainty", _REAL, "Its 95% half-width"),
         Column("peak", _REAL, "The largest change in height"),
     ],

@@ -16,7 +16,7 @@ from scipy.ndimage import distance_transform_edt
 from orbitlib.manifold.surface import splines
 from orbitlib.manifold.surface.boxes import Boxes
 from orbitlib.manifold.surface.chart import SplineChart
-from orbitlib.manifold.surface.domains import BLEND, ramp_of
+from orbitlib.manifold.surface.domains import BLEND, ramp_of, shares_of
 
 EDGE = 1 - 0.5 / BLEND
 """A chart's ramp at the edge of its domain. It is 1 within, and 0 where its share ends."""
@@ -138,6 +138,26 @@ class Blend:
         parts = np.array([1 - across, across])[:, None] * np.array([1 - along, along])
         return np.einsum(
             "cn,fcn->fn", parts.reshape(4, -1), self._fields.take(corners, axis=1).astype(float)
+        )
+
+    def areas(self, points: np.ndarray, charts: np.ndarray) -> np.ndarray:
+        """The area that the scan's point nearest to each has to itself; off terrain, the usual."""
+        if not self.is_level:
+            return np.square(self.spacings[charts])
+        grids, shares = (
+            self._grids[:, charts],
+            self.local(points, charts)[:2] / self.halves[charts].T,
+        )
+        cells = np.clip((shares + 1) / 2 * grids, 0, grids - 1).astype(np.intp)
+        return (
+            self._shares[self._first_cell[charts] + cells[0] * grids[1] + cells[1]]
+            * self.cells[charts] ** 2
+        )
+
+    @cached_property
+    def _shares(self) -> np.ndarray:
+        return np.concatenate(
+            [shares_of(c.counts, c.domain).ravel() for c in self.charts], dtype="f4"
         )
 
     def pairs(self, points: np.ndarray) -> tuple[np.ndarray, Heights]:

@@ -16,7 +16,8 @@ class SplineChart:
     h is a bicubic B-spline, whose coefficients are `step` × `weights`. `domain` is a grid over the
     times, true where the chart answers for the surface. In each of its cells, a new point's height
     is expected to be off by `noise` × 2^(`grades` / 2), and the share `leverage` of that
-    variance is the spline's own. `spacing` is the side of the area that a
+    variance is the spline's own. On terrain, `counts` has each cell's points.
+    `spacing` is the side of the area that a
     point has to itself, and `digest` identifies the cell whose `count` points it was fitted to.
     """
 
@@ -27,6 +28,7 @@ class SplineChart:
     step: float
     domain: np.ndarray
     grades: np.ndarray
+    counts: np.ndarray
     noise: float
     leverage: float
     spacing: float
@@ -51,6 +53,7 @@ def to_arrays(charts: Sequence[SplineChart]) -> dict[str, np.ndarray]:
         "shapes": np.array([c.weights.shape + c.grades.shape for c in charts], np.int16),
         "weights": _deflated(planes),
         "domains": _deflated(np.concatenate([chart.domain.ravel() for chart in charts])),
+        "counts": _deflated(np.concatenate([chart.counts.ravel() for chart in charts])),
         "grades": _deflated(
             np.concatenate([np.diff(c.grades, prepend=0).ravel() for c in charts], dtype=np.int8)
         ),
@@ -63,9 +66,9 @@ def from_arrays(arrays: dict[str, np.ndarray]) -> list[SplineChart]:
     shapes = arrays["shapes"].astype(np.int64)
     folded = np.ascontiguousarray(_inflated(arrays["weights"]).reshape(4, -1).T).view("<i4")[:, 0]
     steps = np.split((folded >> 1) ^ -(folded & 1), shapes[:, :2].prod(axis=1).cumsum())
-    domains, grades = (
+    domains, grades, counts = (
         np.split(_inflated(arrays[name]), shapes[:, 2:].prod(axis=1).cumsum())
-        for name in ("domains", "grades")
+        for name in ("domains", "grades", "counts")
     )
     return [
         SplineChart(
@@ -77,6 +80,7 @@ def from_arrays(arrays: dict[str, np.ndarray]) -> list[SplineChart]:
             },
             weights=steps[n].reshape(shape[:2]).cumsum(0).cumsum(1).astype(np.int32),
             domain=domains[n].reshape(shape[2:]).astype(bool),
+            counts=counts[n].reshape(shape[2:]),
             grades=grades[n].view(np.int8).reshape(shape[2:]).cumsum(1).astype(np.int8),
         )
         for n, shape in enumerate(shapes)

@@ -18,12 +18,12 @@ _MOST_CELLS = 64 * 64
 _GAP = 1.8
 
 
-def spacing_of(points: np.ndarray) -> tuple[float, float]:
-    """The side of the area that one of these shuffled points has to itself, and the radius of the
-    widest gap among them that is no hole."""
+def spacing_of(points: np.ndarray, is_own: np.ndarray) -> tuple[float, float]:
+    """The side of the area that one of a cell's own shuffled points has to itself, and the radius
+    of the widest gap among them that is no hole."""
     sample = points[:4096]
-    count = min(_NEIGHBOURS, len(sample) - 1)
-    reaches = KDTree(sample, balanced_tree=False).query(sample[:200], [count + 1])[0]
+    asked, count = points[is_own][:200], min(_NEIGHBOURS, len(sample) - 1)
+    reaches = KDTree(sample, balanced_tree=False).query(asked, [count + 1])[0]
     usual, wide = np.quantile(reaches, [0.5, 0.95]) * np.sqrt(len(sample) / len(points))
     return float(usual * np.sqrt(np.pi / count)), float(_GAP * min(wide, 4 * usual))
 
@@ -90,6 +90,15 @@ def domain_of(
 def ramp_of(domain: np.ndarray) -> np.ndarray:
     """1 in the domain, and falling to 0 where the chart's share of the surface ends."""
     return np.maximum(1 - ndimage.distance_transform_edt(~domain) / BLEND, 0)
+
+
+def shares_of(counts: np.ndarray, domain: np.ndarray) -> np.ndarray:
+    """For each cell of a grid, how many of the domain's cells its nearest point answers for."""
+    nearest = np.ravel_multi_index(
+        ndimage.distance_transform_edt(counts == 0, None, False, True), counts.shape
+    )
+    cells = np.bincount(nearest[domain], minlength=counts.size).clip(min=1)
+    return (cells / counts.ravel().clip(min=1))[nearest]
 
 
 def grades_of(

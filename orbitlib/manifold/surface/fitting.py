@@ -45,7 +45,8 @@ class ChartFit:
             axes = principal_axes(own)[2][:2]
             self._axes = np.array([*axes, np.cross(*axes)], np.float32).astype(float)
         local = (cell.points - self._centre) @ self._axes.T
-        spacing, gap = spacing_of(local[is_own, : 2 if is_level else 3])
+        near = slice(None) if is_level else is_own
+        spacing, gap = spacing_of(local[near, : 2 if is_level else 3], is_own[near])
         self._spacing = spacing = float(np.float32(max(spacing, 1e-9)))
         # Off terrain a chart's plane may pass from limb to limb, so it keeps nearer its points.
         reaches = (gap, spacing) if is_level else (0.7 * gap, spacing / 2)
@@ -183,6 +184,7 @@ class ChartFit:
         noise = max(np.sqrt(np.mean(errors**2)), 1e-7 * self._spacing)
         step, noise = np.array([step, noise], np.float32).tolist()
         domain, grades = self._graded(noise)
+        counts = self._grid.sums(self._places[~self._is_stray]) if self._is_level else 0 * domain
         return SplineChart(
             centre=self._centre + (self._grid.low + self._grid.sides / 2) @ self._axes[:2],
             axes=self._axes,
@@ -191,6 +193,7 @@ class ChartFit:
             step=step,
             domain=domain,
             grades=grades,
+            counts=np.minimum(counts, 255).astype(np.uint8),
             noise=noise,
             leverage=float(np.float32(1 - 1 / self._inflation)),
             spacing=self._spacing,

@@ -105,7 +105,7 @@ class Surface:
         rough = errors**2 - _NOISE * blend.noise[charts] ** 2
         doubts = np.sqrt(np.maximum(blend.leverages[charts] * errors**2, rough))
         areas, up = (
-            np.square(blend.spacings[charts]) * self.frame.scale[:2].prod(),
+            blend.areas(points, charts.clip(min=0)) * self.frame.scale[:2].prod(),
             self.frame.scale[2],
         )
         each = (self.frame.centre[2] + z * up, errors * up, doubts * up, areas)

@@ -8,7 +8,7 @@ function terrainCards(terrain, unit) {
   const relief = card("Shaded relief", `Lit from the north-west. ${size}`,
     html("img", { class: "map", src: terrain.relief, alt: "Shaded relief of the terrain" }));
   if (!change) return [wide(relief)];
-  const caption = change.regions ? "Colour marks change beyond the local level of detection."
+  const caption = change.regions ? "Colour marks the regions that changed beyond doubt."
     : "No place changed beyond its level of detection.";
   const more = change.listed.length < change.regions
     ? ` These are ${whole(change.listed.length)} of ${whole(change.regions)}.` : "";
@@ -24,7 +24,7 @@ function terrainCards(terrain, unit) {
         ["#ca3c1e", "#e8e8e8", "#2166ac"], `fill, to ${amount(change.top)}`)),
     relief,
     change.regions > 0 && wide(card("Regions that changed",
-      `Each volume runs out to the toe, so they add up to a little more than the fill and cut.${more}`, table([
+      `The largest comes first.${more}`, table([
         textColumn("Centre", "place"), column(withUnit("Area", unit, "²"), "area"),
         column(withUnit("Volume", unit, "³"), "volume", signed), column("±", "volume_uncertainty", (v) => number(v, 2)),
         column(withUnit("Peak", unit), "peak", signed),
