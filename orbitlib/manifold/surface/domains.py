@@ -56,11 +56,15 @@ class Grid:
         x, y = (places - self.low).T / self.sides[:, None]
         return (x >= 0) & (x < 1) & (y >= 0) & (y < 1)
 
-    def sums(self, places: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
-        """The sum of the `values` in each cell, or else the number of places. All lie within."""
+    def cells(self, places: np.ndarray) -> np.ndarray:
+        """The number of each place's cell. All lie within."""
         i, j = ((places - self.low) / self.cell).astype(int).T
-        flat = np.minimum(i, self.shape[0] - 1) * self.shape[1] + np.minimum(j, self.shape[1] - 1)
-        return np.bincount(flat, values, self.shape[0] * self.shape[1]).reshape(self.shape)
+        return np.minimum(i, self.shape[0] - 1) * self.shape[1] + np.minimum(j, self.shape[1] - 1)
+
+    def sums(self, places: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
+        """The sum of the `values` in each cell, or else the number of places."""
+        size = self.shape[0] * self.shape[1]
+        return np.bincount(self.cells(places), values, size).reshape(self.shape)
 
 
 def domain_of(
@@ -101,24 +105,35 @@ def shares_of(counts: np.ndarray, domain: np.ndarray) -> np.ndarray:
     return (cells / counts.ravel().clip(min=1))[nearest]
 
 
+def gap_errors(heights: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """How far heights on a grid may be off between the points, going by how much they bend there.
+
+    Residuals do not show this: beside a gap, as under a bank, a spline passes through its points.
+    """
+    bends = np.pad(ndimage.laplace(heights)[1:-1, 1:-1], 1, "edge")
+    gaps = ndimage.distance_transform_edt(counts == 0)
+    return np.asarray(np.sqrt(ndimage.gaussian_filter(bends**2, 1.5)) * gaps**2 / 4)
+
+
 def grades_of(
     grid: Grid,
     domain: np.ndarray,
     places: np.ndarray,
     errors: np.ndarray,
     spacing: float,
-    adrift: np.ndarray | None = None,
+    adrift: np.ndarray,
+    is_level: bool,
 ) -> np.ndarray:
     """Each cell's grade, from points' `errors` in units of the chart's noise.
 
-    It is higher on rough ground, and far from the points: in a gap, or at the scan's edge. Off
-    terrain, each cell is `adrift` by a further error, and grades are more local but coarser.
+    It is higher on rough ground, and far from the points: in a gap, or at the scan's edge. Each
+    cell is `adrift` by a further error. Off terrain, grades are more local but coarser.
     """
     counts, squares = grid.sums(places), grid.sums(places, errors**2)
-    width, prior, step = (2.0, 0.3, 1) if adrift is None else (1.0, 0.05, 2)
+    width, prior, step = (2.0, 0.3, 1) if is_level else (1.0, 0.05, 2)
     width, prior = max(width * spacing / grid.cell, 1), prior * (grid.cell / spacing) ** 2
     near, summed = ndimage.gaussian_filter([counts, squares], width, mode="constant", axes=(1, 2))
     away = ndimage.distance_transform_edt(counts == 0) * grid.cell / spacing
     variances = (summed + prior) / (near + prior) * (1 + np.maximum(away - 1, 0) ** 2)
-    grades = step * np.rint(np.log2(variances + (0 if adrift is None else adrift**2)) / step)
+    grades = step * np.rint(np.log2(variances + adrift**2) / step)
     return (np.clip(grades, -20, 40) * (ramp_of(domain) > 0)).astype(np.int8)

@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 from orbitlib.manifold.atlas.cells import Cell, principal_axes
 from orbitlib.manifold.surface import splines
 from orbitlib.manifold.surface.chart import SplineChart
-from orbitlib.manifold.surface.domains import domain_of, grades_of, spacing_of
+from orbitlib.manifold.surface.domains import domain_of, gap_errors, grades_of, spacing_of
 
 _SQUARES_A_POINT = 1.2
 """The finest grid of knots, in its squares to a point."""
@@ -183,8 +183,7 @@ class ChartFit:
         step = max(np.median(np.abs(errors)), np.abs(weights).max() / 2**24, 1e-30)
         noise = max(np.sqrt(np.mean(errors**2)), 1e-7 * self._spacing)
         step, noise = np.array([step, noise], np.float32).tolist()
-        domain, grades = self._graded(noise)
-        counts = self._grid.sums(self._places[~self._is_stray]) if self._is_level else 0 * domain
+        domain, grades, counts = self._graded(noise)
         return SplineChart(
             centre=self._centre + (self._grid.low + self._grid.sides / 2) @ self._axes[:2],
             axes=self._axes,
@@ -201,11 +200,15 @@ class ChartFit:
             digest=digest,
         )
 
-    def _graded(self, noise: float) -> tuple[np.ndarray, np.ndarray]:
+    def _graded(self, noise: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The domain, the grades and the counts."""
         grid, sizes = self._grid, self._found.residuals * self._inflation / noise
         if self._is_level:
             places, sizes = self._places[~self._is_stray], sizes[~self._is_stray]
-            return self._domain, grades_of(grid, self._domain, places, sizes, self._spacing)
+            counts, heights = grid.sums(places), self._spline(grid.middles())[0]
+            adrift = gap_errors(heights.reshape(grid.shape), counts) / noise
+            grades = grades_of(grid, self._domain, places, sizes, self._spacing, adrift, True)
+            return self._domain, grades, counts
         # Past a silhouette the spline leaves the points, though seen from above it is beside them.
         points, middles = KDTree(np.column_stack([self._places, self._heights])), grid.middles()
         gaps, near = points.query(np.column_stack([middles, self._spline(middles)[0]]))
@@ -216,4 +219,8 @@ class ChartFit:
         is_used = self._is_own | (np.abs(self._found.residuals) < 3 * self._spacing)
         adrift = self._spacing / noise * np.maximum(away - 0.7, 0) ** 2 / 2
         places, sizes = self._places[is_used], (sizes / self._secants)[is_used]
-        return domain, grades_of(grid, domain, places, sizes, self._spacing, adrift)
+        return (
+            domain,
+            grades_of(grid, domain, places, sizes, self._spacing, adrift, False),
+            0 * domain,
+        )
