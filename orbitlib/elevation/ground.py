@@ -67,7 +67,7 @@ class Ground:
     def boxes(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest corners (n, 2) of boxes that hold all of the scan."""
         low, high = np.concatenate([atlas.surface.footprints for atlas in self.atlases], axis=1)
-        own = (np.where(np.array(side), high, low) for side in np.ndindex(2, 2))
+        own = (low + side * (high - low) for side in np.indices((2, 2)).reshape(2, -1).T)
         corners = [reprojection.convert(each, self.atlases[0].crs_, self.crs) for each in own]
         return np.min(corners, axis=0), np.max(corners, axis=0)
 

@@ -10,6 +10,8 @@ _ROUNDS = 8
 _PATCHES = 6
 _SURE = 5
 """In standard errors."""
+_STABLE = 2
+"""Stable ground differs by less than this many times the errors of its points."""
 
 
 def misregistration(before: Ground, after: Ground, places: np.ndarray) -> tuple[float, ...] | None:
@@ -47,7 +49,9 @@ def misregistration(before: Ground, after: Ground, places: np.ndarray) -> tuple[
             if number and (np.abs(move) <= doubts / 4).all():
                 break
         if (np.abs(shift[free]) > _SURE * doubts)[:2].any():
-            is_whole = _is_everywhere(places, differences, design @ shift)
+            # Where the whole site was reshaped, some move helps a little, but explains nothing.
+            is_explained = scale < max(_STABLE, 0.5 * np.median(np.abs(differences)))
+            is_whole = is_explained and _is_everywhere(places, differences, design @ shift)
             return tuple(shift.tolist()) if is_whole else None
     return None
 

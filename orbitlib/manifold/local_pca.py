@@ -8,14 +8,14 @@ from sklearn.cluster import KMeans, kmeans_plusplus
 PLANES = 1024
 
 
-def local_pca_errors(train: np.ndarray, test: np.ndarray, dim: int) -> np.ndarray:
+def local_pca_errors(train: np.ndarray, test: np.ndarray, dim: int, most: int = PLANES, rounds: int = 10) -> np.ndarray:
     """Each test point's distance from its cell's plane. A small cloud gets fewer cells."""
     centre = train.mean(axis=0)
     train, test = train - centre, test - centre
-    count = int(np.clip(len(train) // (8 * dim), 1, PLANES))
+    count = int(np.clip(len(train) // (8 * dim), 1, most))
     with warnings.catch_warnings(action="ignore"):  # of repeated points
         seeds = kmeans_plusplus(train[:: 1 + len(train) // (16 * count)], count, random_state=0)[0]
-        cells = KMeans(count, init=seeds, max_iter=10)
+        cells = KMeans(count, init=seeds, max_iter=rounds)
         owners, tested = cells.fit_predict(train), cells.predict(test)
     errors = np.empty(len(test))
     for cell in np.unique(tested):

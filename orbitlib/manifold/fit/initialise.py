@@ -14,6 +14,7 @@ from orbitlib.manifold.fit.refine import improved
 from orbitlib.manifold.fit.sketch import Sketch, follow, grow
 from orbitlib.manifold.fit.training import Scored, Training
 from orbitlib.manifold.fit.unrolling import Unrolling, unroll
+from orbitlib.manifold.local_pca import local_pca_errors
 from orbitlib.manifold.model.orbit import Model
 
 STARTS = {1: "unrolled", 3: "symmetric", 5: "redrawn"}
@@ -25,8 +26,11 @@ _GOOD = 0.01
 """Once the relative error is below this, the cloud is not unrolled again."""
 
 
-def initialise(training: Training) -> Model:
-    """The best first model. Without Levenberg–Marquardt, the only candidate is a flat one."""
+def initialise(training: Training) -> Model | None:
+    """The best first model, or None if the cloud has no shape to find.
+
+    Without Levenberg–Marquardt, the only candidate is a flat one.
+    """
     if not LeadingAxes(training).suffice:
         training.round(15, partial(straight, training))
         return training.best.model
@@ -36,6 +40,8 @@ def initialise(training: Training) -> Model:
         is_due = training.budget.grant(1) and (name == "symmetric" or not training.is_finished)
         if is_due and (scored := training.round(number, partial(initialisations.best_of, name))):
             candidates[number] = scored
+            if number == 1 and _is_shapeless(training):
+                return None
     # First errors rank the candidates poorly, so each that is not far behind is improved once.
     finalists: list[Scored] = []
     for number, candidate in candidates.items():
@@ -45,6 +51,17 @@ def initialise(training: Training) -> Model:
             better = training.round(5 + number, work) if training.budget.grant(1) else None
             finalists.append(better or candidate)
     return min(finalists, key=lambda scored: scored.validation).model
+
+
+def _is_shapeless(training: Training) -> bool:
+    """Whether the first try gained nothing on PCA, and no number of local planes gains a tenth."""
+    data, points = training.data, training.data.points[:8192].double().cpu().numpy()
+    has_gained = training.best.validation < 0.98 * data.pca.error(data.validation).mean()
+    if has_gained or len(points) < 60 or not training.options.contains_pca:
+        return False
+    halves = (points[::2], points[1::2])
+    flat, *local = (local_pca_errors(*halves, training.dim, n).mean() for n in (1, 4, 32, 256))
+    return bool(min(local) > 0.9 * flat)
 
 
 class _Initialisations:

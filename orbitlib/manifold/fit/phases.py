@@ -11,7 +11,7 @@ import torch
 from orbitlib.errors import InputError
 from orbitlib.manifold.fit.dimension import choose_dimension
 from orbitlib.manifold.fit.initialise import initialise
-from orbitlib.manifold.fit.polish import polish
+from orbitlib.manifold.fit.polish import polish, straight
 from orbitlib.manifold.fit.refine import refine
 from orbitlib.manifold.fit.training import FinishedRounds, Training
 from orbitlib.manifold.fit.training_set import TrainingSet
@@ -24,7 +24,8 @@ _MOST_AUTOMATIC = 16
 
 
 def fit_orbit(training: Training) -> FittedOrbit:
-    model = initialise(training)
+    if (model := initialise(training)) is None:
+        return verify(training, straight(training, np.random.default_rng(training.seed)))
     model = refine(training, model)
     model = polish(training, model)
     return verify(training, model)

@@ -129,7 +129,7 @@ class Smoother:
 
         middle = 0
         while True:
-            lowest = min((middle, middle - 1, middle + 1), key=loss)
+            lowest: int = min((middle, middle - 1, middle + 1), key=loss)
             if lowest == middle or not _LEAST <= guess + lowest <= _MOST:
                 break
             middle = lowest
