@@ -59,9 +59,10 @@ def _reports_to_prefect(jobs: str) -> bool:
 
 
 def demo(out: str, **flags: Any) -> None:
-    from flows.cli.demo import demo_jobs
+    from flows.cli.demo import demo_nights
 
-    _run_file(demo_jobs(Location.of(out), flags))
+    for night in demo_nights(Location.of(out), flags):
+        _run_file(night)
 
 
 def run(file: str, job: list[str] | None = None, **flags: Any) -> None:

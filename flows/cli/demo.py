@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -24,15 +25,17 @@ if TYPE_CHECKING:
 MODEL = "flows.cli.demo:digit_network"
 _HELD_OUT = 400
 _SAVED_EPOCHS = (1, 2, 4, 8, 16)
-_METRES_PER_DEGREE = 111_200
+_EARTHWORKS = (((30, 40), 8, -70), ((42, 62), 7, 90))
+"""A pit and a pile: the row and column of each, its radius in cells, and its height in metres."""
 _log = logging.getLogger("orbitlib")
 
 
-def demo_jobs(out: Location, flags: dict[str, Any]) -> JobsFile:
-    """Write the sample data under `out`, unless it is there, and describe the two jobs."""
+def demo_nights(out: Location, flags: dict[str, Any]) -> list[JobsFile]:
+    """Write the sample data under `out`, unless it is there, and describe two nights: a first scan,
+    and then a second one and the digits."""
     folder = out / "_demo"
     images, weights, classes = folder / "digits", folder / "training", folder / "classes.txt"
-    cloud = folder / "terrain.parquet"
+    scans = [folder / f"scan-{number}.parquet" for number in (1, 2)]
     shared = flags | {"out": str(out)}
     lyapunov = {
         "job": "digits",
@@ -46,16 +49,21 @@ def demo_jobs(out: Location, flags: dict[str, Any]) -> JobsFile:
         "mean": "0,0,0",
         "std": "1,1,1",
     }
-    fit = {"job": "terrain", "clouds": [str(cloud)], "charts": 64, "label": "ground"}
-    jobs = (
-        parse(LyapunovJob, shared | lyapunov),
-        parse(FitJob, shared | fit | {"report": str(out / "report.html")}),
-    )
-    _log.info("Demo: a small network as it learns handwritten digits, and an atlas of mountains.")
-    if not cloud.exists():  # it is written last, so an interrupted start begins again
+    fit = shared | {"job": "terrain", "crs": "EPSG:4269", "charts": 16, "label": "ground"}
+    first, second = (fit | {"clouds": [str(scan)]} for scan in scans)
+    nights = [
+        (parse(FitJob, first),),
+        (
+            parse(LyapunovJob, shared | lyapunov),
+            parse(FitJob, second | {"report": str(out / "report.html")}),
+        ),
+    ]
+    _log.info("Demo: a small network as it learns handwritten digits, and two scans of mountains.")
+    if not scans[1].exists():  # it is written last, so an interrupted start begins again
         _write_digits(images, weights, classes)
-        write_part(cloud, _terrain())
-    return JobsFile(name="demo", jobs=jobs)
+        write_part(scans[0], _terrain(()))
+        write_part(scans[1], _terrain(_EARTHWORKS))
+    return [JobsFile(name="demo", jobs=jobs) for jobs in nights]
 
 
 def digit_network() -> nn.Module:
@@ -107,15 +115,15 @@ def _train(pixels: np.ndarray, labels: np.ndarray, weights: Location) -> None:
                 (weights / f"epoch-{epoch}.safetensors").write(saved)
 
 
-def _terrain() -> pa.Table:
-    """Part of an elevation model of the Jacksboro Fault in Tennessee, in metres."""
+def _terrain(earthworks: Sequence[tuple[tuple[int, int], float, float]]) -> pa.Table:
+    """Part of an elevation model of the Jacksboro Fault in Tennessee, in degrees and metres."""
     content = (files("matplotlib") / "mpl-data/sample_data/jacksboro_fault_dem.npz").read_bytes()
+    rows, columns = np.indices((100, 120)).reshape(2, -1)
     with np.load(io.BytesIO(content)) as model:
-        height, spacing = model["elevation"][230:330, 160:280], model["dx"] * _METRES_PER_DEGREE
-        narrowing = np.cos(np.radians(model["ymax"]))
-    row, column = np.indices(height.shape).reshape(2, -1)
-    z = height.ravel().astype(float)
+        z = model["elevation"][230 + rows, 160 + columns].astype(float)
+        x = model["xmin"] + model["dx"] * (160 + columns)
+        y = max(model["ymin"], model["ymax"]) - model["dy"] * (230 + rows)
     ground = np.array(["valley", "slope", "summit"])[np.digitize(z, [420, 800])]
-    return pa.table(
-        {"x": column * spacing * narrowing, "y": -row * spacing, "z": z, "ground": ground}
-    )
+    for (row, column), radius, height in earthworks:
+        z += height * np.maximum(1 - np.hypot(rows - row, columns - column) / radius, 0)
+    return pa.table({"x": x, "y": y, "z": z, "ground": ground})

@@ -8,7 +8,9 @@ from sklearn.cluster import KMeans, kmeans_plusplus
 PLANES = 1024
 
 
-def local_pca_errors(train: np.ndarray, test: np.ndarray, dim: int, most: int = PLANES, rounds: int = 10) -> np.ndarray:
+def local_pca_errors(
+    train: np.ndarray, test: np.ndarray, dim: int, most: int = PLANES, rounds: int = 10
+) -> np.ndarray:
     """Each test point's distance from its cell's plane. A small cloud gets fewer cells."""
     centre = train.mean(axis=0)
     train, test = train - centre, test - centre

@@ -1,6 +1,8 @@
 import json
 import re
 
+import numpy as np
+import pytest
 from scipy import stats
 
 
@@ -17,5 +19,11 @@ def test_the_demo_shows_an_atlas_and_a_difference_that_is_real(orbit, tmp_path):
     assert accuracy[0] < 0.9 < accuracy[-1]
 
     overall, (scene,) = terrain["results"]["overall"], terrain["results"]["scenes"]
-    assert len(set(scene["triangle_charts"])) == overall["charts"] > 30
+    assert len(set(scene["triangle_charts"])) == overall["charts"] == 16
     assert overall["test_error"] < overall["local_pca_error"] / 2
+    # Cones in cells of 74.7 by 92.5 m.
+    expected = [
+        74.7 * 92.5 * np.pi * radius**2 * height / 3 for radius, height in [(8, -70), (7, 90)]
+    ]
+    volumes = [region["volume"] for region in terrain["results"]["terrain"]["change"]["listed"]]
+    assert volumes == pytest.approx(expected, rel=0.05)

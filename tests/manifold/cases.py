@@ -43,6 +43,11 @@ def saddle(count=600, seed=0):
     return np.column_stack([x, y, 0.4 * (x * x - y * y)])
 
 
+def ball(count, seed=0):
+    points = np.random.default_rng(seed).normal(size=(count, 3))
+    return points / np.linalg.norm(points, axis=1, keepdims=True)
+
+
 def terrain(count=6000, seed=0, noise=0.0):
     """Hills at survey coordinates, 100 m square."""
     generator = np.random.default_rng(seed)

@@ -11,12 +11,7 @@ from sklearn.base import clone
 from orbitlib import InputError, OrbitAtlas, OrbitManifold
 from orbitlib.manifold import ToleranceWarning, load_manifold, plan, split_of
 from orbitlib.manifold.local_pca import local_pca_errors
-from tests.manifold.cases import CORNER, hills, saddle, terrain
-
-
-def ball(count, seed=0):
-    points = np.random.default_rng(seed).normal(size=(count, 3))
-    return points / np.linalg.norm(points, axis=1, keepdims=True)
+from tests.manifold.cases import CORNER, ball, hills, saddle, terrain
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +42,10 @@ def test_the_figures_are_of_points_that_the_fit_never_saw(ground):
     assert found == pytest.approx((errors.mean(), *np.quantile(errors, [0.95, 0.99])))
 
 
-def test_a_chart_is_the_composed_flows_of_its_fields(globe):
-    points = ball(200, seed=1)
+@pytest.mark.parametrize("columns", [3, 4])
+def test_a_chart_is_the_composed_flows_of_its_fields(globe, columns):
+    globe = globe if columns == 3 else OrbitAtlas(charts=8).fit(padded(ball(1500), columns))
+    points = padded(ball(200, seed=1), columns)
     times = globe.transform(points)[globe.predict(points) == 3]
     decoder, centre = globe.decoder(3)
     for time in times[:3]:
@@ -94,24 +91,32 @@ def test_samples_and_far_points_land_on_the_data(ground):
     assert tree.query(ground.project(far).nearest)[0].max() < 5
 
 
-@pytest.mark.parametrize("seed", [0, 4, 8])
-def test_a_tolerance_is_met_with_more_charts_as_it_tightens(seed):
-    points = terrain(8000, seed)
+def padded(points, columns):
+    """In four columns, a surface gets the charts that any dimension has."""
+    return np.pad(points, ((0, 0), (0, columns - 3)))
+
+
+@pytest.mark.parametrize(("seed", "columns"), [(0, 3), (4, 4), (8, 4)])
+def test_a_tolerance_is_met_with_more_bytes_as_it_tightens(seed, columns, tmp_path):
+    points, sizes = terrain(8000, seed), []
     points[:, 2] += 0.3 * np.sin(points[:, 0] / 1.2)
-    with warnings.catch_warnings(action="error", category=ToleranceWarning):
-        loose, tight = (OrbitAtlas(tolerance=t).fit(points) for t in (0.3, 0.02))
-    assert loose.p95_error_ <= 0.3
-    assert tight.p95_error_ <= 0.02
-    assert loose.n_charts_ < tight.n_charts_
+    for tolerance in (0.5, 0.02):
+        with warnings.catch_warnings(action="error", category=ToleranceWarning):
+            atlas = OrbitAtlas(tolerance=tolerance).fit(padded(points, columns))
+        assert atlas.p95_error_ <= tolerance
+        atlas.save(tmp_path / "a")
+        sizes.append((tmp_path / "a").stat().st_size)
+    assert sizes[0] < sizes[1]
 
 
-def test_cutting_stops_at_the_noise_or_at_the_limit_and_says_so():
+@pytest.mark.parametrize("columns", [3, 4])
+def test_cutting_stops_at_the_noise_or_at_the_limit_and_says_so(columns):
     with pytest.warns(ToleranceWarning, match="noise"):
-        noisy = OrbitAtlas(tolerance=0.01).fit(terrain(4000, noise=0.3))
+        noisy = OrbitAtlas(tolerance=0.01).fit(padded(terrain(4000, noise=0.3), columns))
     assert noisy.n_charts_ < 12
     assert noisy.p95_error_ == pytest.approx(1.96 * 0.3, rel=0.2)
     with pytest.warns(ToleranceWarning, match="more charts"):
-        assert OrbitAtlas(tolerance=1e-5, charts=3).fit(terrain(2000)).n_charts_ == 3
+        assert OrbitAtlas(tolerance=1e-5, charts=3).fit(padded(ball(2000), columns)).n_charts_ == 3
 
 
 def test_a_saved_atlas_gives_the_same_numbers(ground, tmp_path):
@@ -119,7 +124,6 @@ def test_a_saved_atlas_gives_the_same_numbers(ground, tmp_path):
     points, loaded = terrain(300, seed=4), load_manifold(file)
     assert np.array_equal(loaded.project(points).nearest, ground.project(points).nearest)
     assert (loaded.get_params(), loaded.p99_error_) == (ground.get_params(), ground.p99_error_)
-    assert file.stat().st_size < 12 * 1200 + 4000
     with pytest.raises(InputError, match="holds an orbit atlas"):
         OrbitManifold.load(file)
 

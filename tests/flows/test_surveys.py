@@ -1,0 +1,132 @@
+"""From two scans to an elevation model, a change map and volumes, through the command."""
+
+import json
+
+import laspy
+import numpy as np
+import pandas as pd
+import pyproj
+import pytest
+import rasterio
+import trimesh
+
+from tests.manifold.cases import CORNER, hills, terrain
+from tests.scans import write_las
+
+US_FOOT = 1200 / 3937
+SYSTEM = "EPSG:26910+6360"
+"""Eastings in metres, and heights in US feet."""
+CONE = np.pi * 20**2 * 8 / 3
+
+
+def cone(x, y):
+    return 8 * np.maximum(1 - np.hypot(x - 40, y - 60) / 20, 0)
+
+
+def write_scan(file, seed, shape=lambda x, y: 0, east=0):
+    points = terrain(6000, seed, noise=0.02)
+    x, y, z = (points - CORNER).T
+    points[:, 0] += east
+    points[:, 2] = (z - hills(x, y) + hills(x + east, y) + shape(x + east, y)) / US_FOOT
+    return write_las(file, points, SYSTEM)
+
+
+def cells(file):
+    """The bands that GDAL reads, and the place of each cell's centre."""
+    with rasterio.open(file) as raster:
+        assert (raster.profile["tiled"], raster.profile["compress"]) == (True, "deflate")
+        assert raster.nodata == np.finfo(np.float32).min
+        bands = raster.read(masked=True).filled(np.nan).reshape(raster.count, -1)
+        places = raster.xy(*np.indices(raster.shape).reshape(2, -1))
+        return bands, *(np.transpose(places) - CORNER[:2]).T, pyproj.CRS(raster.crs)
+
+
+def test_a_site_is_scanned_every_night(orbit, tmp_path):
+    scan, out, page = write_scan(tmp_path / "a.laz", 0), tmp_path / "out", tmp_path / "page.html"
+    night = ["fit", scan, "--out", out, "--job", "site", "--report", page]
+    orbit(*night)
+    ((status, unit, rmse, covered, first),) = orbit.query(
+        out, "SELECT status, unit, vertical_rmse, covered, model_path FROM fits"
+    )
+    assert (status, unit, rmse) == ("fitted", "m", pytest.approx(0.02, rel=0.2))
+    assert covered > 0.99
+
+    orbit("export", out, "--output", tmp_path / "dem.tif", "--resolution", 0.5)
+    (heights,), x, y, system = cells(tmp_path / "dem.tif")
+    margin = np.minimum(np.minimum(x, 100 - x), np.minimum(y, 100 - y))
+    assert system == pyproj.CRS(SYSTEM)
+    assert heights[margin > 3] * US_FOOT == pytest.approx(hills(x, y)[margin > 3], abs=0.05)
+    assert np.isnan(heights[margin < -2]).all()
+    assert np.isnan(heights).any()
+    orbit("export", out, "--output", tmp_path / "ground.stl")
+    x, y, z = (trimesh.load(tmp_path / "ground.stl").vertices - CORNER).T
+    assert np.abs(z * US_FOOT - hills(x, y)).mean() < 0.02
+    for resolution, words in [(1e-4, "the most is"), (0, "above 0"), (1e6, "Lower --resolution")]:
+        line = orbit.refuses(
+            "export", out, "--output", tmp_path / "no.tif", "--resolution", resolution
+        )
+        assert words in line
+    assert not list(tmp_path.glob("*no.tif*"))
+
+    write_scan(scan, 1)
+    assert "Nothing moved" in orbit(*night).out
+    assert "Nothing moved" in page.read_text("utf-8")
+
+    write_scan(scan, 2, cone, east=15)
+    assert "1 region changed" in orbit(*night).out
+    compare = ["compare", out, "site@previous", "site"]
+    (volumes,) = json.loads(orbit(*compare, "--show", "volumes", "--format", "json").out)
+    assert list(volumes) == ["fill", "cut", "net", "net_uncertainty", "area", "unit"]
+    assert (volumes["fill"], volumes["net"]) == pytest.approx((CONE, CONE), rel=0.02)
+    assert (volumes["cut"], volumes["area"]) == (0, pytest.approx(8500, rel=0.05))
+    assert orbit.query(out, "SELECT net FROM volumes") == [(pytest.approx(volumes["net"]),)]
+    (place,) = orbit.query(out, "SELECT x, y FROM regions")
+    assert place - CORNER[:2] == pytest.approx([40, 60], abs=0.3)
+
+    orbit(*compare, "--output", tmp_path / "change.tif", "--resolution", 1)
+    (change, level), x, y, system = cells(tmp_path / "change.tif")
+    assert (system, np.nansum(change)) == (pyproj.CRS(26910), pytest.approx(CONE, rel=0.02))
+    assert np.nanmean(np.abs(change - cone(x, y))) < 0.03
+    assert np.isnan(change[(x < 13) | (x > 102)]).all()
+    is_still = (cone(x, y) == 0) & np.isfinite(change)
+    assert 0.005 < np.mean(np.abs(change[is_still]) > level[is_still]) < 0.1
+    assert np.nanmedian(level[(y < 1) | (y > 99)]) > np.nanmedian(level[is_still])
+
+    ending = orbit("fit", scan, "--out", out, "--job", "new", "--manifold", out / first)
+    assert "uncovered" in ending.out
+    orbit("export", out, "--job", "new", "--output", tmp_path / "dz.laz")
+    exported = laspy.read(tmp_path / "dz.laz")
+    assert np.array_equal(exported.xyz, laspy.read(scan).xyz)
+    x, y, _ = (exported.xyz - CORNER).T
+    is_covered = np.array(exported.covered, bool)
+    assert (is_covered[x < 97].mean() > 0.99, is_covered[x > 103].any()) == (True, False)
+    assert np.abs(exported.dz - cone(x, y))[is_covered].mean() < 0.03
+    assert np.isnan([exported.dz[~is_covered], exported.signed_error[~is_covered]]).all()
+
+
+def test_a_cloud_in_degrees_with_trees(orbit, tmp_path):
+    points, out = terrain(3000, noise=0.02), tmp_path / "out"
+    x, y = pyproj.Transformer.from_crs(32610, 4326, always_xy=True).transform(*points.T[:2])
+    is_tree = np.arange(3000) % 3 == 0
+    z = points[:, 2] + is_tree * np.random.default_rng(0).uniform(2, 15, 3000)
+    cloud = pd.DataFrame({"x": x, "y": y, "z": z, "classification": 2 + 3 * is_tree})
+    cloud.to_parquet(tmp_path / "a.parquet")
+    command = ["fit", tmp_path / "a.parquet", "--out", out, "--job", "wood"]
+    assert "--crs EPSG:4326" in orbit.refuses(*command)
+    command += ["--crs", "EPSG:4326"]
+    assert 'add --where "classification = 2"' in orbit(*command).err
+    assert orbit.query(out, "SELECT status FROM fits") == [("no_surface",)]
+
+    orbit(*command, "--where", "classification = 2")
+    fits = orbit.query(out, "SELECT status, crs, unit, vertical_rmse < 0.04 FROM fits")
+    assert fits == [("fitted", "EPSG:32610", "m", True)]
+    orbit("export", out, "--output", tmp_path / "a.csv")
+    exported = pd.read_csv(tmp_path / "a.csv")[list("xyz")].to_numpy()
+    assert exported == pytest.approx(cloud[~is_tree][list("xyz")].to_numpy(), abs=1e-9)
+    orbit("export", out, "--output", tmp_path / "dem.tif", "--resolution", 2)
+    with rasterio.open(tmp_path / "dem.tif") as raster:
+        found = np.ravel(list(raster.sample(exported[:, :2])))
+        assert (raster.crs.to_epsg(), np.median(np.abs(found - exported[:, 2])) < 0.2) == (
+            4326,
+            True,
+        )
