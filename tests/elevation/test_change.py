@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 
 from orbitlib import InputError, OrbitAtlas, OrbitManifold, compare_surfaces, read_cloud
-from tests.manifold.cases import CORNER, terrain
+from tests.manifold.cases import CORNER, hills
 
 
-def scan(seed, count=6000):
-    """Hills on a slope of 16°."""
-    points = terrain(count, seed, noise=0.03)
-    points[:, 2] += 0.287 * (points[:, 0] - CORNER[0])
-    return points
+def scan(seed, count=6000, corner=(0, 0)):
+    """Hills on a slope of 16°, 100 m square."""
+    generator = np.random.default_rng(seed)
+    x, y = (generator.uniform(0, 100, (count, 2)) + corner).T
+    return (
+        np.column_stack([x, y, hills(x, y) + 0.287 * x + generator.normal(0, 0.03, count)]) + CORNER
+    )
 
 
 def reach(points, x, y):
@@ -30,15 +32,13 @@ def before():
 
 
 def test_a_cone_and_a_pit_are_placed_and_measured_within_the_shared_area(before):
-    points = scan(1)
+    points = scan(1, corner=(8, 5))
     points[:, 2] += 8 * np.maximum(1 - reach(points, 30, 30) / 20, 0)
     points[:, 2] -= 4 * np.maximum(1 - (reach(points, 60, 70) / 15) ** 2, 0)
-    beyond = scan(2)[::3] + np.array([100, 0, 28.7])
-    points = np.vstack([points[points[:, 1] > CORNER[1] + 5], beyond])
     found = compare_surfaces(before, fitted(points, "EPSG:26910"))
     cone, pit = np.pi * 20**2 * 8 / 3, np.pi * 15**2 * 4 / 2
     assert (found.fill, found.cut, found.net) == pytest.approx((cone, pit, cone - pit), rel=0.02)
-    assert (found.area, found.unit, found.shift) == (pytest.approx(9500, rel=0.04), "m", None)
+    assert (found.area, found.unit, found.shift) == (pytest.approx(92 * 95, rel=0.04), "m", None)
     places = [(r.x - CORNER[0], r.y - CORNER[1], r.peak) for r in found.regions]
     assert np.array(places) == pytest.approx(np.array([(30, 30, 8), (60, 70, -4)]), abs=0.6)
 

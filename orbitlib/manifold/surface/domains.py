@@ -41,9 +41,10 @@ class Grid:
         low, high = places.min(axis=0), places.max(axis=0)
         sides = high - low + spacing
         cell = max(spacing, np.sqrt(sides.prod() / _MOST_CELLS), sides.max() / 256)
-        margin += (BLEND + 2) * cell
-        rows, columns = np.ceil((high - low + 2 * margin) / cell).astype(int).tolist()
-        return cls(low - margin, float(cell), (rows, columns))
+        # Centred, so that the cells overshoot a tile's straight edges as little as they can.
+        counts = (high - low) // cell + 1 + 2 * (np.ceil(margin / cell) + BLEND + 2)
+        rows, columns = counts.astype(int).tolist()
+        return cls((low + high - counts * cell) / 2, float(cell), (rows, columns))
 
     @property
     def sides(self) -> np.ndarray:
@@ -68,19 +69,19 @@ class Grid:
 
 
 def domain_of(
-    places: np.ndarray, is_own: np.ndarray, spacing: float, gap: float, rim: float
+    places: np.ndarray, is_own: np.ndarray, spacing: float, gap: float
 ) -> tuple[Grid, np.ndarray]:
     """A grid that leaves room to blend, and its cells that are the chart's domain.
 
     The scanned area is what a disc of radius `gap` cannot reach without touching a point, and a
-    `rim` round that. A chart's domain is the part of it that is nearest to its own points.
+    rim of one `spacing`. A chart's domain is the part of it that is nearest to its own points.
     """
     grid = Grid.around(places[is_own], spacing, 2 * gap)
     is_near = grid.holds(places)
     own, others = (grid.sums(places[is_near & which]) for which in (is_own, ~is_own))
     to_own, to_any = (ndimage.distance_transform_edt(n == 0) for n in (own, own + others))
-    radius, rim = max(gap / grid.cell, 1.5), rim / grid.cell
-    scanned = ndimage.distance_transform_edt(to_any <= radius) > radius - rim - 0.5
+    radius = max(gap / grid.cell, 1.5)
+    scanned = ndimage.distance_transform_edt(to_any <= radius) > radius - spacing / grid.cell
     parts, count = ndimage.label(scanned)
     sizes = np.bincount(parts.ravel(), (own + others).ravel(), count + 1)
     is_kept = sizes >= min(FEWEST_POINTS, sizes[1:].max())

@@ -49,8 +49,8 @@ class ChartFit:
         spacing, gap = spacing_of(local[near, : 2 if is_level else 3], is_own[near])
         self._spacing = spacing = float(np.float32(max(spacing, 1e-9)))
         # Off terrain a chart's plane may pass from limb to limb, so it keeps nearer its points.
-        reaches = (gap, spacing) if is_level else (0.7 * gap, spacing / 2)
-        self._grid, self._domain = domain_of(local[:, :2], is_own, spacing, *reaches)
+        gap *= 1 if is_level else 0.7
+        self._grid, self._domain = domain_of(local[:, :2], is_own, spacing, gap)
         is_within = self._grid.holds(local[:, :2])
         self._places, self._heights = local[is_within, :2], local[is_within, 2]
         self._is_own, self._is_stray = is_own[is_within], np.zeros(is_within.sum(), bool)
