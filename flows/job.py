@@ -23,7 +23,7 @@ from orbitlib.settings import Effect
 from orbitlib.store.layout import Run
 from orbitlib.store.publishing import open_run
 from orbitlib.store.unchanged import note_unchanged
-from tasks.job import Job
+from tasks.job import GuardedJob, Job
 from tasks.runs import ActiveRun, Tally, stage
 
 if TYPE_CHECKING:
@@ -73,7 +73,8 @@ def _night(job: Job) -> tuple[Run, Verdict]:
     ):
         active, inputs = ActiveRun(draft, job.compute), job.inspect(draft.earlier)
         last = draft.reusable
-        if not (last and inputs.are_those_of(last)):
+        is_accepting = bool(draft.losses) and isinstance(job, GuardedJob) and job.accept_loss
+        if not (last and inputs.are_those_of(last)) or is_accepting:
             run = publish(active, job, inputs.run(active))
         else:
             _log.info("Nothing has changed since run %s.", last.run_id)

@@ -185,6 +185,12 @@ class Location:
     def info(self) -> fs.FileInfo:
         return self.filesystem.get_file_info(self.path)
 
+    def changed_ns(self) -> int | None:
+        """A file's change time on a disk. Unlike its modification time, no copy can restore it."""
+        with contextlib.suppress(FileNotFoundError):
+            return Path(self.path).stat().st_ctime_ns if self.is_local else None
+        return None
+
     def exists(self) -> bool:
         return bool(self.info().type != fs.FileType.NotFound)
 

@@ -135,8 +135,9 @@ class Job(Declared):
 
 class GuardedJob(Job):
     max_rejected: Share = operational("fail if more than this share of inputs is rejected", 0.5)
-    max_vanished: Share = operational("fail if more than this share of the last run's is gone", 0.4)
+    max_vanished: Share = operational("fail if more than this share has gone within a week", 0.4)
+    accept_loss: bool = operational("take tonight's inputs as whole, whatever has vanished", False)
 
     @property
     def guards(self) -> Guards:
-        return Guards(self.max_rejected, self.max_vanished)
+        return Guards(self.max_rejected, self.max_vanished, self.accept_loss)

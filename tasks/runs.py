@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar
 
 from orbitlib.errors import OrbitError
+from orbitlib.findings.phrases import many
+from orbitlib.store.losses import Count, recounted
 from orbitlib.store.publishing import Draft
 from tasks.cluster.workload import Compute, Device, Item, Outcome, Workload
 
@@ -89,10 +91,11 @@ class Tally:
 
 @dataclass(frozen=True)
 class Guards:
-    """The largest shares of inputs that may be rejected, or have vanished since the last run."""
+    """The largest shares of inputs that may be rejected, or have vanished within a week."""
 
     rejected: float
     vanished: float
+    accept_loss: bool = False
 
     def check_rejected(self, rejected: int, inputs: int, example: str) -> None:
         if rejected > self.rejected * inputs:
@@ -102,10 +105,27 @@ class Guards:
                 "--max-rejected."
             )
 
-    def check_vanished(self, vanished: int, before: int) -> None:
-        if vanished > self.vanished * before:
+    def check_vanished(
+        self, vanished: int, before: int, unit: str = "input", run: str = "the last run"
+    ) -> None:
+        if vanished > self.vanished * before and not self.accept_loss:
             raise OrbitError(
-                f"{vanished:,} of the last run's {before:,} inputs have vanished, which is over "
+                f"{vanished:,} of the {many(before, unit)} of {run} have vanished, which is over "
                 f"{self.vanished:.0%}, so nothing was published. Check that the storage is "
-                "mounted, or raise --max-vanished."
+                "mounted, or run once with --accept-loss."
             )
+
+    def check_losses(self, draft: Draft, counts: Mapping[str, Count]) -> None:
+        """Hold tonight's counts, by unit, against the last run and the past week's fuller ones.
+
+        A loss that an earlier run was allowed to publish, by a higher limit, fails no later one.
+        """
+        last_id = draft.earlier[-1].run_id
+        allowed = {(each.unit, each.run_id) for each in draft.losses if each.share > self.vanished}
+        draft.losses = recounted(draft.losses, last_id, counts, draft.lock.now())
+        for loss in (each for each in draft.losses if (each.unit, each.run_id) not in allowed):
+            vanished = max(loss.gone, loss.had - loss.has - counts[loss.unit].rejected)
+            run = "the last run" if loss.run_id == last_id else f"run {loss.run_id}"
+            self.check_vanished(vanished, loss.had, loss.unit, run)
+        if self.accept_loss:  # the run still tells of them, but hands none on
+            draft.losses = tuple(replace(x, accepted=True, spares=False) for x in draft.losses)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -16,6 +16,7 @@ from orbitlib.findings.settings import changed_settings
 from orbitlib.findings.verdict import Finding, Level, Verdict, worst_first
 from orbitlib.store.checks import run_checks
 from orbitlib.store.layout import Run, Store
+from orbitlib.store.losses import SERIOUS, Loss, standing
 from orbitlib.store.parts import read_part, write_part
 from orbitlib.store.publishing import unfinished_runs
 from orbitlib.store.query import database, naming_damage
@@ -103,8 +104,10 @@ def _check_findings(checks: list[Row]) -> Iterator[Finding]:
 
 def _findings(store: Store, run: Run, before: Run | None) -> Iterator[Finding]:
     """All but the checks. Of one level, those that come first here are shown first."""
-    if last_unchanged(store, run):
-        before = run
+    losses = run.losses
+    if unchanged := last_unchanged(store, run):
+        before, losses = run, standing(losses, unchanged)
+    yield from _losses(losses)
     with database("1GB") as connection:
         tables = RunTables(connection, store, run)
         try:
@@ -115,6 +118,24 @@ def _findings(store: Store, run: Run, before: Run | None) -> Iterator[Finding]:
             yield Finding("inputs", Level.CHANGED, "The run before cannot be compared", str(error))
         with naming_damage(store, run.job):
             yield from _overall_accuracy(tables)
+
+
+def _losses(losses: Sequence[Loss]) -> Iterator[Finding]:
+    """For each kind of input, the largest."""
+    ranked = sorted((loss for loss in losses if loss.lost), key=lambda loss: loss.share)
+    for loss in {loss.unit: loss for loss in ranked}.values():
+        is_bad = loss.share > SERIOUS and not loss.accepted
+        advice = "If that is meant, run once with --accept-loss" * is_bad
+        yield Finding(
+            "loss",
+            Level.REGRESSED if is_bad else Level.CHANGED,
+            f"The job has lost {loss.lost:,} of {many(loss.had, loss.unit)}",
+            sentences(
+                f"That is {loss.share:.1%} of those in run {loss.run_id}",
+                "The loss is accepted" if loss.accepted else advice,
+            ),
+            {"unit": loss.unit, "lost": loss.lost, "had": loss.had, "run_id": loss.run_id},
+        )
 
 
 def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
@@ -157,6 +178,8 @@ def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
 
 def _has_same_rows(run: Run, before: Run) -> bool:
     """Told without reading any: a part of images is named after all that decides its rows."""
+    if run.kind == "fit" and run.fingerprint and run.computed == 0:
+        return run.fingerprint == before.fingerprint
     new, old = (
         {part.name for part in each.manifest or () if part.table == "lyapunov"}
         for each in (run, before)

@@ -145,36 +145,39 @@ class ImageRows:
 def _stored(
     store: Store, earlier: Sequence[Run], fingerprints: Sequence[str]
 ) -> tuple[dict[str, list[tuple[Location, Part]]], set[str]]:
-    """By prefix, the sound parts of the last run with these numbers; and the prefixes of others."""
+    """By prefix, the sound parts of the last run with these numbers, and of those that had images
+    which it has lost; and the prefixes of the damaged parts."""
     found: dict[str, list[tuple[Location, Part]]] = defaultdict(list)
-    lost = set()
+    lost: set[str] = set()
+    fuller = {loss.run_id for run in earlier[-1:] for loss in run.losses}
     for run in reversed(earlier):
         series = [checkpoint["fingerprint"] for checkpoint in run.settings.get("checkpoints") or ()]
-        if not (matching := {run.fingerprint, *series} & {*fingerprints}):
+        matching = {run.fingerprint, *series} & {*fingerprints}
+        if not matching or ((found or lost) and run.run_id not in fuller):
             continue
         starts = tuple(f"part-{name[:12]}-" for name in matching) if series else ("",)
         recorded = {(part.table, part.name): part for part in run.manifest or ()}
+        taken = {*found, *lost}
         for table in _TABLES:
             for file, fault in store.check(table, run):
-                prefix = file.name.rpartition("-")[0]
+                if (prefix := file.name.rpartition("-")[0]) in taken:
+                    continue
                 if fault:
                     lost.add(prefix)
                 elif file.name.startswith(starts):
                     found[prefix].append(
                         (file, recorded.get((table, file.name), Part(table, "", 0, 0)))
                     )
-        break
     return found, lost
 
 
-def vanished_images(draft: Draft, last: Run, partitions: Sequence[Partition]) -> tuple[int, int]:
-    """How many of the last run's images are gone, by path and by content; and how many it had."""
+def vanished_images(draft: Draft, last: Run, partitions: Sequence[Partition]) -> int:
+    """How many of the last run's images are gone, by path and by content."""
     digests = {partition.digest for partition in partitions}
     sound = [file for file, fault in draft.store.check("lyapunov", last) if not fault]
     changed = [file for file in sound if not digests.intersection(file.name.split("-"))]
-    images = last.rows // len(last.settings.get("checkpoints") or [None])
     if not changed:
-        return 0, images
+        return 0
     tables = {table: dataset(table, draft.parts(table)) for table in _TABLES}
     sql = """
         SELECT count(DISTINCT path) FROM before
@@ -182,5 +185,4 @@ def vanished_images(draft: Draft, last: Run, partitions: Sequence[Partition]) ->
         ANTI JOIN rejects ON source = path AND reason NOT LIKE 'missing%'
         WHERE sha256 NOT IN (SELECT sha256 FROM lyapunov)
         """
-    count = select(sql, tables | {"before": dataset("lyapunov", changed)}, "1GB")[0][0].as_py()
-    return count, images
+    return select(sql, tables | {"before": dataset("lyapunov", changed)}, "1GB")[0][0].as_py()

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from orbitlib.errors import DamagedFile, InputError
 from orbitlib.locations import Location
+from orbitlib.store.losses import Loss, losses_from_json
 from orbitlib.store.parts import count_rows, parse_part
 from orbitlib.store.schemas import FORMAT_VERSION, UNLISTED
 
@@ -35,7 +36,11 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """A row of `runs`. Of a series of checkpoints, `checkpoint` is the one meant: the last."""
+    """A row of `runs`. Of a series of checkpoints, `checkpoint` is the one meant: the last.
+
+    `written` is when the row was, by the storage's clock. `finished` only ever rises, so after one
+    run on a fast clock it tells the order of runs but not their age.
+    """
 
     job: str
     run_id: str
@@ -55,6 +60,8 @@ class Run:
     input_stamp: str | None = None
     checkpoint: str | None = None
     effects: dict[str, str] | None = None
+    losses: tuple[Loss, ...] = ()
+    written: float = field(default=0.0, compare=False)
     listed: Any = field(default=None, repr=False, compare=False)
 
     @cached_property
@@ -73,7 +80,7 @@ class Snapshot:
     """
 
     runs: list[Run]
-    pruned: list[tuple[Run, datetime]]
+    pruned: list[tuple[Run, float]]
     unreadable: dict[tuple[str, str], Location]
 
     def require_readable(self, job: str) -> None:
@@ -136,11 +143,12 @@ class Store:
 
     def snapshot(self, job: str | None = None) -> Snapshot:
         folder = self.job_folder("runs", job) if job else self.root / "runs"
-        files = {
-            (found[1], found[2]): folder.at(entry.path)
+        entries = {
+            (found[1], found[2]): entry
             for entry in _listed(folder)
             if (found := _RUN_PART.search(entry.path))
         }
+        files = {names: folder.at(entry.path) for names, entry in entries.items()}
         with ThreadPoolExecutor(16) as pool:
             contents = list(
                 (map if folder.is_local else pool.map)(Location.snapshot, files.values())
@@ -150,7 +158,8 @@ class Store:
             if content is None:  # pruned since the listing, so the listing may lack its successor
                 return self.snapshot(job)
             try:
-                runs.append(self._run(*names, parse_part(content)))
+                written = (entries[names].mtime_ns or 0) / 1e9
+                runs.append(self._run(*names, written, parse_part(content)))
             except InputError:
                 raise
             except (pa.ArrowException, OSError, ValueError, LookupError, TypeError):
@@ -158,7 +167,7 @@ class Store:
         runs.sort(key=lambda run: (run.finished, run.run_id))
         return Snapshot(*split_pruned(runs), unreadable)
 
-    def _run(self, job: str, run_id: str, table: pa.Table) -> Run:
+    def _run(self, job: str, run_id: str, written: float, table: pa.Table) -> Run:
         (row,) = table.select([name for name in table.column_names if name != "parts"]).to_pylist()
         if row["format_version"] > FORMAT_VERSION:
             raise InputError(
@@ -166,7 +175,8 @@ class Store:
                 f"this release reads up to {FORMAT_VERSION}. Upgrade orbitlib."
             )
         settings = json.loads(row["settings"])
-        row |= {"job": job, "run_id": run_id, "settings": settings}
+        row |= {"job": job, "run_id": run_id, "settings": settings, "written": written}
+        row["losses"] = losses_from_json(row.get("losses"))
         row["effects"] = json.loads(row.get("effects") or "null")
         row["checkpoint"] = (settings.get("checkpoints") or [{}])[-1].get("name")
         row["listed"] = table["parts"][0] if "parts" in table.column_names else None
@@ -205,14 +215,18 @@ class Store:
         raise InputError(f'"{name}" has no checkpoint "{wanted}". Its checkpoints: {names}.')
 
 
-def split_pruned(runs: list[Run]) -> tuple[list[Run], list[tuple[Run, datetime]]]:
-    """Each run with a `keep` hides all but that many of its job's runs up to itself."""
+def split_pruned(runs: list[Run]) -> tuple[list[Run], list[tuple[Run, float]]]:
+    """Each run with a `keep` hides all but that many of its job's runs up to itself, but none
+    that its losses spare."""
     kept: dict[str, list[Run]] = {}
     pruned = []
     for run in runs:
         (own := kept.setdefault(run.job, [])).append(run)
-        while run.keep and len(own) > run.keep:
-            pruned.append((own.pop(0), run.finished))
+        spared = {loss.run_id for loss in run.losses if loss.spares}
+        for old in own[: -run.keep] if run.keep else ():
+            if old.run_id not in spared:
+                own.remove(old)
+                pruned.append((old, run.written))
     hidden = {run.run_id for run, _ in pruned}
     return [run for run in runs if run.run_id not in hidden], pruned
 

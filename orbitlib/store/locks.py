@@ -17,6 +17,7 @@ import socket
 import threading
 import time
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 import psutil
 
@@ -71,6 +72,7 @@ class JobLock:
     def __init__(self, folder: Location, run_id: str, lease: float = LEASE_SECONDS) -> None:
         self._folder, self._run_id, self._lease = folder, run_id, lease
         self.has_waited = False
+        self._clock_offset = 0.0
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
@@ -96,6 +98,10 @@ class JobLock:
         with contextlib.suppress(OSError):  # a claim that stays behind dies by itself
             self._withdraw(self._run_id)
 
+    def now(self) -> datetime:
+        """The time by the storage's clock, which all machines share."""
+        return datetime.fromtimestamp(time.time() + self._clock_offset, UTC)
+
     def confirm(self) -> None:
         """Fail if a later run took the job while this one was suspended or cut off."""
         (self._folder / f"{self._run_id}.beat").write(b"")
@@ -114,6 +120,7 @@ class JobLock:
                 (self._folder / f"{self._run_id}.claim").write(owner.encode())
                 claims = {claim.run_id: claim for claim in read_claims(self._folder)}
         now = claims.pop(self._run_id).last_beat
+        self._clock_offset = now - time.time()
         for claim in claims.values():
             if claim.is_alive(now, self._lease):
                 return claim

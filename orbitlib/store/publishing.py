@@ -26,6 +26,7 @@ from orbitlib.errors import InputError
 from orbitlib.locations import Location
 from orbitlib.store.layout import Part, Run, Store, damaged
 from orbitlib.store.locks import JobLock, read_claims
+from orbitlib.store.losses import Loss, losses_to_json, standing
 from orbitlib.store.parts import count_rows, list_parts, write_part
 from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform, table_of
 from orbitlib.store.upkeep import (
@@ -52,6 +53,8 @@ class Draft:
         self.earlier: list[Run] = []
         self.reusable: Run | None = None
         """The latest run, unless it is damaged or everything is to be computed again."""
+        self.losses: tuple[Loss, ...] = ()
+        """Those that the last run handed on, until tonight's inputs have been counted."""
         self._rows: dict[tuple[str, str], int] = {}
         self._linked: list[tuple[Location, Part]] = []
 
@@ -72,8 +75,8 @@ class Draft:
         """Take a part of an earlier run as it is."""
         self._linked.append((file, part))
 
-    def link_all(self, run: Run) -> None:
-        for part in run.manifest or ():
+    def link_all(self, run: Run, without: str | None = None) -> None:
+        for part in (part for part in run.manifest or () if part.table != without):
             self.link(self.store.folder(part.table, run.job, run.run_id) / part.name, part)
 
     def parts(self, table: str) -> list[Location]:
@@ -99,6 +102,7 @@ class Draft:
         finished = max([datetime.now(UTC), *(run.finished + tick for run in self.earlier)])
         columns |= {"kind": self.kind, "started": self.started, "finished": finished}
         columns |= {"keep": self.keep, "parts": [part._asdict() for part in sorted(parts)]}
+        columns |= {"losses": losses_to_json(self.losses)}
         row = table_of("runs", [columns | {"format_version": FORMAT_VERSION}])
         write_part(self.pending("runs") / "part-00000.parquet", row)
         self.lock.confirm()
@@ -136,6 +140,8 @@ def open_run(
         with draft.lock:
             snapshot = store.snapshot(job)
             draft.earlier = snapshot.runs
+            handed_on = (loss for run in snapshot.runs[-1:] for loss in run.losses)
+            draft.losses = standing(handed_on, draft.lock.now())
             last_faults = [fault for run in snapshot.runs[-1:] for fault in faults(store, run)]
             is_unsound = bool(snapshot.unreadable or last_faults or recheck)
             draft.reusable = None if is_unsound else next(reversed(snapshot.runs), None)
@@ -157,7 +163,7 @@ def open_run(
                 _clear(draft, sparing={"lock"})
                 if is_unsound:
                     set_damaged_aside(store, job, recheck)
-                prune(store, job, keep, grace)
+                prune(store, job, keep, grace, draft.lock.now())
             except OSError as error:
                 _log.warning("The run is finished, but tidying up after it failed: %s", error)
     finally:

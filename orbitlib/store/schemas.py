@@ -60,11 +60,12 @@ COLUMNS = {
         Column("input_stamp", _TEXT, "A hash of the inputs' stamps"),
         Column("parts", _PARTS, "The run's files: `table`, `name`, `bytes` and `rows`"),
         Column("effects", _TEXT, "JSON: `numbers`, `columns` or `operational` for each setting"),
+        Column("losses", _TEXT, "JSON: what it lacks of the past week's fuller runs"),
     ],
     "lyapunov": [
         Column("path", _TEXT, "Below IMAGES; `shard.tar#name` or `file.parquet#row`", _INPUT),
         Column("label", _TEXT, "The class, always as text", _INPUT),
-        Column("stamp", _TEXT, "A hash of the file's place, size and modification time", _INPUT),
+        Column("stamp", _TEXT, "A hash of the file's place, size and times", _INPUT),
         Column("sha256", _TEXT, "A hash of the content"),
         Column("model", _TEXT, "As it was named"),
         Column("weights_sha256", _TEXT, "A hash of its weights"),

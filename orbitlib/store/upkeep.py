@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 
 from orbitlib.errors import DamagedFile
 from orbitlib.locations import Location
 from orbitlib.store.layout import Run, Store, damaged, split_pruned
+from orbitlib.store.losses import standing
 from orbitlib.store.parts import opened
 from orbitlib.store.schemas import SCHEMAS
 
@@ -65,15 +66,17 @@ def set_damaged_aside(store: Store, job: str, thorough: bool) -> None:
         _log.warning("Run %s was damaged, and is now in %s.", run_id, aside)
 
 
-def prune(store: Store, job: str, keep: int | None, grace: float) -> None:
+def prune(store: Store, job: str, keep: int | None, grace: float, now: datetime) -> None:
     """Delete the runs that were hidden over `grace` seconds ago. A `runs` row goes first, so that
     no run is ever listed without its tables."""
     snapshot = store.snapshot(job)
     pruned = snapshot.pruned
     if snapshot.runs:  # tonight's `keep` counts even if tonight published nothing
-        pruned += split_pruned([*snapshot.runs[:-1], replace(snapshot.runs[-1], keep=keep)])[1]
-    before = datetime.now(UTC) - timedelta(seconds=grace)
-    expired = [run for run, hidden in pruned if hidden <= before or not grace]
+        *earlier, last = snapshot.runs
+        tonight = replace(last, keep=keep, losses=standing(last.losses, now))
+        pruned += split_pruned([*earlier, tonight])[1]
+    # A time far ahead is that of a wrong clock, and must not be waited for.
+    expired = [run for run, hidden in pruned if abs(now.timestamp() - hidden) >= grace]
     for run in expired:
         store.folder("runs", job, run.run_id).remove()
     if expired:

@@ -50,10 +50,6 @@ def _cached_snapshot(repository: str) -> str | None:
 
 
 def _stamps(pattern: Location) -> list[object]:
-    """A disk's change time also shows a file that was replaced with its old size and date."""
     found = matching(pattern) if is_pattern(pattern) else [pattern.info()]
-    return [
-        (f.path, f.size, f.mtime_ns, pattern.is_local and Path(f.path).stat().st_ctime_ns)
-        for f in found
-        if f.is_file
-    ]
+    files = (info for info in found if info.is_file)
+    return [(f.path, f.size, f.mtime_ns, pattern.at(f.path).changed_ns()) for f in files]

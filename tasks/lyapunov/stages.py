@@ -12,6 +12,7 @@ from orbitlib.errors import InputError, OrbitError
 from orbitlib.readers.image_sets import Entry, Listing, Reject
 from orbitlib.reuse.image_index import Partition
 from orbitlib.reuse.image_rows import ImageRows, reject_rows, vanished_images
+from orbitlib.store.losses import Count
 from orbitlib.store.summaries import summarise_images, summarise_rejects
 from tasks.cluster.connection import connect
 from tasks.cluster.context import Usage, unseen
@@ -51,7 +52,7 @@ def measure_images(active: ActiveRun, inputs: ImageInputs, models: list[Weights]
         counts = gather_rows(active, rows, late)
         done, total, reused = [*done, weights], total + counts[0], reused + counts[1]
         to_retry += late
-    rejected = check_guards(active, job, partitions, total // max(len(done), 1))
+    rejected = check_guards(active, job, partitions, total // max(len(done), 1), done)
     summarise_classes(active, job.classes is not None)
     is_final = not to_retry and len(done) == len(models)
     stamps = (inputs.settings_stamp, inputs.input_stamp if is_final else None)
@@ -157,9 +158,13 @@ def gather_rows(active: ActiveRun, rows: ImageRows, late: list[Reject]) -> tuple
 
 @stage
 def check_guards(
-    active: ActiveRun, job: LyapunovJob, partitions: list[Partition], images: int
+    active: ActiveRun,
+    job: LyapunovJob,
+    partitions: list[Partition],
+    images: int,
+    done: list[Weights],
 ) -> int:
-    """`images` have rows. Returns how many inputs were rejected."""
+    """`images` have rows, under each of the weights that are `done`. Returns the rejects' count."""
     draft = active.draft
     kinds = summarise_rejects(draft.parts("rejects"))
     failed = sum(kind["count"] for kind in kinds if kind["is_image"])
@@ -167,8 +172,16 @@ def check_guards(
     if not images:
         raise InputError(f"No image is usable ({example}).")
     job.guards.check_rejected(failed, failed + images, example)
-    if draft.earlier and draft.earlier[-1].settings.get("limit") == job.limit:
-        job.guards.check_vanished(*vanished_images(draft, draft.earlier[-1], partitions))
+    if draft.earlier:
+        last, counts = draft.earlier[-1], {}
+        series = last.settings.get("checkpoints") or ()
+        if done[0].checkpoint:
+            counts["checkpoint"] = Count(len(series), len(done))
+        if last.settings.get("limit") == job.limit:
+            gone = vanished_images(draft, last, partitions)
+            unusable = failed - sum(kind["count"] for kind in kinds if kind["kind"] == "missing")
+            counts["image"] = Count(last.rows // max(len(series), 1), images, gone, unusable)
+        job.guards.check_losses(draft, counts)
     for kind in kinds:
         _log.warning("Rejected, %s: %s", kind["kind"], f"{kind['count']:,}")
     return sum(kind["count"] for kind in kinds)

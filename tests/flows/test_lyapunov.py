@@ -76,11 +76,8 @@ def test_only_what_changed_is_computed(orbit, small, tmp_path):
     before = orbit.query(out, "SELECT sha256, log_growth FROM lyapunov ORDER BY 1")
     (images / "bee").rename(images / "wasp")
     (images / "ant" / "002.png").touch()
-    # Were this file read again, it would be rejected.
-    listed = (file := images / "ant" / "004.png").stat()
-    content = file.read_bytes()
-    file.write_bytes(bytes(listed.st_size))
-    os.utime(file, ns=(listed.st_atime_ns, listed.st_mtime_ns))
+    plan = orbit("lyapunov", images, *small, "--out", out, "--dry-run").out
+    assert "compute up to 5, and reuse 7" in plan
     assert night() == (12, 0)
     assert orbit.query(out, "SELECT sha256, log_growth FROM lyapunov ORDER BY 1") == before
     assert orbit.query(out, "SELECT label, count FROM lyapunov_classes") == [
@@ -88,9 +85,8 @@ def test_only_what_changed_is_computed(orbit, small, tmp_path):
         ("wasp", 4),
     ]
 
-    file.write_bytes(content)
     assert night("--recompute") == (12, 12)
-    assert night("--at", "logits", "--keep", 2) == (12, 12)
+    assert night("--at", "logits", "--keep", 2, "--accept-loss") == (12, 12)
     first, second = (run for (run,) in orbit.query(out, "SELECT run_id FROM runs ORDER BY 1"))
     compared = orbit("compare", out, first, second).out
     assert "12 images were paired" in compared
@@ -151,7 +147,7 @@ def test_a_damaged_or_half_mounted_set_is_not_published(orbit, small, tmp_path):
     assert "4 of 6 inputs were rejected" in orbit(*command, status=1).err
     for file in files[:4]:
         file.unlink()
-    assert "4 of the last run's 6 inputs have vanished" in orbit(*command, status=1).err
+    assert "4 of the 6 images of the last run have vanished" in orbit(*command, status=1).err
     assert orbit.query(out, "SELECT count(*) FROM lyapunov") == [(6,)]
     assert orbit("runs", out).out.count(" failed ") == 2
     orbit(*command, "--max-vanished", 1)

@@ -35,9 +35,10 @@ def list_checkpoints(pattern: Location, known: Iterable[Checkpoint] = ()) -> lis
         raise InputError(f"{pattern}: no weights file matches. Check the pattern.")
     for info in files:
         name = info.path.removeprefix(fixed_folder(pattern).path).lstrip("/")
-        stamp = fingerprint(name, info.path, info.size, info.mtime_ns)
+        file = pattern.at(info.path)
+        stamp = fingerprint(name, info.path, info.size, info.mtime_ns, file.changed_ns())
         try:
-            found.append(stamps.get(stamp) or _read(pattern.at(info.path), name, stamp))
+            found.append(stamps.get(stamp) or _read(file, name, stamp))
         except (InputError, FileNotFoundError):
             _log.warning("%s is skipped: it is still being written, or is no checkpoint.", name)
     if not found:

@@ -190,4 +190,4 @@ def match_files(pattern: Location) -> list[Entry]:
 
 
 def file_entry(file: Location, size: int, modified_ns: int | None) -> Entry:
-    return Entry(file.name, None, stamp_of(file, size, modified_ns), file, size)
+    return Entry(file.name, None, stamp_of(file, size, modified_ns, file.changed_ns()), file, size)

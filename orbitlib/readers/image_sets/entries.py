@@ -39,9 +39,10 @@ def label_text(value: Any) -> str | None:
     return text.encode(errors="backslashreplace").decode()
 
 
-def stamp_of(file: Location, size: int, modified_ns: int | None) -> str:
-    """A hash that changes when the file's place, size or modification time does."""
-    return hashlib.blake2b(f"{file}\0{size}\0{modified_ns}".encode(), digest_size=12).hexdigest()
+def stamp_of(file: Location, size: int, modified_ns: int | None, changed_ns: int | None) -> str:
+    """A hash of the file's place, size, modification time and, on a disk, change time."""
+    times = f"{modified_ns}" if changed_ns is None else f"{modified_ns}\0{changed_ns}"
+    return hashlib.blake2b(f"{file}\0{size}\0{times}".encode(), digest_size=12).hexdigest()
 
 
 @lru_cache(maxsize=16)

@@ -40,7 +40,7 @@ def find_files(table: Location, paths: Sequence[str | None]) -> list[Entry | str
                 file = Location.of(spelling) if "://" in spelling else table.parent / spelling
                 file = file.at(posixpath.normpath(file.path))
                 if (info := file.info()).is_file:
-                    stamp = stamp_of(file, info.size, info.mtime_ns)
+                    stamp = stamp_of(file, info.size, info.mtime_ns, file.changed_ns())
                     return Entry(path, None, stamp, file, info.size)
             except ValueError:
                 return "unreadable: not a path, nor the URI of a known storage"

@@ -35,6 +35,8 @@ def change_answer(history: History, unchanged: datetime | None, verdict: Verdict
     noun, measure = TRACKING[run.kind].noun, TRACKING[run.kind].measure
     if len(history.runs) == 1:
         answer, detail = _only_run(history, noun)
+        for loss in (each for each in verdict.findings if each.topic == "loss"):
+            return Answer(_QUESTION, loss.headline, sentences(loss.detail, rejected), "warn")
         return Answer(_QUESTION, answer, sentences(detail, rejected))
 
     before, change, rejects = history.runs[-2], history.change, history.rejects
