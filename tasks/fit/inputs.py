@@ -17,9 +17,12 @@ from orbitlib.readers.clouds import CloudPlan, plan_cloud, read_piece
 from orbitlib.readers.clouds.formats.text.stream import TextTable
 from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.readers.clouds.table import listing
+from orbitlib.reuse.cloud_content import CloudContent
 from orbitlib.store.layout import Run, Store
+from orbitlib.store.losses import Count
 from orbitlib.store.manifold_sets import SavedManifold, list_manifolds
 from orbitlib.store.parts import read_part
+from orbitlib.store.takeover import take_over_fit
 from tasks.runs import ActiveRun, Tally
 
 if TYPE_CHECKING:
@@ -54,7 +57,13 @@ class CloudInputs:
         self.plan, self.saved, self.by_class, self.files = plan, saved, by_class, stamp_of(plan)
         self.orbit = None if saved else _unfitted(job)
         self._models = [(hashlib.sha256(m.file.read()).hexdigest(), m.label) for m in saved]
-        self._content = content or self.files
+        self._tiles: CloudContent | None = None
+        if content is None:
+            self._tiles = CloudContent(job.store, job.name, plan, job.store.latest(job.name))
+            content = self._tiles.tonight.digest
+            if self._tiles.last and not job.dry_run:
+                self._tiles.save()
+        self._content = content
         self.settings_stamp = self._settings_stamp(job.points)
         self.fingerprint = fingerprint(self._content, self.settings_stamp)
 
@@ -67,11 +76,19 @@ class CloudInputs:
         return run.settings_stamp == self._settings_stamp(run.settings["points"])
 
     def has_content_of(self, run: Run) -> bool:
-        is_same = run.fingerprint == fingerprint(self._content, run.settings_stamp)
+        """`run` is the job's latest."""
+        if self._tiles:
+            is_same = self._tiles.last == self._tiles.tonight
+        else:
+            is_same = run.fingerprint == fingerprint(self._content, run.settings_stamp)
         return is_same and self._was_read_alike(run)
 
     def are_those_of(self, run: Run) -> bool:
-        return run.fingerprint == self.fingerprint and self._was_read_alike(run)
+        """An export knows the files by their dates, so new dates need a run to record them."""
+        return self._has_results_of(run) and (not self._tiles or run.input_stamp == self.files)
+
+    def _has_results_of(self, run: Run) -> bool:
+        return run.settings_stamp == self.settings_stamp and self.has_content_of(run)
 
     def _was_read_alike(self, run: Run) -> bool:
         """A run that records no `header` may have misjudged a text file's first or last row.
@@ -90,9 +107,25 @@ class CloudInputs:
         return is_alike
 
     def run(self, active: ActiveRun) -> Tally:
-        from tasks.fit.stages import fit_cloud
+        draft, tiles, counts = active.draft, self._tiles, {}
+        if tiles:
+            tiles.save(draft.run_id)
+        if tiles and tiles.last:
+            counts["tile"] = Count(tiles.last.tiles, tiles.tonight.tiles)
+            gone = tiles.last.tiles - tiles.tonight.tiles
+            self.job.guards.check_vanished(gone, tiles.last.tiles, "tile")  # before any work
+        if (last := draft.reusable) and last.manifest and self._has_results_of(last):
+            take_over_fit(draft, last)
+            stamps = (self.fingerprint, last.left_out, self.settings_stamp, self.files)
+            tally = Tally(last.rows, last.rows, last.rejected, *stamps)
+        else:
+            from tasks.fit.stages import fit_cloud
 
-        return fit_cloud(active, self)
+            tally = fit_cloud(active, self)
+        if draft.earlier:
+            counts["point"] = Count(_points_read(draft.earlier[-1]), _points_read(tally))
+            self.job.guards.check_losses(draft, counts)
+        return tally
 
     def describe(self) -> list[str]:
         job, plan = self.job, self.plan
@@ -102,6 +135,10 @@ class CloudInputs:
         action = f"apply {len(self.saved)} saved manifolds" if self.saved else action
         found = f"found {len(plan.files):,} files{rows}"
         return [found, f"columns {plan.description}", f"would {action}"]
+
+
+def _points_read(run: Run | Tally) -> int:
+    return run.rows + run.rejected + (run.left_out or 0)
 
 
 def _check(job: FitJob, plan: CloudPlan, saved: list[SavedManifold]) -> None:
