@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import json
 import logging
@@ -30,6 +31,8 @@ from orbitlib.store.layout import Run, Store
 
 TABLE_ROWS = 2000
 WIDTH = 100
+PRINTED = {"is_printed": True}
+"""Marks the record of a line that another process has printed."""
 _CLOSING = {
     "lyapunov_classes": """
         SELECT label, count + excluded AS images, accuracy, median_boundary_distance,
@@ -212,13 +215,17 @@ class _StandardError(logging.Handler):
     """Looks the stream up each time, so that lines appear above a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(
-            self.format(record) if record.exc_info else printable_message(record.getMessage()),
-            file=sys.stderr,
-        )
+        line = self.format(record) if record.exc_info else printable_message(record.getMessage())
+        if not PRINTED.keys() & vars(record):
+            with contextlib.suppress(OSError):  # a log whose reader has died must not end the run
+                print(line, file=sys.stderr)
+
+
+def is_logging() -> bool:
+    return any(isinstance(handler, _StandardError) for handler in _log.handlers)
 
 
 def log_to_stderr() -> None:
-    if not any(isinstance(handler, _StandardError) for handler in _log.handlers):
+    if not is_logging():
         _log.addHandler(_StandardError())
     _log.setLevel(logging.INFO)

@@ -9,28 +9,44 @@ import logging
 import os
 import platform
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import orbitlib
 from flows import console, messages
-from orbitlib.errors import CheckFailed, InputError
+from orbitlib.errors import CheckFailed, InputError, OrbitError, naming_own_code
 from orbitlib.findings.verdict import Level, Verdict
 from orbitlib.locations import Location
 from orbitlib.report.verdicts import title
 from orbitlib.settings import Effect
 from orbitlib.store.layout import Run
-from orbitlib.store.publishing import open_run
+from orbitlib.store.publishing import open_run, record_failure
+from orbitlib.store.schedules import Due, note_due
 from orbitlib.store.unchanged import note_unchanged
+from tasks.cluster.connection import ray_scope
 from tasks.job import GuardedJob, Job
 from tasks.runs import ActiveRun, Tally, stage
 
-if TYPE_CHECKING:
-    from apprise import Apprise
-
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "ray", "prefect")
+_models = contextlib.ExitStack()
 _log = logging.getLogger("orbitlib")
+
+
+@contextlib.contextmanager
+def shared_by_jobs() -> Iterator[None]:
+    """Ray, and the models that were tried ahead of their turn, last until this ends."""
+    with ray_scope(), _models:
+        yield
+
+
+def try_model(job: Job) -> bool:
+    """False if it is refused. The job meets any fault again in its turn, and records it."""
+    try:
+        _models.enter_context(job.checked())
+    except Exception as error:
+        return not isinstance(error, InputError)
+    return True
 
 
 def run_job(job: Job) -> Verdict:
@@ -38,16 +54,37 @@ def run_job(job: Job) -> Verdict:
     recipients = messages.recipients()
     try:
         run, verdict = _night(job)
-    except Exception as error:
-        try:
-            _tell(job, Verdict.of_failure(job.name, str(error)), recipients)
-        except Exception as second:  # it must not hide the run's own error
-            _log.warning("The report was not written: %s", second)
+    except BaseException as error:
+        verdict = Verdict.of_failure(job.name, str(error) if isinstance(error, Exception) else "")
+        messages.send(recipients, verdict, job.out)
+        _report_failures(job, [verdict])
         raise
-    _tell(job, verdict, recipients)
+    try:
+        _report(job)
+    finally:
+        messages.send(recipients, verdict, job.out)
     console.print_run(job.store, job.summary, run)
     console.print_findings(title(verdict), verdict.findings)
     return verdict
+
+
+def record_failures(failures: Sequence[tuple[Job, str]], since: datetime | None) -> None:
+    """Of jobs that never began, or whose runs `since` that time were cut off, each with its cause.
+    Each of their reports is written once."""
+    for job, cause in failures:
+        with contextlib.suppress(OrbitError, OSError):  # the page tells of it all the same
+            _check_destination(job)
+            record_failure(job.store, job.name, job.kind, cause, since)
+    for last in {(job.out, job.report): job for job, _ in failures}.values():
+        own = (Verdict.of_failure(j.name, cause) for j, cause in failures if j.out == last.out)
+        _report_failures(last, list(own))
+
+
+def note_next_night(job: Job, file_name: str, due: Due | None) -> None:
+    with contextlib.suppress(OrbitError, OSError):  # the job meets it again, and tells of it
+        if due:
+            _check_destination(job)
+        note_due(job.store, file_name, due)
 
 
 def require_checks_passed(verdicts: Iterable[Verdict]) -> None:
@@ -69,8 +106,12 @@ def _night(job: Job) -> tuple[Run, Verdict]:
     _check_destination(job)
     with (
         contextlib.redirect_stdout(sys.stderr),  # Ray prints its news of lost nodes
-        open_run(job.store, job.name, job.kind, job.keep, job.grace, job.recompute) as draft,
+        open_run(
+            job.store, job.name, job.kind, job.keep, job.grace, job.recompute, bool(job.job)
+        ) as draft,
+        naming_own_code(),
     ):
+        _check_settings(job)
         active, inputs = ActiveRun(draft, job.compute), job.inspect(draft.earlier)
         last = draft.reusable
         is_accepting = bool(draft.losses) and isinstance(job, GuardedJob) and job.accept_loss
@@ -87,6 +128,7 @@ def describe(job: Job) -> str:
     """`--dry-run`: what was found and what would be done, without Ray, Prefect or a write."""
     messages.recipients()
     _check_destination(job)
+    _check_settings(job)
     if job.depends_on and not job.store.latest(job.depends_on):
         lines = [f"would take the features of {job.depends_on}, once that has run"]
     else:
@@ -98,7 +140,7 @@ def describe(job: Job) -> str:
 
 
 def _check_destination(job: Job) -> None:
-    """The store can be written, the job's name is free for its kind, and the device may exist."""
+    """The store can be written, and the job's name is free for its kind."""
     out = job.store.root
     if out.is_local:
         nearest = next(path for path in (Path(out.path), *Path(out.path).parents) if path.exists())
@@ -109,6 +151,9 @@ def _check_destination(job: Job) -> None:
     last = job.store.latest(job.name)
     if last and last.kind != job.kind:
         raise InputError(f'"{job.name}" is a {last.kind} job in {out}. Choose another --job.')
+
+
+def _check_settings(job: Job) -> None:
     if job.report and Location.of(job.report).is_folder():
         raise InputError(f"{job.report} is a folder. Give --report the name of an HTML file.")
     if job.device == "cuda" and job.compute.address == "local":
@@ -152,12 +197,16 @@ def judge(job: Job, run: Run, before: Run | None) -> Verdict:
     return judge_night(job.store, run, before, job.checks or {})
 
 
-def _tell(job: Job, verdict: Verdict, recipients: Apprise | None) -> None:
-    try:
-        if job.report and job.store.root.exists():
-            from orbitlib.report import write_report
+def _report(job: Job, failed: Sequence[Verdict] = ()) -> None:
+    if job.report and (Location.of(job.report).exists() or job.store.root.exists()):
+        from orbitlib.report import write_report
 
-            write_report(job.store, Location.of(job.report))
-            _log.info("Report: %s", job.report)
-    finally:
-        messages.send(recipients, verdict, job.out)
+        write_report(job.store, Location.of(job.report), failed=failed)
+        _log.info("Report: %s", job.report)
+
+
+def _report_failures(job: Job, failed: Sequence[Verdict]) -> None:
+    try:
+        _report(job, failed)
+    except Exception as second:  # it must not hide the run's own error
+        _log.warning("The report was not written: %s", second)

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import graphlib
 import logging
 import posixpath
 import tomllib
 import zoneinfo
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Any, Union
 
 from pydantic import Field, field_validator
 
-from flows import console, messages
-from flows.job import describe, require_checks_passed
+from flows import console, messages, supervisor
+from flows.job import describe, note_next_night, require_checks_passed, shared_by_jobs, try_model
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.findings.verdict import Verdict
 from orbitlib.fingerprints import fingerprint
 from orbitlib.locations import Location
-from tasks.cluster.connection import ray_scope
+from orbitlib.store.schedules import Due
 from tasks.job import Job
 from tasks.kinds import KINDS
 from tasks.settings import Settings, parse, unknown_key
@@ -30,6 +30,7 @@ else:
     _AnyJob = Annotated[Union[*KINDS.values()], Field(discriminator="kind")]
 
 _LARGEST = 2**20
+_USUAL_NIGHT_SECONDS = 3600
 _log = logging.getLogger("orbitlib")
 
 
@@ -43,6 +44,18 @@ class Schedule(Settings):
         if name not in zoneinfo.available_timezones():
             raise ValueError(f'"{name}" is no time zone. Give one such as "Europe/Berlin"')
         return name
+
+    def due(self, jobs: Sequence[Job]) -> Due | None:
+        """The next night, by Prefect's own reading of the expression."""
+        from prefect._vendor.croniter import croniter
+
+        try:
+            starts = croniter(self.cron, datetime.now(zoneinfo.ZoneInfo(self.timezone)))
+            start = starts.get_next(datetime).astimezone(UTC)
+        except ValueError:  # `orbit schedule` refuses it
+            return None
+        allowed = max(job.deadline or _USUAL_NIGHT_SECONDS for job in jobs)
+        return Due([job.name for job in jobs], start, start + timedelta(seconds=allowed))
 
 
 class JobsFile(Settings):
@@ -61,16 +74,20 @@ class JobsFile(Settings):
         """
         failures: dict[str, str] = {}
         verdicts: list[Verdict] = []
+        unstarted: list[tuple[Job, str]] = []
         messages.recipients()
-        with ray_scope(), contextlib.ExitStack() as loaded:
-            refused = [job for job in self.jobs if self.jobs[1:] and not _passes(job, loaded)]
+        with shared_by_jobs():
+            refused = self._prepare(failures)
+            mistake = None
             for job in sorted(self.jobs, key=lambda job: job not in refused):
                 new = [j.name for j in refused if j.name in failures and not j.store.latest(j.name)]
                 if new and job not in refused:
-                    reasons = " ".join(f"{name}: {reason}" for name, reason in failures.items())
-                    raise InputError(f"No job was started. {reasons}")
-                if job.depends_on in failures:
-                    failures[job.name] = f"skipped, because {job.depends_on} failed."
+                    mistake = mistake or f"No job was started. {_reasons(failures)}"
+                if job.name in failures:
+                    continue
+                if cause := mistake or _obstacle(job, failures):
+                    failures[job.name] = cause
+                    unstarted += [] if job.dry_run else [(job, cause)]
                     continue
                 try:
                     if job.dry_run:
@@ -81,22 +98,58 @@ class JobsFile(Settings):
                     is_known = isinstance(error, OrbitError | OSError)
                     _log.error("Job %s failed: %s", job.name, error, exc_info=not is_known)
                     failures[job.name] = str(error)
+            supervisor.fail(unstarted)
+        if mistake:
+            raise InputError(mistake)
         if self.jobs[1:]:
             console.print_verdicts(
                 [*map(Verdict.of_failure, failures, failures.values()), *verdicts]
             )
         if failures:
-            reasons = " ".join(f"{name}: {reason}" for name, reason in failures.items())
-            raise OrbitError(f"{len(failures)} of {len(self.jobs)} jobs did not finish. {reasons}")
+            count = f"{len(failures)} of {len(self.jobs)}"
+            raise OrbitError(f"{count} jobs did not finish. {_reasons(failures)}")
         require_checks_passed(verdicts)
 
+    def _prepare(self, failures: dict[str, str]) -> list[Job]:
+        """Note when the next night is due, and try the models. Returns the jobs whose models are
+        refused. One that hangs or kills the driver joins the `failures`, and is not tried again."""
+        jobs, refused = [job for job in self.jobs if not job.dry_run], []
+        firsts = {job.out: job for job in reversed(jobs)}
+        for job in jobs:
+            try:
+                if job is firsts[job.out]:
+                    due = self.schedule and self.schedule.due([j for j in jobs if j.out == job.out])
+                    supervisor.call(note_next_night, job, self.name, due)
+                is_tried = self.jobs[1:] and not supervisor.is_late(job)
+                if is_tried and not supervisor.call(try_model, job):
+                    refused.append(job)
+            except supervisor.DriverLost as error:
+                _log.error("Job %s failed: %s", job.name, error)
+                failures[job.name] = str(error)
+                supervisor.fail([(job, str(error))])
+        return refused
 
-def _passes(job: Job, loaded: contextlib.ExitStack) -> bool:
+
+def _obstacle(job: Job, failures: dict[str, str]) -> str | None:
+    if job.depends_on in failures:
+        return f"skipped, because {job.depends_on} failed."
+    if supervisor.is_late(job):
+        return f"skipped, because the deadline of {job.deadline:g} s had passed."
+    return None
+
+
+def _reasons(failures: dict[str, str]) -> str:
+    return " ".join(f"{name}: {reason}" for name, reason in failures.items())
+
+
+def read_for_a_night(path: str) -> JobsFile:
+    """A file that cannot be read names no store and no report, so only a message can tell of it."""
     try:
-        loaded.enter_context(contextlib.nullcontext() if job.dry_run else job.checked())
-    except Exception as error:  # the job meets it again in its turn, and records it
-        return not isinstance(error, InputError)
-    return True
+        return read_jobs(path)
+    except (OrbitError, OSError) as error:
+        verdict = Verdict.of_failure(posixpath.basename(path.partition("?")[0]), str(error))
+        messages.send(messages.recipients(), verdict, "unknown")
+        raise
 
 
 def read_jobs(path: str | Location) -> JobsFile:

@@ -1,18 +1,42 @@
 """The Prefect flow of a jobs file, which schedules point at."""
 
-from prefect import State, flow
+import contextlib
+import logging
+import os
 
-from flows.jobs_file import JobsFile, read_jobs
+from prefect import State, flow
+from prefect.context import FlowRunContext
+from prefect.states import Cancelled
+
+from flows import console, recovery
+from flows.jobs_file import JobsFile, read_for_a_night
 from flows.prefect_runs import check_failed, run_in_flow, stopping_on_cancel
-from orbitlib.errors import CheckFailed
+from flows.supervisor import supervising
+from orbitlib.errors import CheckFailed, OrbitError
+
+_log = logging.getLogger("orbitlib")
 
 
 @flow(name="orbit", persist_result=False)
 def jobs_flow(jobs: JobsFile | str) -> State | None:
     """Run each job of a jobs file, or of its path."""
+    context = FlowRunContext.get()
+    deployed = context.flow_run if context and context.flow_run else None
+    deployed = deployed if deployed and deployed.deployment_id else None
+    if scheduler := os.environ.get(recovery.SCHEDULER):
+        console.log_to_stderr()
+        recovery.end_with_scheduler(int(scheduler))
+    if deployed and not recovery.merge_missed_nights(deployed):
+        return Cancelled(name="Missed", message="A later run stands for it.")
     try:
-        with stopping_on_cancel():
-            (read_jobs(jobs) if isinstance(jobs, str) else jobs).run(run_in_flow)
+        file = read_for_a_night(jobs) if isinstance(jobs, str) else jobs
+        is_watched = deployed or any(job.deadline for job in file.jobs)
+        with stopping_on_cancel(), supervising() if is_watched else contextlib.nullcontext():
+            file.run(run_in_flow)
     except CheckFailed as error:
         return check_failed(error)
+    except OrbitError as error:
+        if scheduler:
+            _log.error("The night failed. %s", error)
+        raise
     return None

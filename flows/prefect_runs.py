@@ -20,7 +20,8 @@ from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled, Failed, State
 
-from flows.job import require_checks_passed, run_job
+from flows.job import require_checks_passed
+from flows.supervisor import run_job
 from orbitlib.errors import CheckFailed
 from orbitlib.findings.verdict import Verdict
 from orbitlib.store.layout import Run

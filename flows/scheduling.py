@@ -13,6 +13,7 @@ from prefect.deployments.runner import DeploymentApplyError, RunnerDeployment
 from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
+from flows import recovery
 from flows.jobs_file import JobsFile, Schedule
 from flows.nightly import jobs_flow
 from flows.prefect_server import has_server, local_server
@@ -73,6 +74,8 @@ def serve(file: JobsFile, schedule: Schedule, port: int | None) -> None:
             print(f"Prefect's UI is at {address}", flush=True)
         # Each run is a new Python, which would look for the package in the working directory.
         os.environ["PYTHONSAFEPATH"] = "1"
+        os.environ[recovery.SCHEDULER] = str(os.getpid())
+        recovery.crash_dead_runs(file, jobs_flow.name)
         stack.enter_context(contextlib.chdir(stack.enter_context(scratch_folder())))
         print(
             f"Serving {jobs_flow.name}/{file.name} at {schedule.cron} ({schedule.timezone}). "

@@ -1,5 +1,11 @@
 """Errors that are shown to users as one line: the file or setting, the cause and the remedy."""
 
+import contextlib
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
 
 class OrbitError(Exception):
     """A run failed for a known reason. The command exits with status 1."""
@@ -28,3 +34,32 @@ class DamagedFile(OrbitError):
 def first_line(error: BaseException) -> str:
     """Of another library's error, to name the cause in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def is_own(file: str) -> bool:
+    """Whether a source file is the user's, and no part of Python, a library or this program."""
+    installed = [sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])]
+    is_installed = file.startswith(("<", *installed)) or "-packages/" in file
+    return Path(file).is_absolute() and not is_installed
+
+
+def own_place(error: BaseException) -> str:
+    """Words for the last of the user's own lines that the error passed, if it passed any."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if is_own(frame.filename)][-1:]
+    return "".join(f" at {frame.filename}, line {frame.lineno}" for frame in own)
+
+
+def described(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+@contextlib.contextmanager
+def naming_own_code() -> Iterator[None]:
+    """An exception from the user's code, such as a model's `forward`, becomes one line."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OrbitError) or not own_place(error):
+            raise
+        raise OrbitError(f"Your code failed{own_place(error)}: {described(error)}") from None

@@ -67,6 +67,9 @@ class Job(Declared):
     ray_address: str | None = operational("a Ray cluster (default: RAY_ADDRESS, or a private Ray)")
     node_wait: Positive | None = operational("seconds to wait for a node to join (default: 1200)")
     shard_timeout: Positive = operational("idle seconds that end a worker", 600.0, le=1e6)
+    deadline: Positive | None = operational(
+        "seconds from the start at which the run is stopped", le=1e9
+    )
     recompute: bool = operational("compute everything again", False)
     keep: Count | None = operational("keep only this many of the job's runs")
     grace: float = operational("seconds for which a pruned run's files stay", 3600.0, ge=0, le=1e9)

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from orbitlib.errors import OrbitError
 from orbitlib.findings.phrases import many
-from orbitlib.store.losses import Count, recounted
+from orbitlib.store.losses import Census, recounted
 from orbitlib.store.publishing import Draft
 from tasks.cluster.workload import Compute, Device, Item, Outcome, Workload
 
@@ -115,7 +115,7 @@ class Guards:
                 "mounted, or run once with --accept-loss."
             )
 
-    def check_losses(self, draft: Draft, counts: Mapping[str, Count]) -> None:
+    def check_losses(self, draft: Draft, counts: Mapping[str, Census]) -> None:
         """Hold tonight's counts, by unit, against the last run and the past week's fuller ones.
 
         A loss that an earlier run was allowed to publish, by a higher limit, fails no later one.

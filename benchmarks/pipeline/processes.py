@@ -32,20 +32,22 @@ def orbit(folder: Path, *words: object) -> Usage:
     command = [sys.executable, "-m", "flows", *words, "--out", folder / "store"]
     command += ["--ray-address", "local", "--device", "cpu"]
     peaks: dict[int, float] = defaultdict(float)
-    busy = 0.0
+    pid, busy = 0, 0.0
     log, started = folder / "log", time.perf_counter()
     with log.open("w") as file:
-        driver = psutil.Popen(list(map(str, command)), env=environment, stdout=file, stderr=file)
-        while driver.poll() is None:
+        line = list(map(str, command))
+        supervisor = psutil.Popen(line, env=environment, stdout=file, stderr=file)
+        while supervisor.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
-                busy = sum(driver.cpu_times()[:2])
-                for process in [driver, *driver.children(recursive=True)]:
+                for driver in supervisor.children()[:1]:
+                    pid, busy = driver.pid, sum(driver.cpu_times()[:2])
+                for process in [supervisor, *supervisor.children(recursive=True)]:
                     peaks[process.pid] = max(peaks[process.pid], _peak(process.pid))
             with contextlib.suppress(psutil.TimeoutExpired):
-                driver.wait(0.5)
-    if driver.returncode:
+                supervisor.wait(0.5)
+    if supervisor.returncode:
         raise subprocess.SubprocessError(log.read_text())
-    own = peaks.pop(driver.pid)
+    own = peaks.pop(pid)
     others = max(peaks.values(), default=0)
     return Usage(time.perf_counter() - started, own, others, log.read_text(), busy)
 

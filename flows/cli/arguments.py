@@ -107,7 +107,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = command("run", "Run the jobs of a file.", file="JOBS.toml")
     run.add_argument("--job", action="append", help="run only this job; may be repeated")
-    _add_flags(run, GuardedJob, [*_SHARED, "max_rejected", "max_vanished", "accept_loss"])
+    _add_flags(
+        run, GuardedJob, [*_SHARED, "max_rejected", "max_vanished", "accept_loss", "deadline"]
+    )
     schedule = command("schedule", "Run a jobs file on its schedule, by Prefect.", file="JOBS.toml")
     schedule.add_argument("--work-pool", default=None, help="register for its workers, and exit")
     schedule.add_argument(

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import posixpath
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
 
-from flows import console, messages
-from flows.job import describe, require_checks_passed, run_job
-from flows.jobs_file import JobsFile, read_jobs
+from flows import console, messages, supervisor
+from flows.job import describe, require_checks_passed, shared_by_jobs
+from flows.jobs_file import JobsFile, read_for_a_night, read_jobs
 from orbitlib.errors import CheckFailed, InputError, OrbitError
 from orbitlib.locations import Location
 from orbitlib.store.layout import Store
-from tasks.cluster.connection import ray_scope
+from tasks.job import Job
 from tasks.kinds import KINDS
 from tasks.lyapunov.settings import ExplainJob
 from tasks.settings import parse
 
+is_supervised = ContextVar("is_supervised", default=False)
 _log = logging.getLogger("orbitlib")
 
 
@@ -29,33 +33,44 @@ def job(kind: str, **flags: Any) -> None:
     if chosen.dry_run:
         print(describe(chosen))
         return
-    with ray_scope():
-        if _reports_to_prefect(chosen.name):
+    with _night([chosen]) as has_prefect, shared_by_jobs():
+        if has_prefect:
             from flows.prefect_runs import run_in_flow
 
             verdict = run_in_flow(chosen)
         else:
-            verdict = run_job(chosen)
+            verdict = supervisor.run_job(chosen)
     require_checks_passed([verdict])
 
 
 def _run_file(file: JobsFile) -> None:
     if all(job.dry_run for job in file.jobs):
         print("\n".join(map(describe, file.jobs)))
-    elif _reports_to_prefect(", ".join(job.name for job in file.jobs)):
-        from flows.nightly import jobs_flow
+        return
+    with _night(file.jobs) as has_prefect:
+        if has_prefect:
+            from flows.nightly import jobs_flow
 
-        jobs_flow(file)
-    else:
-        file.run(run_job)
+            jobs_flow(file)
+        else:
+            file.run(supervisor.run_job)
 
 
-def _reports_to_prefect(jobs: str) -> bool:
-    """Without a server nobody would see a flow run, and starting one costs ten seconds."""
-    _log.info("Starting %s.", jobs)
-    from flows.prefect_server import has_server
+@contextlib.contextmanager
+def _night(jobs: Sequence[Job]) -> Iterator[bool]:
+    """Gives whether there is a Prefect server. Without one nobody would see a flow run, and
+    starting one costs ten seconds."""
+    _log.info("Starting %s.", ", ".join(job.name for job in jobs))
+    is_watched = is_supervised.get() or any(job.deadline for job in jobs)
+    with supervisor.supervising() if is_watched else contextlib.nullcontext():
+        from flows.prefect_server import has_server
 
-    return has_server()
+        try:
+            has_prefect = has_server()
+        except OrbitError as error:
+            supervisor.fail([(job, str(error)) for job in jobs if not job.dry_run])
+            raise
+        yield has_prefect
 
 
 def demo(out: str, **flags: Any) -> None:
@@ -65,7 +80,7 @@ def demo(out: str, **flags: Any) -> None:
 
 
 def run(file: str, job: list[str] | None = None, **flags: Any) -> None:
-    jobs = read_jobs(file)
+    jobs = read_jobs(file) if flags.get("dry_run") else read_for_a_night(file)
     names = [each.name for each in jobs.jobs]
     for name in set(job or ()) - set(names):
         raise InputError(f'{file}: no job "{name}"; it has {", ".join(names)}.')

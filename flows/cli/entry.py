@@ -24,14 +24,17 @@ def run() -> int:
     gc.set_threshold(100_000)
     cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")  # cron's locale may be ASCII
     try:
-        return main()
+        return main(supervised=True)
     finally:
         gc.freeze()
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, supervised: bool = False) -> int:
     """Exit status: 0 done, 1 failed, 2 wrong usage or unusable input, 3 done but a check failed,
-    128 + n after signal n."""
+    128 + n after signal n.
+
+    If `supervised`, or if they have a deadline, jobs run in a process of their own.
+    """
     # Prefect's server gets its full log; a terminal gets ours, and one line for a failure.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     log_to_stderr()
@@ -44,6 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     before = signal.signal(signal.SIGTERM, terminate)
     try:
+        commands.is_supervised.set(supervised)
         given = vars(build_parser().parse_args(arguments))
         getattr(commands, given.pop("command"))(**given)
         sys.stdout.flush()

@@ -159,6 +159,10 @@ def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
         yield from image_findings(tables, images)
         settings, numbers = images.settings, {"new": images.only_second, "gone": images.only_first}
         news = [f"{many(count, 'image')} {word}" for word, count in numbers.items() if count]
+        old, new = (
+            {c.get("sha256") for c in r.settings.get("checkpoints") or ()} for r in (before, run)
+        )
+        news += [f"{many(len(new - old), 'checkpoint')} new"] if new - old else []
     elif run.kind == "fit":
         yield from error_findings(error_shifts(tables, before))
     news += [f"settings changed: {few(list(settings))}"] if settings else []

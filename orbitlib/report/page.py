@@ -6,7 +6,7 @@ import json
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass, replace
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -16,7 +16,7 @@ import jinja2
 import numpy as np
 
 from orbitlib import __version__
-from orbitlib.errors import DamagedFile, InputError
+from orbitlib.errors import DamagedFile, InputError, OrbitError
 from orbitlib.findings.chaos import find_chaos
 from orbitlib.findings.fit_quality import find_fit_quality
 from orbitlib.findings.history import TRACKING, find_history
@@ -39,6 +39,7 @@ from orbitlib.report.lyapunov import describe_lyapunov
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.publishing import unfinished_runs
 from orbitlib.store.query import database, naming_damage
+from orbitlib.store.schedules import read_due
 from orbitlib.store.unchanged import last_unchanged
 from orbitlib.store.upkeep import faults
 
@@ -89,13 +90,27 @@ _SECTIONS: dict[str, tuple[str, Callable[[RunTables, Limits, list[Run]], _Sectio
 """By kind, in the page's order, a title and a section. A kind that is not here gets `_other`."""
 
 
-def write_report(store: Store, output: Location, job: str | None = None) -> None:
-    """Write the page for each job's latest run and its history, or for `job` alone."""
+def write_report(
+    store: Store, output: Location, job: str | None = None, failed: Sequence[Verdict] = ()
+) -> None:
+    """Write the page for each job's latest run and its history, or for `job` alone.
+
+    The `failed` verdicts are tonight's. They replace the old page even if the store cannot be read.
+    """
     if output.is_folder():
         raise InputError(f"{output}: this is a folder. Give --output the name of an HTML file.")
-    verdicts = read_verdicts(store, job)
-    job = verdicts[0].job if job and verdicts else job
-    jobs = describe_jobs(store, job, {verdict.job: verdict for verdict in verdicts})
+    try:
+        known = {verdict.job for verdict in failed}
+        verdicts = [*failed, *(v for v in read_verdicts(store, job) if v.job not in known)]
+        verdicts.sort(key=lambda verdict: (verdict.level.rank, verdict.job))
+        job = verdicts[0].job if job and verdicts else job
+        jobs = describe_jobs(store, job, {verdict.job: verdict for verdict in verdicts})
+        running = [r for r in unfinished_runs(store) if r.state == "running"]
+        due = [each for each in read_due(store) if not job or job in each.jobs]
+    except (OrbitError, OSError):
+        if not failed:
+            raise
+        verdicts, jobs, running, due = list(failed), [], [], []
     for fault in (fault for entry in jobs for fault in entry["damage"]):
         _log.warning("%s", fault)
     assets = files("orbitlib.report") / "assets"
@@ -112,9 +127,8 @@ def write_report(store: Store, output: Location, job: str | None = None) -> None
         version=__version__,
         jobs=jobs,
         verdicts=verdicts,
-        running=[
-            r for r in unfinished_runs(store) if r.state == "running" and job in (None, r.job)
-        ],
+        running=[run for run in running if job in (None, run.job)],
+        due=due,
         style=asset("page.css"),
         script="\n".join(asset(f"{name}.js") for name in _SCRIPTS),
         data=data.replace("<", "\\u003c"),

@@ -17,7 +17,7 @@ SERIOUS = 0.05
 
 
 @dataclass(frozen=True)
-class Count:
+class Census:
     """Of one kind of input: how many the last run `had` results for, and how many tonight `has`.
 
     `gone` are those of the last run that are known to have vanished, whatever came in their place.
@@ -65,7 +65,7 @@ def standing(losses: Iterable[Loss], now: datetime) -> tuple[Loss, ...]:
 
 
 def recounted(
-    earlier: Sequence[Loss], last_id: str, counts: Mapping[str, Count], now: datetime
+    earlier: Sequence[Loss], last_id: str, counts: Mapping[str, Census], now: datetime
 ) -> tuple[Loss, ...]:
     """The `earlier` losses against tonight's counts, and any against the last run."""
     losses = [replace(loss, has=counts[loss.unit].has) for loss in earlier if loss.unit in counts]

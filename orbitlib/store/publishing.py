@@ -129,10 +129,12 @@ def open_run(
     keep: int | None = None,
     grace: float = GRACE_SECONDS,
     recheck: bool = False,
+    is_named: bool = False,
 ) -> Iterator[Draft]:
     """Hold the job. Any failure keeps finished work for the rerun.
 
     Afterwards, earlier runs are checked for damage if the last had any. `recheck` reads them whole.
+    A job that `is_named` has that name from its user, and not from its input.
     """
     draft = Draft(store, job, kind, keep)
     was_there = store.root.exists()
@@ -156,7 +158,8 @@ def open_run(
                 with contextlib.suppress(OSError):
                     (draft.work / "pending").remove()
                     draft.record(str(error) if isinstance(error, Exception) else "")
-                    _forget_if_idle(draft, error)
+                    if not is_named:
+                        _forget_if_idle(draft, error)
                 raise
             try:
                 draft.lock.confirm()
@@ -172,7 +175,8 @@ def open_run(
 
 
 def _forget_if_idle(draft: Draft, error: BaseException) -> None:
-    """A new job whose input was refused before any work was done leaves no trace."""
+    """A new job whose input was refused before any work was done leaves no trace. Its name came
+    from that input, such as a mistyped path, so no later run would ever clear it."""
     names = {entry.base_name for entry in draft.work.entries()}
     if isinstance(error, InputError) and not draft.earlier and names <= {"lock", "attempts"}:
         draft.attempt.remove()
@@ -199,6 +203,15 @@ class UnfinishedRun:
     started: datetime
     state: str
     error: str
+
+
+def record_failure(store: Store, job: str, kind: str, cause: str, since: datetime | None) -> None:
+    """Give its cause to a run that began `since` then and was cut off, or else to a new one."""
+    draft = Draft(store, job, kind)
+    for run in unfinished_runs(store) if since else ():
+        if (run.job, run.state) == (job, "interrupted") and since and run.started >= since:
+            draft.started, draft.attempt = run.started, draft.attempt.parent / f"{run.run_id}.json"
+    draft.record(cause)
 
 
 def _started(run_id: str) -> datetime:

@@ -24,6 +24,7 @@ import tasks
 from orbitlib.errors import OrbitError, first_line
 from orbitlib.scratch import scratch_folder
 from tasks.cluster.context import USER_HOME
+from tasks.cluster.supervision import supervisor
 
 _open = contextlib.ExitStack()
 _address: str | None = None
@@ -55,6 +56,7 @@ def connect(address: str) -> None:
         _log.info("Connecting to Ray at %s.", address)
         _open.enter_context(_joined(address))
     _address = address
+    supervisor.get()("head", (ray.get_runtime_context().gcs_address, is_private()))
 
 
 def _start_private() -> None:
@@ -77,6 +79,7 @@ def is_private() -> bool:
 def _disconnect() -> None:
     global _address
     _address = None
+    supervisor.get()("head", None)
     _open.close()
 
 
@@ -174,6 +177,10 @@ def _init(folder: str, **options: Any) -> None:
     try:
         with contextlib.chdir(folder):
             ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+    except SystemExit:  # from Ray's handler, so the signal is raised again for ours
+        signal.signal(signal.SIGTERM, handler)
+        signal.raise_signal(signal.SIGTERM)
+        raise
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

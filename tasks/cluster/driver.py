@@ -17,6 +17,7 @@ import ray
 
 from orbitlib.errors import OrbitError
 from orbitlib.locations import Location
+from tasks.cluster.connection import is_private
 from tasks.cluster.context import Context
 from tasks.cluster.failures import Failures
 from tasks.cluster.messages import HEARTBEAT_SECONDS, GpuFault, Results
@@ -28,6 +29,7 @@ from tasks.cluster.worker import Work, shard_by_shard
 from tasks.cluster.workload import Item, Outcome, Workload
 
 NODE_WAIT_SECONDS = 1200.0
+_STARTING_SECONDS = 10
 _STOPPING_SECONDS = 10
 _log = logging.getLogger("orbitlib")
 
@@ -62,6 +64,7 @@ class _Driver(Generic[Item]):
         self._capacity, self._counted = 0, -math.inf
         self._failed_nodes: set[str] = set()
         self._empty_since: float | None = None
+        self._served, self._is_queueing = time.monotonic(), False
         self._warned: set[str] = set()
 
     def run(self, meter: Meter) -> Outcome[Item]:
@@ -69,6 +72,7 @@ class _Driver(Generic[Item]):
         try:
             while self._policy.remaining:
                 self._count_places()
+                self._await_a_place()
                 self._hand_out()
                 self._scale()
                 ended = pool.ended()  # noted first, so that their last messages are read
@@ -106,6 +110,28 @@ class _Driver(Generic[Item]):
             raise OrbitError(
                 f"No node with {kind} joined Ray in {wait:.0f} s. Check the autoscaler and "
                 "its quota, or allow longer with --node-wait."
+            )
+
+    def _await_a_place(self) -> None:
+        """A cluster's nodes may all be held by other work, which Ray would wait for in silence."""
+        now, wait = time.monotonic(), self._compute.node_wait or NODE_WAIT_SECONDS
+        is_working = self._pool.joined().keys() - set(self._on_retired_gpus())
+        if is_working or is_private() or not (self._capacity and self._policy.has_due(now)):
+            self._served, self._is_queueing = now, False
+        if now - self._served < _STARTING_SECONDS:
+            return
+        kind = "GPU" if self._placement.device == "cuda" else "CPU"
+        if not self._is_queueing:
+            self._is_queueing = True
+            in_use = ray.cluster_resources().get(kind, 0) - ray.available_resources().get(kind, 0)
+            _log.warning(
+                "Waiting up to %.0f s for Ray to give this job a %s; %g are in use.",
+                *(wait, kind, in_use),
+            )
+        if now - self._served > wait:
+            raise OrbitError(
+                f"Ray gave this job no {kind} in {wait:.0f} s. See what holds them with ray "
+                "status, or allow longer with --node-wait."
             )
 
     def _move_to_cpus(self) -> None:

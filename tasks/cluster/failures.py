@@ -60,7 +60,14 @@ class Failures(Generic[Item]):
     def crash(self, worker: str, error: BaseException) -> None:
         if not self.policy.holds(worker):
             self.count_blameless(error)
-        if (index := self.policy.crash(worker)) is None:
+        index = self.policy.crash(worker)
+        if self.policy.is_hopeless:
+            raise OrbitError(
+                f"{self.workload.title}: workers keep dying or timing out, whichever "
+                f"{self.workload.unit} they get. Check for code that hangs, and their memory; use "
+                "fewer --workers, or raise --shard-timeout."
+            )
+        if index is None:
             return
         self.outcome.killers.append(self.items[index])
         killer = self.workload.name_of(self.items[index])

@@ -3,6 +3,8 @@
 - A worker's shards grow until each takes about `seconds`, and shrink towards the end of the list,
   so that all workers finish together.
 - The shards of a worker that dies are halved, until one item is left to blame.
+- While workers do nothing but die, they get items that have not been tried. If those kill too, no
+  item is to blame, and the work `is_hopeless`.
 - A shard that met a storage error blames nothing. It goes again, after a growing pause.
 """
 
@@ -19,6 +21,7 @@ import numpy as np
 STRIKES = 3
 """How often an item must kill its worker alone, before it is blamed."""
 
+_FATAL_SHARDS = 4
 _WORTH_A_NODE_SECONDS = 60
 _MOST_WAITING_WORKERS = 1024
 
@@ -60,6 +63,8 @@ class Shard:
 class _Worker:
     size: int
     held: deque[Shard] = field(default_factory=deque)
+    began_after: int = 0
+    """So many deaths had been counted when it last began work."""
 
 
 class Policy:
@@ -69,6 +74,13 @@ class Policy:
         self._again: list[Shard] = []
         self._workers: dict[Hashable, _Worker] = {}
         self._per_worker = float(sizing.per_worker)
+        # Deaths in a row, of which those that came at once count as one, and their distinct shards.
+        self._deaths = 0
+        self._fatal: list[Shard] = []
+
+    @property
+    def is_hopeless(self) -> bool:
+        return len(self._fatal) >= _FATAL_SHARDS
 
     def resize(self, sizing: Sizing) -> None:
         """The rest of the list is for workers of another kind."""
@@ -81,6 +93,10 @@ class Policy:
 
     def holds(self, worker: Hashable) -> Sequence[Shard]:
         return self._workers[worker].held if worker in self._workers else ()
+
+    def has_due(self, now: float) -> bool:
+        """Whether a shard waits for a worker, and not for the end of a pause."""
+        return self._taken < self._total or any(shard.not_before <= now for shard in self._again)
 
     def workers_wanted(self, capacity: int, now: float) -> int:
         """As many as there is room for, and beyond that as many as the backlog is worth."""
@@ -97,10 +113,13 @@ class Policy:
             # A suspect runs alone, so that a death can be put down to it.
             if not self._sizing.reads_ahead or len(state.held) > 1 or state.held[0].suspect:
                 return None
-        elif due := [shard for shard in self._again if shard.not_before <= now]:
-            self._again.remove(due[0])
-            state.held.append(due[0])
-            return due[0]
+        else:
+            state.began_after = self._deaths
+            due = [shard for shard in self._again if shard.not_before <= now]
+            if due and (self._deaths < 2 or self._taken == self._total):
+                self._again.remove(due[0])
+                state.held.append(due[0])
+                return due[0]
         left, capacity = self._total - self._taken, max(capacity, 1)
         size = min(self._fresh_size(state.size, capacity), left)
         # A shard that is only read ahead must not leave another worker, or a retry, waiting.
@@ -131,6 +150,7 @@ class Policy:
         if count < len(shard):
             state.held.appendleft(replace(shard, start=shard.start + count))
         self.remaining -= count
+        self._deaths, self._fatal = 0, []
         rate = count / max(seconds, 1e-6)
         state.size = max(1, int(min(rate * sizing.seconds, 8 * state.size, sizing.largest)))
         if count > sizing.first:  # a first shard's time is mostly the worker's start
@@ -153,6 +173,10 @@ class Policy:
 
     def crash(self, worker: Hashable) -> int | None:
         """The worker died. Returns an item that is now to blame, and will not be sent again."""
+        if (held := self.holds(worker)) and self._workers[worker].began_after >= self._deaths:
+            self._deaths, last = self._deaths + 1, held[0]
+            others = (s for s in self._fatal if s.stop <= last.start or last.stop <= s.start)
+            self._fatal = [*others, last]
         for shard in self._leave(worker):
             strikes = shard.strikes + shard.suspect
             if len(shard) > 1:

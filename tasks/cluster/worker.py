@@ -11,6 +11,7 @@ import queue
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,11 +19,12 @@ from typing import Any
 import psutil
 import ray
 
-from orbitlib.errors import first_line
+from orbitlib.errors import OrbitError, described, first_line, own_place
 from orbitlib.locations import Location
 from tasks.cluster.context import USER_HOME, Context, UnusableGpu, fetch, unseen
 from tasks.cluster.messages import EXIT, HEARTBEAT_SECONDS, GpuFault, Heartbeat, Results
 
+_STARTING_SECONDS = 300
 _first_gpus: list[Any] = []
 _log = logging.getLogger("orbitlib")
 
@@ -56,15 +58,20 @@ def serve(name: str, driver: str, broker: Any, context: Context, work: list[Any]
     channel = _Channel(name, driver, broker, context)
     _log.addHandler(channel)
     try:
+        # Until its first shard, nothing else would end a worker that hangs.
+        replace(context, timeout=max(context.timeout, _STARTING_SECONDS)).alive()
         if context.attempt:
             _look_for(context.attempt)
         loaded: Work = fetch(work[0])
+        faulthandler.cancel_dump_traceback_later()
         for results in loaded.function(channel.shards(), context, *loaded.shared):
             channel.report(results)
     except Exception as error:
         if context.device == "cuda":
             _exit_if_gpu_failed(error, channel)
-        raise
+        if isinstance(error, OrbitError | OSError | ray.exceptions.RayError):
+            raise
+        raise OrbitError(_in_one_line(error)) from None
     finally:
         _log.removeHandler(channel)
         channel.close()
@@ -133,6 +140,14 @@ class _Channel(logging.Handler):
             faulthandler.cancel_dump_traceback_later()
         self._inbox.put(None)
         super().close()
+
+
+def _in_one_line(error: Exception) -> str:
+    """Ray would send a whole traceback, in colour."""
+    if place := own_place(error):
+        return f"Your code failed{place}: {described(error)}"
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"A worker failed at {last.filename}, line {last.lineno}: {described(error)}"
 
 
 def _exit_if_gpu_failed(error: Exception, channel: _Channel) -> None:

@@ -19,7 +19,7 @@ from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.readers.clouds.table import listing
 from orbitlib.reuse.cloud_content import CloudContent
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.losses import Count
+from orbitlib.store.losses import Census
 from orbitlib.store.manifold_sets import SavedManifold, list_manifolds
 from orbitlib.store.parts import read_part
 from orbitlib.store.takeover import take_over_fit
@@ -111,7 +111,7 @@ class CloudInputs:
         if tiles:
             tiles.save(draft.run_id)
         if tiles and tiles.last:
-            counts["tile"] = Count(tiles.last.tiles, tiles.tonight.tiles)
+            counts["tile"] = Census(tiles.last.tiles, tiles.tonight.tiles)
             gone = tiles.last.tiles - tiles.tonight.tiles
             self.job.guards.check_vanished(gone, tiles.last.tiles, "tile")  # before any work
         if (last := draft.reusable) and last.manifest and self._has_results_of(last):
@@ -123,7 +123,7 @@ class CloudInputs:
 
             tally = fit_cloud(active, self)
         if draft.earlier:
-            counts["point"] = Count(_points_read(draft.earlier[-1]), _points_read(tally))
+            counts["point"] = Census(_points_read(draft.earlier[-1]), _points_read(tally))
             self.job.guards.check_losses(draft, counts)
         return tally
 

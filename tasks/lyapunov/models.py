@@ -31,6 +31,7 @@ from orbitlib.lyapunov.models.series import Checkpoint, list_checkpoints
 from orbitlib.patterns import fixed_folder, is_pattern
 from orbitlib.reuse.image_rows import RowSpec
 from orbitlib.store.layout import Run
+from tasks.cluster.supervision import time_limited
 from tasks.lyapunov.superseded import superseded
 
 if TYPE_CHECKING:
@@ -148,12 +149,17 @@ def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
 
 
 def _open(job: LyapunovJob, file: str | Location | None) -> tuple[Method, Network]:
-    model, preprocessing = _load(job, file)
-    network = as_network(model, job.at, job.depth, preprocessing=preprocessing, logits=job.logits)
+    # A stock model may be a long download, and cannot loop.
+    is_own = ":" in job.model or job.transform
+    with time_limited(f"Loading {job.model}") if is_own else contextlib.nullcontext():
+        model, preprocessing = _load(job, file)
+    with time_limited(f"A trial of {job.model}"):
+        own_input: dict[str, Any] = {"preprocessing": preprocessing, "logits": job.logits}
+        network = as_network(model, job.at, job.depth, **own_input)
+        rows, features = superseded(network, preprocessing.blank())
     # Some stores hold the logits of anything but a ResNet as "hidden". Those must not be reused.
     is_located = job.at == "hidden" and not residual_blocks(model)
     parts = [getattr(model, "code_hash", None), job.weights_key, is_located]
-    rows, features = superseded(network, preprocessing.blank())
     parts += [rows] if rows else []
     variant = fingerprint(parts) if any(parts) else None
     own = (model.weights_sha256, preprocessing, network.depth, job.options, variant, features)
@@ -170,7 +176,8 @@ def _fingerprints(job: LyapunovJob, method: Method) -> list[str]:
 
 
 def _row_spec(job: LyapunovJob, method: Method, network: Network) -> RowSpec:
-    trajectory = method.check(network)
+    with time_limited(f"A trial of {job.model}"):
+        trajectory = method.check(network)
     optional = method.options.columns + ([] if trajectory.logits is None else ["confidence"])
     rows = RowSpec(_fingerprints(job, method), optional)
     if job.classes is None:

@@ -12,7 +12,7 @@ from orbitlib.errors import InputError, OrbitError
 from orbitlib.readers.image_sets import Entry, Listing, Reject
 from orbitlib.reuse.image_index import Partition
 from orbitlib.reuse.image_rows import ImageRows, reject_rows, vanished_images
-from orbitlib.store.losses import Count
+from orbitlib.store.losses import Census
 from orbitlib.store.summaries import summarise_images, summarise_rejects
 from tasks.cluster.connection import connect
 from tasks.cluster.context import Usage, unseen
@@ -176,11 +176,11 @@ def check_guards(
         last, counts = draft.earlier[-1], {}
         series = last.settings.get("checkpoints") or ()
         if done[0].checkpoint:
-            counts["checkpoint"] = Count(len(series), len(done))
+            counts["checkpoint"] = Census(len(series), len(done))
         if last.settings.get("limit") == job.limit:
             gone = vanished_images(draft, last, partitions)
             unusable = failed - sum(kind["count"] for kind in kinds if kind["kind"] == "missing")
-            counts["image"] = Count(last.rows // max(len(series), 1), images, gone, unusable)
+            counts["image"] = Census(last.rows // max(len(series), 1), images, gone, unusable)
         job.guards.check_losses(draft, counts)
     for kind in kinds:
         _log.warning("Rejected, %s: %s", kind["kind"], f"{kind['count']:,}")

@@ -11,6 +11,7 @@ import torchvision
 from safetensors.torch import save_file
 
 from flows.cli import main
+from tests import servers
 from tests.networks import randomised
 from tests.servers import started
 
@@ -81,6 +82,12 @@ def spawn(tmp_path):
             return process
 
         yield start
+
+
+@pytest.fixture
+def inbox():
+    with servers.inbox() as found:
+        yield found
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +18,8 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from safetensors.torch import save_file
 
-SECRET = "hunter2-token"
+from tests.servers import SECRET
+
 NETWORK = """
 from torch import nn
 
@@ -101,26 +100,6 @@ def project(tmp_path):
     weigh(tmp_path, 8 * torch.eye(3))
     survey(tmp_path, 600)
     return tmp_path
-
-
-@pytest.fixture
-def inbox():
-    """The Apprise URL of a server on loopback, and the messages that it has received."""
-    messages = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.end_headers()
-
-        def log_message(self, *arguments):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"json://me:{SECRET}@127.0.0.1:{server.server_port}/{SECRET}", messages
-        server.shutdown()
 
 
 def test_five_nights(bare_orbit, cluster, project, inbox):

@@ -1,12 +1,14 @@
 """The page in headless Chromium, on one store that holds every awkward case."""
 
 from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
 
 from orbitlib.lyapunov.ensemble import ensemble_cell
 from orbitlib.store.publishing import open_run
+from orbitlib.store.schedules import Due, note_due
 
 MARKUP = """<img src=x onerror="window.ran=1"></script><!--<b>'; DROP TABLE usable; {{ 1 }}"""
 PAINTED = """canvas => {
@@ -129,3 +131,16 @@ def test_the_cloud_can_be_turned_and_recoloured(page):
     for select in page.locator("#job-scan select, #job-photos select").all():
         select.select_option(index=1)
     assert MARKUP in page.card("scan", "The cloud and its manifold").locator(".legend").inner_text()
+
+
+def test_a_page_that_is_left_open_says_when_its_night_is_overdue(visit, lab):
+    lab.ensemble([])
+    due = datetime.now(UTC) + timedelta(days=1)
+    note_due(lab.store, "nightly", Due(["sweep"], due, due + timedelta(hours=1)))
+    lab.report()
+    page = visit(lab.output)
+    notice = page.get_by_text("older than its schedule allows")
+    assert (notice.count(), notice.is_visible()) == (1, False)
+    page.clock.set_fixed_time(due + timedelta(hours=2))
+    page.evaluate("showOverdue()")
+    assert notice.is_visible()

@@ -5,6 +5,7 @@ import resource
 import signal
 import threading
 import time
+from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
 import pytest
@@ -13,9 +14,11 @@ from orbitlib.errors import InputError, OrbitError
 from orbitlib.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.locks import JobLock
+from orbitlib.store.losses import Census
 from orbitlib.store.parts import write_part
 from orbitlib.store.publishing import open_run, unfinished_runs
 from orbitlib.store.query import connect
+from tasks.runs import Guards
 from tests.store import writers
 
 processes = multiprocessing.get_context("forkserver")
@@ -148,3 +151,23 @@ def test_a_table_that_only_its_kind_declares_is_queried_and_pruned(tmp_path):
     with connect(tmp_path) as store:
         assert store.sql("SELECT square, job FROM squares_history").fetchall() == [(2, "own")]
     assert len(list(tmp_path.glob("squares/*/*"))) == 1
+
+
+def test_small_losses_add_up_for_a_week_and_spare_a_run_for_as_long(tmp_path, monkeypatch):
+    store, start = Store(Location.of(tmp_path)), datetime.now(UTC)
+
+    def night(day, images, limit=0.1):
+        monkeypatch.setattr(JobLock, "now", lambda lock: start + timedelta(days=day))
+        with open_run(store, "night", "lyapunov", keep=1, grace=0) as draft:
+            if draft.earlier:
+                count = Census(draft.earlier[-1].rows, images)
+                Guards(1, limit).check_losses(draft, {"image": count})
+            draft.publish(rows=images, settings="{}")
+        return [run.rows for run in store.runs()]
+
+    assert [night(0, 100), night(1, 96), night(2, 92)] == [[100], [96], [96, 92]]
+    with pytest.raises(OrbitError, match="12 of the 100 images"):
+        night(3, 88)
+    assert night(3, 88, limit=0.2) == [96, 92, 88]
+    assert night(4, 88) == [96, 92, 88]
+    assert [night(9.5, 88), night(10.5, 88)] == [[92, 88], [88]]

@@ -71,3 +71,24 @@ def test_a_storage_error_waits_longer_each_time():
 def test_the_backlog_sets_the_demand_before_any_node_has_joined(images, capacity, wanted):
     sizing = Sizing(64, 4096, smallest=32, per_worker=30_000)
     assert Policy(images, sizing).workers_wanted(capacity, 0) == wanted
+
+
+def deaths_until_hopeless(total, workers, killers):
+    """In rounds, in each of which every worker finishes or dies. None if the work ends."""
+    policy, rounds = Policy(total, Sizing(4, 4096, reads_ahead=True)), 0
+    while policy.remaining and not policy.is_hopeless:
+        for worker in [*range(workers)] * 2:
+            policy.assign(worker, workers, 0)
+        firsts = {worker: held[0] for worker in range(workers) if (held := policy.holds(worker))}
+        dying = [w for w, s in firsts.items() if any(map(killers, range(s.start, s.stop)))]
+        for worker, shard in firsts.items():
+            policy.crash(worker) if worker in dying else policy.finish(worker, len(shard), 1)
+        rounds += bool(dying)
+    return rounds if policy.is_hopeless else None
+
+
+@pytest.mark.parametrize("workers", [1, 2, 16])
+def test_workers_that_always_die_are_given_up_and_a_few_killers_are_not(workers):
+    assert deaths_until_hopeless(1000, workers, lambda item: item >= 4) <= 5
+    assert deaths_until_hopeless(1000, workers, lambda item: 8 <= item < 11) is None
+    assert deaths_until_hopeless(100_000, workers, lambda item: 8 <= item < 14) is None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from orbitlib.columns import list_column
-from orbitlib.errors import InputError, first_line
+from orbitlib.errors import InputError, first_line, own_place
 from orbitlib.lyapunov import METHOD_VERSION
 from orbitlib.lyapunov.jacobians.frozen import FrozenResNet
 from orbitlib.lyapunov.jacobians.operators import Network, Trajectory
@@ -64,8 +64,8 @@ class Method:
                 trajectory = network.trajectory(blank)
         except (RuntimeError, AssertionError) as error:
             raise InputError(
-                f"{self.model} cannot take {size}×{size} images ({first_line(error)}). Change "
-                "--image-size."
+                f"{self.model} cannot take {size}×{size} images{own_place(error)} "
+                f"({first_line(error)}). Change --image-size."
             ) from None
         check_rank(self.options.top_k, self.preprocessing.blank(), trajectory)
         if self.options.boundary:

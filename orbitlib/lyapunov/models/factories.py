@@ -8,8 +8,6 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import sysconfig
-import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -18,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, described, is_own, own_place
 from orbitlib.fingerprints import fingerprint
 from orbitlib.lyapunov.models import recipes
 
@@ -81,11 +79,7 @@ def _made(
             code = _run_file(file, module) if file else importlib.import_module(module)
             made = make(functools.reduce(getattr, attribute.split("."), code))
         except (Exception, SystemExit) as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if _is_own(frame.filename)][-1:]
-            where = "".join(f" at {frame.filename}, line {frame.lineno}" for frame in own)
-            cause = " ".join(f"{type(error).__name__}: {error}".split())
-            raise InputError(f"{name} failed{where}: {cause}") from error
+            raise InputError(f"{name} failed{own_place(error)}: {described(error)}") from error
     return made, sorted(imported.items())
 
 
@@ -110,12 +104,6 @@ def _run_file(file: Path, name: str) -> ModuleType:
     return module
 
 
-def _is_own(file: str) -> bool:
-    installed = [sysconfig.get_path("stdlib"), str(Path(__file__).parents[2])]
-    is_installed = file.startswith(("<", *installed)) or "-packages/" in file
-    return Path(file).is_absolute() and not is_installed
-
-
 @contextlib.contextmanager
 def _own_modules(root: Path, package: str, file: Path | None) -> Iterator[dict[str, str]]:
     """Import from `root`, and give the text of the user's own modules once the block has ended."""
@@ -137,7 +125,7 @@ def _own_modules(root: Path, package: str, file: Path | None) -> Iterator[dict[s
             known = vars(sys.modules[name]) if isinstance(sys.modules[name], ModuleType) else {}
             source = known.get("__file__") or next(iter(known.get("__path__") or ()), "")
             is_library = name.partition(".")[0] in _LIBRARIES
-            if is_of_package(name) or (_is_own(source) and not is_library):
+            if is_of_package(name) or (is_own(source) and not is_library):
                 del sys.modules[name]
                 if source.endswith(".py"):
                     texts[name] = Path(source).read_bytes().hex()

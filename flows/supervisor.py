@@ -1,0 +1,214 @@
+"""Run jobs in a driver process, so that a night ends in time and in words whatever befalls that.
+
+Ray ends a driver whose head is lost, the kernel one that is short of memory, and nothing interrupts
+a hang in C. The supervisor outlives all three, says what happened, and starts another driver for
+the later jobs. Outside `supervising`, jobs run in the calling process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import multiprocessing
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import psutil
+
+from flows import console, messages
+from flows import job as life
+from flows.driver import STOPPING_SECONDS
+from flows.watchdog import Watchdog
+from orbitlib.errors import OrbitError
+from orbitlib.findings.verdict import Verdict
+from tasks.job import Job
+from tasks.runs import as_task
+
+_R = TypeVar("_R")
+# Ctrl-C reaches both processes, and the supervisor alone decides what follows.
+_PROGRAM = (
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[3:]; "
+    "from flows.driver import serve; serve(int(sys.argv[1]), sys.argv[2] == 'True')"
+)
+_POLL_SECONDS = 0.5
+_current: ContextVar[_Supervisor | None] = ContextVar("supervisor", default=None)
+_log = logging.getLogger("orbitlib")
+
+
+class DriverLost(OrbitError):
+    """The driver died or was ended, so nothing has been recorded or told."""
+
+
+@contextlib.contextmanager
+def supervising() -> Iterator[None]:
+    """Deadlines count from here. The driver starts at once, while the caller imports Prefect."""
+    if _current.get():
+        yield
+        return
+    token = _current.set(supervisor := _Supervisor())
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        supervisor.stop()
+
+
+def call(function: Callable[..., _R], job: Job, *others: Any) -> _R:
+    """`function(job, *others)`, within the job's time limits."""
+    if supervisor := _current.get():
+        return supervisor.call(function, (job, *others), job.shard_timeout, job.deadline)
+    return function(job, *others)
+
+
+def is_late(job: Job) -> bool:
+    supervisor = _current.get()
+    return bool(supervisor and supervisor.seconds_left(job.deadline) <= 0)
+
+
+def run_job(job: Job) -> Verdict:
+    began = datetime.now(UTC)
+    try:
+        return call(life.run_job, job)
+    except DriverLost as error:
+        fail([(job, str(error))], began)
+        raise
+
+
+def fail(failures: Sequence[tuple[Job, str]], since: datetime | None = None) -> None:
+    """Tell of jobs that could not do so themselves, each with its cause. The messages go first,
+    since the store may be what hangs."""
+    if not failures:
+        return
+    recipients = messages.recipients()
+    for job, cause in failures:
+        messages.send(recipients, Verdict.of_failure(job.name, cause), job.out)
+    try:
+        if supervisor := _current.get():
+            supervisor.call(life.record_failures, (failures, since), 0, None)
+        else:
+            life.record_failures(failures, since)
+    except (OrbitError, OSError) as error:
+        _log.warning("The failure was not recorded: %s", error)
+
+
+class _Supervisor:
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._timeout: float = 0
+        self._deadline: float | None = None
+        self._start()
+
+    def _start(self) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            words = (theirs.fileno(), console.is_logging(), *sys.path)
+            command = [sys.executable, "-P", "-c", _PROGRAM, *map(str, words)]
+            self._driver = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        self._watchdog = Watchdog(psutil.Process(self._driver.pid))
+
+    def seconds_left(self, deadline: float | None) -> float:
+        return (deadline or math.inf) - (time.monotonic() - self._began)
+
+    def call(
+        self, function: Callable[..., _R], arguments: Any, timeout: float, deadline: float | None
+    ) -> _R:
+        if self._driver.poll() is not None or self._watchdog.is_head_lost:
+            self._kill()
+            self._start()
+        self._timeout, self._deadline = timeout, deadline
+        self._watchdog.limit(None)
+        sys.stdout.flush()
+        try:
+            with contextlib.suppress(OSError):  # if it has just died, `_follow` says so
+                self._connection.send((function, arguments, timeout))
+            has_returned, value = self._follow()
+        except BaseException:  # Prefect must not hear of a signal before the work has stopped
+            self.stop()
+            raise
+        if not has_returned:
+            raise value
+        return value
+
+    def _follow(self) -> tuple[bool, Any]:
+        """Whether the call, or the stage that the driver is in, has returned; and what it returned
+        or raised."""
+        while True:
+            match self._receive():
+                case ("returned" | "raised") as ending, value:
+                    return ending == "returned", value
+                case "stage", name:
+                    self._follow_stage(name)
+                case "log", (level, line):
+                    self._watchdog.phase = line.removesuffix(".")
+                    _log.log(level, "%s", line, extra=console.PRINTED)
+                case "limit", what:
+                    self._watchdog.limit(what)
+                case "head", head:
+                    self._watchdog.follow_head(head)
+
+    def _follow_stage(self, name: str) -> None:
+        """Inside a Prefect flow, the wait is the stage's task."""
+
+        def stage() -> None:
+            has_returned, error = self._follow()
+            if not has_returned:
+                raise error
+
+        stage.__name__ = name
+        try:
+            as_task.get()(stage)()
+        except DriverLost:
+            raise
+        except OrbitError:
+            pass  # the driver goes on, to record it
+
+    def _receive(self) -> tuple[str, Any]:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                if cause := self._overdue() or self._watchdog.complaint(self._timeout):
+                    self._kill()
+                    raise DriverLost(cause)
+                if self._connection.poll(_POLL_SECONDS):
+                    return self._connection.recv()
+                if self._driver.poll() is not None:
+                    break
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._driver.wait(10)
+        self._kill()
+        raise DriverLost(self._watchdog.cause_of_death(self._driver.returncode))
+
+    def _overdue(self) -> str | None:
+        if self.seconds_left(self._deadline) > 0:
+            return None
+        return (
+            f"The deadline of {self._deadline:g} s has passed. The next run takes over the "
+            "finished work; raise --deadline if one night must do it all."
+        )
+
+    def stop(self) -> None:
+        """A second signal ends the wait."""
+        self._connection.close()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._driver.wait(0 if self._watchdog.is_head_lost else STOPPING_SECONDS)
+        finally:
+            self._kill()
+
+    def _kill(self) -> None:
+        """With a private Ray, if it has one. A store is whole whenever its writer is killed."""
+        self._connection.close()
+        family = []
+        if self._driver.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = psutil.Process(self._driver.pid).children(recursive=True)
+        self._driver.kill()
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._driver.wait(STOPPING_SECONDS)
