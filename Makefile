@@ -18,7 +18,7 @@ test-lowest: .venv/installed-test
 SEED ?= 1
 FAULTS ?= 1000
 soak: .venv/installed-test
-	$(BIN)/python -m tests.soak --seed $(SEED) --faults $(FAULTS)
+	$(BIN)/python -m tests.soak --seed $(SEED) --faults $(FAULTS) $(if $(WEED),--seaweed "$(WEED)")
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
-"""moto's S3 in this process, behind doors that can spoil any request."""
+"""moto's S3 in this process, or a real server, behind doors that can spoil any request."""
 
 import contextlib
+import http.client
 import io
 import logging
 import socket
@@ -8,6 +9,7 @@ import threading
 import uuid
 
 from moto.moto_server.werkzeug_app import create_backend_app
+from pyarrow import fs
 from werkzeug.exceptions import ClientDisconnected
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
@@ -28,12 +30,18 @@ class FaultyS3:
     - "unanswered": it has its effect, and the connection breaks in the middle of the reply.
     """
 
-    def __init__(self):
+    def __init__(self, server=None):
+        """`server` is the host and port of a real S3, in place of moto."""
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._moto, self._bucket = create_backend_app("s3"), f"lab-{uuid.uuid4().hex[:8]}"
         # S3 takes each request whole, and moto's threads would interleave.
         self._turn = threading.Lock()
-        self._moto.test_client().put(f"/{self._bucket}")
+        self._server = server
+        if server:
+            options = {"scheme": "http", "region": "us-east-1", "allow_bucket_creation": True}
+            fs.S3FileSystem(endpoint_override=server, **options).create_dir(self._bucket)
+        else:
+            self._moto.test_client().put(f"/{self._bucket}")
 
     @contextlib.contextmanager
     def door(self, spoil=lambda request: None):
@@ -62,14 +70,28 @@ class FaultyS3:
             status, code = ERRORS[fault]
             text = f"<Error><Code>{code}</Code><Message>Spoilt on purpose</Message></Error>"
             return Response(text, status, content_type="application/xml")
-        whole = environ | {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
-        with self._turn:
-            reply = Response.from_app(self._moto, whole, buffered=True)
+        reply = self._from_server(request, body) if self._server else self._from_moto(environ, body)
         if fault != "unanswered":
             return reply
         content = reply.get_data()
         head = f"HTTP/1.1 {reply.status}\r\nContent-Length: {len(content)}\r\n\r\n".encode()
         return _hung_up(environ, head + content[: len(content) // 2] if content else b"")
+
+    def _from_moto(self, environ, body):
+        whole = environ | {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
+        with self._turn:
+            return Response.from_app(self._moto, whole, buffered=True)
+
+    def _from_server(self, request, body):
+        """The headers go as they came, since they are signed."""
+        is_chunked = "Transfer-Encoding" in request.headers
+        with contextlib.closing(http.client.HTTPConnection(self._server)) as connection:
+            target, headers = request.environ["RAW_URI"], dict(request.headers)
+            connection.request(request.method, target, body, headers, encode_chunked=is_chunked)
+            answer = connection.getresponse()
+            own = ("Transfer-Encoding", "Connection", "Date", "Server")
+            kept = [header for header in answer.getheaders() if header[0] not in own]
+            return Response([answer.read()], answer.status, kept)
 
 
 def _hung_up(environ, last_words=b""):

@@ -1,12 +1,16 @@
 """Real Ray, Prefect and S3 servers, on loopback and without telemetry."""
 
 import contextlib
+import json
 import os
+import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
@@ -15,6 +19,7 @@ import pytest
 from benchmarks.loopback import free_port, ray_home
 
 ROOT = Path(__file__).parents[1]
+SECRET = "hunter2-token"
 
 
 def wait_for(condition, seconds=240):
@@ -72,6 +77,46 @@ def s3_server(port):
     with started(*command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
         wait_for(lambda: _answers(f"http://127.0.0.1:{port}"))
         yield
+
+
+@contextlib.contextmanager
+def seaweed(program, folder):
+    """The address of a SeaweedFS, whose S3 takes the keys in the environment."""
+    folder.mkdir()
+    command = [program, "server", f"-dir={folder}", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=64"]
+    command += ["-s3.port.iceberg=0"]
+    parts = ("master", "volume", "filer", "s3")
+    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+    command += [f"-{name}={port}" for name, port in ports.items()]
+
+    def listens():
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", ports["s3.port"]))
+
+    with (folder / "log").open("w") as log, started(*command, stdout=log, stderr=log, cwd=folder):
+        wait_for(listens)
+        yield f"127.0.0.1:{ports['s3.port']}"
+
+
+@contextlib.contextmanager
+def inbox():
+    """The Apprise URL of a server on loopback, and the messages that it has received."""
+    messages = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"json://me:{SECRET}@127.0.0.1:{server.server_port}/{SECRET}", messages
+        server.shutdown()
 
 
 class Nodes:

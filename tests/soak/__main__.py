@@ -19,7 +19,7 @@ from benchmarks.loopback import QUIET, ray_home
 _QUICK_TO_MISS = {"health_check_initial_delay_ms": 1000, "health_check_period_ms": 500}
 
 
-def soak(seed, faults, logs):
+def soak(seed, faults, logs, weed):
     """Returns what went wrong."""
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(ray_home())
@@ -33,18 +33,21 @@ def soak(seed, faults, logs):
         os.environ.update(
             RAY_worker_niceness="0", PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL"
         )
+        os.environ.update(PREFECT_RUNNER_POLL_FREQUENCY="1")
         Path(home, "ray").mkdir()
         from tests.faulty_s3 import FaultyS3
-        from tests.servers import Nodes, prefect_server
+        from tests.servers import Nodes, inbox, prefect_server, seaweed
         from tests.soak.faults import Dealer
         from tests.soak.session import Session
 
         os.environ["PREFECT_API_URL"] = stack.enter_context(prefect_server("--no-services"))
-        nodes = Nodes(home, num_cpus=0, _system_config=_QUICK_TO_MISS)
-        stack.callback(nodes.close)
-        dealer, bucket = Dealer(seed, faults, nodes), FaultyS3()
+        dealer = Dealer(
+            seed, faults, lambda: Nodes(home, num_cpus=0, _system_config=_QUICK_TO_MISS)
+        )
+        stack.callback(lambda: dealer.nodes.close())
+        bucket = FaultyS3(weed and stack.enter_context(seaweed(weed, Path(home, "seaweed"))))
         doors = map(stack.enter_context, [bucket.door(dealer.spoil), bucket.door()])
-        session = Session(Path(home), logs, nodes.address, dealer, *doors)
+        session = Session(Path(home), logs, dealer, stack.enter_context(inbox()), *doors)
         session.run(seed)
         print(f"Seed {seed}: {dealer.dealt.total():,} faults ({_listed(dealer.dealt)}).")
         print(f"{_listed(session.counts)}.")
@@ -68,9 +71,10 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seaweed", metavar="WEED", help="SeaweedFS's program (default: moto)")
     given, logs, started = parser.parse_args(), Path(tempfile.mkdtemp("", "soak")), time.monotonic()
-    print(f"The drivers' logs are in {logs}, which stays if anything goes wrong.", flush=True)
-    findings = soak(given.seed, given.faults, logs)
+    print(f"The commands' logs are in {logs}, which stays if anything goes wrong.", flush=True)
+    findings = soak(given.seed, given.faults, logs, given.seaweed)
     print(*findings, f"{len(findings)} findings in {time.monotonic() - started:.0f} s.", sep="\n")
     if not findings:
         shutil.rmtree(logs)

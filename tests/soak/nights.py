@@ -3,7 +3,6 @@
 import io
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 
@@ -52,20 +51,22 @@ def replace_inputs(root, before, after):
             (Location.of(root) / name).write(content)
 
 
-def write_jobs(file, edition, root, stores):
+def write_jobs(file, edition, root, stores, model):
     """The seed follows the edition, or an atlas would rightly take over last night's charts."""
     root = Location.of(root)
-    network = {"model": f"{Path(__file__).with_name('network.py')}:tiny", "at": "logits"}
+    network = {"model": f"{model}:tiny", "at": "logits"}
     images = network | {"kind": "lyapunov", "image_size": 8, "batch_size": 1, "features": True}
     cloud = {"kind": "fit", "clouds": str(root / "cloud"), "dim": 2, "seed": edition}
     jobs = {
         "photos": images | {"images": str(root / "photos")},
-        "shards": images | {"images": str(root / "shards")},
+        # Its losses spare no run, so that a job of images is pruned too.
+        "shards": images | {"images": str(root / "shards"), "accept_loss": True},
         "orbit": cloud | {"starts": 2, "max_steps": 10},
         "atlas": cloud | {"charts": 2},
         "sweep": {"kind": "ensemble", "widths": [2, 3], "variances": [1, 2, 3], "seed": edition},
     }
     lines = ['device = "cpu"', "keep = 1", "grace = 30", "shard_timeout = 15"]
+    lines += ['name = "soak"', 'schedule = "0 2 29 2 *"']
     for name, settings in jobs.items():
         settings = settings | {"out": str(stores[name])}
         lines += [f"[jobs.{name}]", *(f"{key} = {json.dumps(v)}" for key, v in settings.items())]

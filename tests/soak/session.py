@@ -5,55 +5,58 @@ import itertools
 import multiprocessing
 import os
 import random
+import shutil
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, namedtuple
+from pathlib import Path
 
+from orbitlib.findings.night import read_verdicts
+from orbitlib.findings.verdict import Level
 from orbitlib.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.upkeep import verify
 from tests.servers import is_running
-from tests.soak import nights
+from tests.soak import bad_nights, nights
 
-_HANG_SECONDS = 400
+_DEADLINE_SECONDS = 400
+_TELLING_SECONDS = 20
+"""After its deadline, a night may take this long to record and tell that it has failed."""
 _LINGER_SECONDS = 60
+_MAY_FAIL_A_JOB = {"400", "unanswered", "driver", "head"}
 _BETWEEN_QUERIES_SECONDS = 1.5
 
-# Each driver is a process of its own, but a forked one need not import torch and Prefect again.
+# Each command is a process of its own, but a forked one need not import Prefect again.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    [
-        "tests.soak.session",
-        "flows.cli",
-        "flows.nightly",
-        "tasks.lyapunov.stages",
-        "tasks.fit.stages",
-        "pandas",
-    ]
-)
+_processes.set_forkserver_preload(["tests.soak.session", "flows.cli", "flows.scheduling"])
+
+Night = namedtuple("Night", "status log unfinished")
 
 
-def _orbit(log, *words):
+def _orbit(log, variables, *words):
     from flows.cli import main
 
+    os.environ.update(variables)
     with log.open("w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
-    sys.exit(main([str(word) for word in words]))
+    sys.exit(main([str(word) for word in words], supervised=True))
 
 
 class Session:
-    """`findings` has a line for all that went wrong. `faulty` and `sound` are doors to a bucket."""
+    """`findings` has a line for all that went wrong. `faulty` and `sound` are doors to a bucket,
+    and `inputs` and `stores` lie behind the sound one. `inbox` gets the messages."""
 
-    def __init__(self, folder, logs, address, dealer, faulty, sound):
+    def __init__(self, folder, logs, dealer, inbox, faulty, sound):
         self.findings, self.counts = [], Counter()
-        self._folder, self._logs, self._address, self._dealer = folder, logs, address, dealer
-        self._inputs, self._files = (faulty("inputs"), sound("inputs")), {}
-        self._written, self._read = (
+        self.folder, self._logs, self._dealer, self._inbox = folder, logs, dealer, inbox
+        self._faulty_inputs, self.inputs, self.files = faulty("inputs"), sound("inputs"), {}
+        self._written, self.stores = (
             dict.fromkeys(nights.TABLES, door("store")) | {"photos": folder / "store"}
             for door in (faulty, sound)
         )
+        self._model = shutil.copy(Path(__file__).with_name("network.py"), folder)
         self._truths, self._current = {}, []
 
     def run(self, seed):
@@ -62,83 +65,116 @@ class Session:
             while self._dealer.left:
                 self._night(edition)
                 edition = (edition + chance.randrange(1, nights.EDITIONS)) % nights.EDITIONS
-        for store in set(self._read.values()):
+        for store in set(self.stores.values()):
             for fault in verify(Store(Location.of(store)))[1]:
-                self._find(str(fault))
+                self.find(str(fault))
 
     def _night(self, edition):
-        files = nights.inputs(edition, self._folder)
+        files = nights.inputs(edition, self.folder)
         if edition not in self._truths:
             self._truths[edition] = self._undisturbed(edition, files)
-        nights.replace_inputs(self._inputs[1], self._files, files)
-        self._files = files
+        nights.replace_inputs(self.inputs, self.files, files)
+        self.files = files
         self._current.append(edition)
-        jobs = nights.write_jobs(self._folder / "j.toml", edition, self._inputs[0], self._written)
+        jobs = nights.write_jobs(
+            self.folder / "j.toml", edition, self._faulty_inputs, self._written, self._model
+        )
         unfinished = list(nights.TABLES)
-        while unfinished := self._attempt(jobs, unfinished):
+        while unfinished := self.run_jobs(jobs, unfinished).unfinished:
             pass
         self.counts["nights"] += 1
-        for job, store in self._read.items():
+        for job, store in self.stores.items():
             rows = nights.read_job(store, job)
             self.counts["rows compared"] += sum(map(len, rows.values()))
             if wrong := nights.difference(rows, self._truths[edition][job], job):
-                self._find(f"the store differs from the undisturbed one at {wrong}")
+                self.find(f"the store differs from the undisturbed one at {wrong}")
+        for fault in self._dealer.staged():
+            print(f"Staging: {fault}", flush=True)
+            bad_nights.stage(self, fault, jobs)
+            if fault == "folder":
+                self.run_jobs(jobs, ["photos"], is_disturbed=False)
+                if Store(Location.of(self.stores["photos"])).latest("photos").computed:
+                    self.find("restored images were computed again")
         deadline = time.monotonic() + _LINGER_SECONDS
         while (left := list(filter(is_running, self._dealer.workers))) and (
             time.monotonic() < deadline
         ):
             time.sleep(0.1)
         for process in left:
-            self._find(f"a worker is left: {process}")
+            self.find(f"a worker is left: {process}")
         self._dealer.workers.clear()
 
     def _undisturbed(self, edition, files):
         """From scratch and on a disk, so that it shares nothing with the store under test."""
-        folder = self._folder / f"undisturbed-{edition}"
+        folder = self.folder / f"undisturbed-{edition}"
         nights.replace_inputs(folder / "inputs", {}, files)
         stores = dict.fromkeys(nights.TABLES, folder / "store")
-        jobs = nights.write_jobs(folder / "j.toml", edition, folder / "inputs", stores)
-        driver, log = self._start(jobs, folder.name, "--workers=1")
-        driver.join()
-        assert driver.exitcode == 0, log.read_text()
+        jobs = nights.write_jobs(folder / "j.toml", edition, folder / "inputs", stores, self._model)
+        command, log = self.start("run", jobs, "--workers=1")
+        command.join()
+        assert command.exitcode == 0, log.read_text()
         return {job: nights.read_job(store, job) for job, store in stores.items()}
 
-    def _start(self, jobs, name, *flags):
-        log = self._logs / f"{name}.log"
-        words = ("run", jobs, "--ray-address", self._address, *flags)
-        (driver := _processes.Process(target=_orbit, args=(log, *words), daemon=True)).start()
-        return driver, log
+    def start(self, *words):
+        self.counts["commands"] += 1
+        log = self._logs / f"{self.counts['commands']:04d}.log"
+        variables = {"RAY_ADDRESS": self._dealer.nodes.address, "ORBIT_NOTIFY": self._inbox[0]}
+        (command := _processes.Process(target=_orbit, args=(log, variables, *words))).start()
+        return command, log
 
-    def _attempt(self, jobs, only):
-        """The jobs that have to be run again. Only some faults are an excuse for that."""
-        self.counts["drivers"] += 1
-        # Most of the time goes on workers that import torch, so only each third driver has two.
-        workers = 1 + (self.counts["drivers"] % 3 == 1)
-        flags = [f"--workers={workers}", *(f"--job={job}" for job in only)]
-        driver, log = self._start(jobs, f"{self.counts['drivers']:04d}", *flags)
+    def verdict(self, job):
+        (verdict,) = read_verdicts(Store(Location.of(self.stores[job])), job)
+        return verdict
+
+    def run_jobs(self, jobs, only, *flags, is_disturbed=True, deadline=_DEADLINE_SECONDS):
+        """Only some faults are an excuse for a job that does not finish, and none for silence."""
+        # Most of the time goes on workers that import torch, so only each third run has two.
+        flags += (f"--workers={1 + (self.counts['commands'] % 3 == 0)}", f"--deadline={deadline}")
+        self._inbox[1].clear()
         started = time.monotonic()
-        with self._dealer.disturbing(driver):
-            driver.join(_HANG_SECONDS)
-        output, status, faults = log.read_text(), driver.exitcode, self._dealer.tonight
+        command, log = self.start("run", jobs, *flags, *(f"--job={job}" for job in only))
+        with self._dealer.disturbing(command) if is_disturbed else contextlib.nullcontext():
+            command.join(deadline + _TELLING_SECONDS)
+            status, seconds = command.exitcode, time.monotonic() - started
+            command.kill()
+            command.join()
+        output, faults = log.read_text(), self._dealer.tonight if is_disturbed else []
         log.with_suffix(".faults").write_text("".join(f"{fault}\n" for fault in faults))
         kinds = {kind for kind, *_ in faults}
+        unfinished = [job for job in only if f"\nJob {job}, run " not in output]
+        is_excused = "supervisor" in kinds or (status == 1 and kinds & _MAY_FAIL_A_JOB)
         if status is None:
-            driver.kill()
-            driver.join()
-            self._find(f"the driver hung; see {log}")
+            self.find(f"a night outlived its deadline; see {log}")
         elif "Traceback" in output:
-            self._find(f"a traceback in {log}")
+            self.find(f"a traceback in {log}")
         elif "damaged" in output or "what was lost" in output:
-            self._find(f"a claim of damage in {log}")
-        elif status and not ("driver" in kinds or (status == 1 and {"400", "unanswered"} & kinds)):
-            self._find(f"exit status {status} without cause; see {log}")
-        assert faults or not status, output
+            self.find(f"a claim of damage in {log}")
+        elif is_disturbed and ("deadline of" in output or (status and not is_excused)):
+            self.find(f"exit status {status} without cause; see {log}")
+        elif "supervisor" not in kinds:
+            self._check_verdicts(only, unfinished, status, kinds, log)
+        assert faults or not status or not is_disturbed, output
         print(
-            f"{log.name}: {len(faults)} faults, exit status {status} after "
-            f"{time.monotonic() - started:.0f} s; {self._dealer.left} faults to go",
+            f"{log.name}: {len(faults)} faults, exit status {status} after {seconds:.0f} s; "
+            f"{self._dealer.left} faults to go",
             flush=True,
         )
-        return [job for job in only if f"\nJob {job}, run " not in output]
+        return Night(status, log, unfinished)
+
+    def _check_verdicts(self, jobs, unfinished, status, kinds, log):
+        """The exit status, the messages and the store must all tell which jobs have failed."""
+        self.counts["verdicts checked"] += len(jobs)
+        self.counts["bad nights"] += bool(unfinished)
+        told = {message["title"] for message in self._inbox[1]}
+        if unfinished and not status:
+            self.find(f"a bad night exited 0; see {log}")
+        for job in jobs:
+            if job in unfinished and f"{job}: Failed" not in told:
+                self.find(f"no message told that {job} failed; see {log}")
+            # The record itself can be lost to the storage, or to a driver's death.
+            is_certain = not (status and kinds & _MAY_FAIL_A_JOB - {"head"})
+            if is_certain and (self.verdict(job).level is Level.FAILED) != (job in unfinished):
+                self.find(f"the store's verdict is {self.verdict(job)}; see {log}")
 
     @contextlib.contextmanager
     def _querying(self):
@@ -151,7 +187,7 @@ class Session:
                 try:
                     self._query(job)
                 except Exception as error:
-                    self._find(f"a query of {job} failed: {error!r}")
+                    self.find(f"a query of {job} failed: {error!r}")
 
         (reader := threading.Thread(target=query, daemon=True)).start()
         try:
@@ -162,15 +198,15 @@ class Session:
 
     def _query(self, job):
         """It must see one whole night: the last that was finished when it began, or a later one."""
-        finished, store = self.counts["nights"], self._read[job]
+        finished, store = self.counts["nights"], self.stores[job]
         if not (finished or Store(Location.of(store)).latest(job)):
             return
         rows = nights.read_job(store, job)
         truths = [self._truths[edition][job] for edition in self._current[max(finished - 1, 0) :]]
         self.counts["queries"] += 1
         if all(wrong := [nights.difference(rows, truth, job) for truth in truths]):
-            self._find(f"a query saw no whole night: {wrong}")
+            self.find(f"a query saw no whole night: {wrong}")
 
-    def _find(self, finding):
+    def find(self, finding):
         self.findings.append(finding)
         print(f"FOUND: {finding}", flush=True)

@@ -4,11 +4,11 @@ import sys
 import pytest
 
 from tests.servers import ROOT, started
-from tests.soak.faults import PROCESSES, STORAGE, deck
+from tests.soak.faults import PROCESSES, SLOW, STORAGE, deck
 from tests.soak.nights import difference
 
 
-def test_a_short_soak_deals_every_kind_of_fault_and_finds_nothing():
+def test_a_short_soak_deals_every_quick_kind_of_fault_and_finds_nothing():
     command = [sys.executable, "-m", "tests.soak", "--seed", 1, "--faults", 20]
     with started(*command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as soak:
         output = soak.communicate()[0]
@@ -20,7 +20,8 @@ def test_the_seed_fixes_the_faults_and_the_long_soak_kills_fifty_drivers():
     assert deck(1, 1000) == deck(1, 1000) != deck(2, 1000)
     kinds = [kind for kind, _ in deck(1, 1000)]
     assert len(kinds) == 1000
-    assert kinds.count("driver") >= 50
+    assert kinds.count("driver") + kinds.count("supervisor") >= 50
+    assert set(kinds) == {*STORAGE, *PROCESSES, *SLOW}
 
 
 @pytest.mark.parametrize(
