@@ -5,6 +5,9 @@ import numpy as np
 METHOD_VERSION = 2
 """Rises whenever the same points, settings and seed would give another manifold."""
 
+SURFACE_VERSION = 3
+"""The same for atlases and surfaces in three dimensions, and what is stored of their points."""
+
 SPLITS = ("train", "validation", "test")
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -14,6 +17,12 @@ _BATCH = 1 << 16
 def minimum_points(dim: int) -> int:
     """The fewest points, over all three splits, to which `dim` flows are fitted."""
     return 2 * dim + 10
+
+
+def status_of(status: str, error: float | None, pca_error: float | None, radius: float) -> str:
+    """A fit whose held-out error is above PCA's, by more than rounding, is not `fitted`."""
+    is_worse = error is not None and pca_error is not None and error > pca_error + 1e-5 * radius
+    return "worse_than_pca" if is_worse and status == "fitted" else status
 
 
 def split_of(points: np.ndarray, seed: int) -> np.ndarray:
