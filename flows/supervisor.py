@@ -203,10 +203,7 @@ class _Supervisor:
     def _kill(self) -> None:
         """With a private Ray, if it has one. A store is whole whenever its writer is killed."""
         self._connection.close()
-        family = []
-        if self._driver.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                family = psutil.Process(self._driver.pid).children(recursive=True)
+        family = self._watchdog.family()
         self._driver.kill()
         for process in family:
             with contextlib.suppress(psutil.Error):

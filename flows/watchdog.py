@@ -27,6 +27,7 @@ class Watchdog:
         self._since, self._activity = time.monotonic(), (0, 0.0, 0)
         self._head: tuple[str, bool] | None = None
         self._probed, self.is_head_lost = 0.0, False
+        self._family: set[psutil.Process] = set()
 
     def limit(self, what: str | None) -> None:
         """A user's code begins, or with None has ended. A new call begins in the same way."""
@@ -36,10 +37,18 @@ class Watchdog:
         """Its address, and whether it is the driver's private one."""
         self._head, self.is_head_lost = head if head and _answers(head[0]) else None, False
 
+    def family(self) -> set[psutil.Process]:
+        """All that the driver has started. They are remembered, since its death orphans them."""
+        with contextlib.suppress(psutil.Error):
+            self._family.update(self._process.children(recursive=True))
+        self._family = {process for process in self._family if process.is_running()}
+        return self._family
+
     def complaint(self, timeout: float) -> str | None:
         now = time.monotonic()
         if self._head and now - self._probed > _PROBE_SECONDS:
             self._probed, self.is_head_lost = now, not _answers(self._head[0])
+            self.family()
         allowed = max(timeout, SHORTEST_SECONDS["model" if self._limited else "stall"])
         if not self._limited and self._has_moved(allowed):
             self._since = now

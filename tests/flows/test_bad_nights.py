@@ -222,7 +222,8 @@ def test_losses_and_unseen_replacements(project, cluster, bare_orbit):
     assert len(on_disk) <= 2 and f"run_id={whole['series']}" not in on_disk
 
 
-def test_every_failure_is_named_and_the_later_jobs_run(project, cluster, bare_orbit):
+def test_every_failure_is_named_and_ends_in_time_and_its_work_is_kept(project, cluster, bare_orbit):
+    project.variables["RAY_ADDRESS"] = cluster.address
     (page := project.folder / "morning.html").write_text("All is well.")
     project.write(
         f'{TOP}report = "morning.html"\nschedule = "0 2 * * *"',
@@ -232,7 +233,7 @@ def test_every_failure_is_named_and_the_later_jobs_run(project, cluster, bare_or
         images("hangs", 'model_args.fault = "hangs"', "shard_timeout = 3"),
         SWEEP,
     )
-    news = project.night(1, RAY_ADDRESS=cluster.address)
+    news = project.night(1)
     assert "net.py:build did not end in 10 s" in news["spins"]
     assert "nowhere: no such file or folder" in news["absent"]
     line = NETWORK.splitlines().index('            raise KeyError("no such head")') + 1
@@ -245,20 +246,22 @@ def test_every_failure_is_named_and_the_later_jobs_run(project, cluster, bare_or
     assert levels == ["failed"] * 4 + ["ok"]
     assert re.search(r'data-due="[\d-]+T03:00:00\+00:00" hidden', page.read_text("utf-8"))
 
-
-def test_a_deadline_ends_the_night_and_the_next_takes_over(project, cluster):
-    project.variables["RAY_ADDRESS"] = cluster.address
-    project.write(TOP, images("slow", 'model_args.fault = "slow"'), SWEEP)
-    news = project.night(1, "--deadline", 20)
-    assert "The deadline of 20 s has passed" in news["slow"]
-    assert "skipped, because the deadline" in news["sweep"]
-    assert len(unfinished_runs(project.store)) == 2
-    shards = project.folder.glob("store/_work/slow/*/shard-*")
+    shards = project.folder.glob("store/_work/hangs/*/shard-*")
     finished = sum(pq.read_metadata(shard).num_rows for shard in shards)
+    project.write(TOP, images("hangs", 'model_args.fault = "hangs"'), SWEEP)
+    with project.start("run", "jobs.toml", "--deadline", 10) as command:
+        assert command.wait(400) == 1
+    unfinished = sorted(unfinished_runs(project.store), key=lambda run: run.started)
+    causes = {run.job: run.error for run in unfinished}
+    assert causes["hangs"].startswith("The deadline of 10 s has passed")
+    assert causes["sweep"].startswith("skipped, because the deadline")
+    assert [message["title"] for message in project.messages] == ["hangs: Failed", "sweep: Failed"]
     wait_for(lambda: not cluster.busy("compute_images"), 60)
     (project.folder / "mended").touch()
-    project.night(0)
-    assert project.counts("slow") == (25, 25 - finished)
+    with project.start("run", "jobs.toml", "--job", "hangs") as command:
+        assert command.wait(400) == 0
+    assert finished > 0
+    assert project.counts("hangs") == (25, 25 - finished)
 
 
 def test_a_cluster_that_others_hold_is_awaited_aloud_and_not_for_ever(project, cluster):
@@ -303,7 +306,7 @@ def test_a_lost_head_and_a_signal_while_ray_starts(project):
         news = project.ending(command, 1)
     assert re.search(r"Ray's head at 127\.0\.0\.1:\d+ was lost", news["endless"])
     assert news["sweep"].startswith("ok")
-    wait_for(lambda: not any(map(is_running, family)), 60)
+    assert not list(filter(is_running, family))
 
 
 def test_a_driver_that_stands_still_is_ended(project, bare_orbit, monkeypatch, caplog):
@@ -334,7 +337,8 @@ def test_a_scheduler_tells_of_failure_and_leaves_nothing_running(project, cluste
     project.variables |= {"PREFECT_RUNNER_POLL_FREQUENCY": "1"}
 
     def nights(*states):
-        which = FlowRunFilter(state={"name": {"any_": states}})
+        due = {"before_": datetime.now(UTC)}
+        which = FlowRunFilter(state={"name": {"any_": states}}, expected_start_time=due)
         own = DeploymentFilter(name={"any_": ["frail"]})
         time.sleep(0.2)
         return {
@@ -357,17 +361,11 @@ def test_a_scheduler_tells_of_failure_and_leaves_nothing_running(project, cluste
             "sweep: Failed",
         ]
 
-        missed, due = (
-            nights("Missed"),
-            FlowRunFilter(expected_start_time={"before_": datetime.now(UTC)}),
-        )
-        overdue = {run.id for run in client.read_flow_runs(flow_run_filter=due)}
-        overdue &= nights("Scheduled", "Late")
+        overdue = wait_for(lambda: len(due := nights("Scheduled", "Late")) > 1 and due)
         with project.start("schedule", "jobs.toml"):
             wait_for(is_working)
             (cut,) = nights("Running")
-        assert len(overdue) > 1
-        assert overdue - {cut} <= nights("Missed") - missed
+        assert overdue - {cut} <= nights("Missed")
 
         with project.start("schedule", "jobs.toml"):
             wait_for(lambda: cut in nights("Crashed"))

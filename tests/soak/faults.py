@@ -12,15 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-STORAGE = {"503": 250, "500": 155, "400": 20, "cut": 185, "unanswered": 198}
+STORAGE = {"503": 249, "500": 155, "400": 20, "cut": 185, "unanswered": 198}
 PROCESSES = {"driver": 32, "supervisor": 20, "worker": 50, "node": 10, "frozen": 8, "paused": 40}
 PROCESSES |= {"broker": 5}
 """Of a thousand. A frozen worker stays so, and a paused one goes on after two seconds."""
-STAGED = {"folder": 6, "hang on trial": 4, "hang on workers": 2, "deadline": 4}
-STAGED |= {"scheduler": 4, "power cut": 3}
+STAGED = dict.fromkeys(
+    ("folder", "hang on trial", "hang on workers", "deadline", "scheduler", "power cut"), 4
+)
 """Each has a run to itself, after the night in which its turn came."""
 SLOW = {"head": 4} | STAGED
-"""A short soak goes without those of which its share is less than one."""
+"""A soak of fewer than 250 faults goes without these."""
 
 _MEAN_GAP = 14
 _DEATHS = 3
