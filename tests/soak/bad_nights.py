@@ -1,11 +1,12 @@
 """Faults that are set up before a run, since they last for all of it or need a scheduler."""
 
 import contextlib
+import os
 import random
 import time
 
 import psutil
-from prefect.client.orchestration import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.exceptions import ObjectNotFound
 
 from orbitlib.locations import Location
@@ -61,7 +62,7 @@ def _kill_scheduler(session, jobs, is_power_cut):
             found = client.read_deployment_by_name("orbit/soak")
             return found.updated.timestamp() > began and found
 
-    with get_client(sync_client=True) as client:
+    with SyncPrefectClient(os.environ["PREFECT_API_URL"]) as client:
         began, (scheduler, log) = time.time(), session.start("schedule", jobs)
         run = client.create_flow_run_from_deployment(wait_for(deployment).id)
         wait_for(is_working)
