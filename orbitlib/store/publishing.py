@@ -26,6 +26,7 @@ from orbitlib.errors import InputError
 from orbitlib.locations import Location
 from orbitlib.store.layout import Part, Run, Store, damaged
 from orbitlib.store.locks import JobLock, read_claims
+from orbitlib.store.losses import Loss, losses_to_json, standing
 from orbitlib.store.parts import count_rows, list_parts, write_part
 from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform, table_of
 from orbitlib.store.upkeep import (
@@ -52,6 +53,8 @@ class Draft:
         self.earlier: list[Run] = []
         self.reusable: Run | None = None
         """The latest run, unless it is damaged or everything is to be computed again."""
+        self.losses: tuple[Loss, ...] = ()
+        """Those that the last run handed on, until tonight's inputs have been counted."""
         self._rows: dict[tuple[str, str], int] = {}
         self._linked: list[tuple[Location, Part]] = []
 
@@ -72,8 +75,8 @@ class Draft:
         """Take a part of an earlier run as it is."""
         self._linked.append((file, part))
 
-    def link_all(self, run: Run) -> None:
-        for part in run.manifest or ():
+    def link_all(self, run: Run, without: str | None = None) -> None:
+        for part in (part for part in run.manifest or () if part.table != without):
             self.link(self.store.folder(part.table, run.job, run.run_id) / part.name, part)
 
     def parts(self, table: str) -> list[Location]:
@@ -99,6 +102,7 @@ class Draft:
         finished = max([datetime.now(UTC), *(run.finished + tick for run in self.earlier)])
         columns |= {"kind": self.kind, "started": self.started, "finished": finished}
         columns |= {"keep": self.keep, "parts": [part._asdict() for part in sorted(parts)]}
+        columns |= {"losses": losses_to_json(self.losses)}
         row = table_of("runs", [columns | {"format_version": FORMAT_VERSION}])
         write_part(self.pending("runs") / "part-00000.parquet", row)
         self.lock.confirm()
@@ -125,10 +129,12 @@ def open_run(
     keep: int | None = None,
     grace: float = GRACE_SECONDS,
     recheck: bool = False,
+    is_named: bool = False,
 ) -> Iterator[Draft]:
     """Hold the job. Any failure keeps finished work for the rerun.
 
     Afterwards, earlier runs are checked for damage if the last had any. `recheck` reads them whole.
+    A job that `is_named` has that name from its user, and not from its input.
     """
     draft = Draft(store, job, kind, keep)
     was_there = store.root.exists()
@@ -136,6 +142,8 @@ def open_run(
         with draft.lock:
             snapshot = store.snapshot(job)
             draft.earlier = snapshot.runs
+            handed_on = (loss for run in snapshot.runs[-1:] for loss in run.losses)
+            draft.losses = standing(handed_on, draft.lock.now())
             last_faults = [fault for run in snapshot.runs[-1:] for fault in faults(store, run)]
             is_unsound = bool(snapshot.unreadable or last_faults or recheck)
             draft.reusable = None if is_unsound else next(reversed(snapshot.runs), None)
@@ -150,14 +158,15 @@ def open_run(
                 with contextlib.suppress(OSError):
                     (draft.work / "pending").remove()
                     draft.record(str(error) if isinstance(error, Exception) else "")
-                    _forget_if_idle(draft, error)
+                    if not is_named:
+                        _forget_if_idle(draft, error)
                 raise
             try:
                 draft.lock.confirm()
                 _clear(draft, sparing={"lock"})
                 if is_unsound:
                     set_damaged_aside(store, job, recheck)
-                prune(store, job, keep, grace)
+                prune(store, job, keep, grace, draft.lock.now())
             except OSError as error:
                 _log.warning("The run is finished, but tidying up after it failed: %s", error)
     finally:
@@ -166,7 +175,8 @@ def open_run(
 
 
 def _forget_if_idle(draft: Draft, error: BaseException) -> None:
-    """A new job whose input was refused before any work was done leaves no trace."""
+    """A new job whose input was refused before any work was done leaves no trace. Its name came
+    from that input, such as a mistyped path, so no later run would ever clear it."""
     names = {entry.base_name for entry in draft.work.entries()}
     if isinstance(error, InputError) and not draft.earlier and names <= {"lock", "attempts"}:
         draft.attempt.remove()
@@ -193,6 +203,15 @@ class UnfinishedRun:
     started: datetime
     state: str
     error: str
+
+
+def record_failure(store: Store, job: str, kind: str, cause: str, since: datetime | None) -> None:
+    """Give its cause to a run that began `since` then and was cut off, or else to a new one."""
+    draft = Draft(store, job, kind)
+    for run in unfinished_runs(store) if since else ():
+        if (run.job, run.state) == (job, "interrupted") and since and run.started >= since:
+            draft.started, draft.attempt = run.started, draft.attempt.parent / f"{run.run_id}.json"
+    draft.record(cause)
 
 
 def _started(run_id: str) -> datetime:
