@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +10,11 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.stats import gmean
-from sklearn.cluster import KMeans
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.manifold import scan_peers
 from benchmarks.table import Row, timed
-from orbitlib import OrbitAtlas, OrbitManifold, read_cloud
+from orbitlib import OrbitAtlas, read_cloud
 from orbitlib.manifold import split_of
 from orbitlib.manifold.local_pca import local_pca_errors
 
@@ -83,10 +81,7 @@ def rows(device: str, quick: bool) -> Iterator[Row]:
     yield Row("The geometric mean of those eight ratios", "", f"{gmean(ratios):.2f}", "")
     far = ", ".join(f"{_far_vertices(scans[name], fit.atlas):.2%}" for name, fit in fits.items())
     yield Row("Their meshes' vertices far from the cloud", "", "", far)
-    yield from _terrain_rows(scans["Autzen's ground"], device)
     yield from _detection_rows(fits["the bunny"])
-    if not quick:
-        yield _time_row(scans["the bunny"], fits["the bunny"], device)
 
 
 def _far_vertices(points: np.ndarray, atlas: OrbitAtlas) -> float:
@@ -94,23 +89,6 @@ def _far_vertices(points: np.ndarray, atlas: OrbitAtlas) -> float:
     tree = KDTree(points)
     spacing = np.quantile(tree.query(points, [2])[0], 0.99)
     return float((tree.query(atlas.mesh()[0])[0] > 2 * spacing).mean())
-
-
-def _terrain_rows(points: np.ndarray, device: str) -> Iterator[Row]:
-    for tolerance in (0.5, 0.35, 0.25):
-        with warnings.catch_warnings(action="ignore"):  # of a tolerance below the noise
-            fit = Fitted.of(points, OrbitAtlas(tolerance=tolerance, device=device))
-        count = fit.size // scan_peers.VERTEX_BYTES
-        thinned = {
-            "at random": np.random.default_rng(0).permutation(fit.train)[:count],
-            "greedily": scan_peers.greedily_thinned(fit.train, count),
-        }
-        for way, vertices in thinned.items():
-            theirs = _figures(scan_peers.tin_errors(vertices, fit.test))
-            name = f"Autzen's ground to {tolerance} ft"
-            yield fit.beside(name, f"a TIN thinned {way} to as many bytes", theirs)
-    whole = f"the whole TIN, {len(fit.train) * scan_peers.VERTEX_BYTES / 1e3:.0f} kB"
-    yield fit.beside(name, whole, _figures(scan_peers.tin_errors(fit.train, fit.test)))
 
 
 def _detection_rows(bunny: Fitted) -> Iterator[Row]:
@@ -137,15 +115,3 @@ def _detection_rows(bunny: Fitted) -> Iterator[Row]:
             "",
             f"AUC {auc(bunny.atlas.reconstruction_error(points)):.4f}",
         )
-
-
-def _time_row(points: np.ndarray, bunny: Fitted, device: str) -> Row:
-    cells = KMeans(64, random_state=0).fit_predict(points)
-    single = OrbitManifold(2, max_steps=60, device=device)
-    theirs = sum(timed(partial(single.fit, points[cells == cell])) for cell in range(64))
-    return Row(
-        f"Fitting those 128 charts to the bunny: {bunny.seconds:.1f} s",
-        f"64 single orbits with `max_steps=60`: {theirs:.0f} s",
-        f"{theirs / bunny.seconds:.0f}×",
-        "",
-    )

@@ -36,23 +36,36 @@ def _heights(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return heights
 
 
-def terrain(folder: Path) -> Iterator[str]:
-    """The same ground with 1 cm of noise, scanned ever more densely: a chart to 10,000 points."""
-    for millions in (5, 50):
-        (tiles := folder / f"{millions}").mkdir()
-        for seed in range(millions):
-            generator = np.random.default_rng([millions, seed])
-            x, y = generator.uniform(0, 1000, (2, 1_000_000))
-            z = _heights(x, y) + generator.normal(0, 0.01, len(x))
-            pq.write_table(
-                pa.table({"x": x + 5e5, "y": y + 4e6, "z": z}), tiles / f"{seed}.parquet"
-            )
-        job = f"terrain{millions}"
-        usage = orbit(folder, "fit", tiles, "--charts", 100 * millions, "--job", job)
-        with connect(folder / "store", job) as store:
-            ((error, p99),) = store.sql("SELECT test_error, p99_error FROM fits").fetchall()
+def _write_tile(tiles: Path, number: int, count: int, pile: float = 0) -> None:
+    """One of 10 × 5 that make up the square kilometre, with 1 cm of noise."""
+    generator, (row, column) = np.random.default_rng([count, number]), divmod(number, 10)
+    across, along = generator.random((2, count))
+    x, y = 100 * (column + across), 200 * (row + along)
+    z = _heights(x, y) + generator.normal(0, 0.01, count)
+    z += pile * np.maximum(1 - np.hypot(100 * across - 50, 200 * along - 100) / 20, 0)
+    pq.write_table(pa.table({"x": x + 5e5, "y": y + 4e6, "z": z}), tiles / f"{number}.parquet")
+
+
+def terrain(folder: Path, millions: int = 50) -> Iterator[str]:
+    """The default fit, the night after a pile has come to one tile, and an elevation model."""
+    (tiles := folder / "tiles").mkdir()
+    for number in range(50):
+        _write_tile(tiles, number, 20_000 * millions)
+    for night in ("fitted", "with a pile of 3,351 m³ in one tile"):
+        usage = orbit(folder, "fit", tiles, "--job", "terrain")
+        with connect(folder / "store", "terrain") as store:
+            ((rmse, charts, reused, fill),) = store.sql(
+                "SELECT vertical_rmse, charts, charts_reused, (SELECT fill FROM volumes) FROM fits"
+            ).fetchall()
         yield (
-            f"An atlas of {millions} million points of terrain: {usage.seconds:.0f} s, held-out "
-            f"error {1e3 * error:.1f} mm and {1e3 * p99:.0f} mm at the 99th percentile, "
+            f"{millions} million points of terrain, {night}: {usage.seconds:.0f} s, held-out RMSE "
+            f"{1e3 * rmse:.1f} mm, {reused} of {charts} charts reused, fill {fill or 0:,.0f} m³, "
             f"driver {usage.driver:.2f} GB, other processes at most {usage.others:.2f} GB"
         )
+        _write_tile(tiles, 24, 20_000 * millions, pile=8)
+    dem = folder / "dem.tif"
+    usage = orbit(folder, "export", folder / "store", "--output", dem, "--resolution", 0.1)
+    yield (
+        f"{usage.log.strip()} It took {usage.seconds:.0f} s and "
+        f"{max(usage.driver, usage.others):.2f} GB, and has {dem.stat().st_size / 1e6:.0f} MB"
+    )

@@ -29,8 +29,9 @@ class Usage:
 def orbit(folder: Path, *words: object) -> Usage:
     """The store and Prefect's database are in `folder`. Linux only, for its record of peaks."""
     environment = os.environ | QUIET | {"PREFECT_HOME": str(folder), "PREFECT_API_URL": ""}
-    command = [sys.executable, "-m", "flows", *words, "--out", folder / "store"]
-    command += ["--ray-address", "local", "--device", "cpu"]
+    command = [sys.executable, "-m", "flows", *words]
+    if words[0] != "export":
+        command += ["--out", folder / "store", "--ray-address", "local", "--device", "cpu"]
     peaks: dict[int, float] = defaultdict(float)
     pid, busy = 0, 0.0
     log, started = folder / "log", time.perf_counter()
@@ -47,7 +48,7 @@ def orbit(folder: Path, *words: object) -> Usage:
                 supervisor.wait(0.5)
     if supervisor.returncode:
         raise subprocess.SubprocessError(log.read_text())
-    own = peaks.pop(pid)
+    own = peaks.pop(pid, 0.0)
     others = max(peaks.values(), default=0)
     return Usage(time.perf_counter() - started, own, others, log.read_text(), busy)
 

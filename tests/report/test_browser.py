@@ -2,13 +2,18 @@
 
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
+from PIL import Image
 
+from orbitlib import OrbitAtlas, compare_surfaces
 from orbitlib.lyapunov.ensemble import ensemble_cell
 from orbitlib.store.publishing import open_run
 from orbitlib.store.schedules import Due, note_due
+from orbitlib.store.surfaces import change_rows
+from tests.manifold.cases import CORNER, terrain
 
 MARKUP = """<img src=x onerror="window.ran=1"></script><!--<b>'; DROP TABLE usable; {{ 1 }}"""
 PAINTED = """canvas => {
@@ -131,6 +136,25 @@ def test_the_cloud_can_be_turned_and_recoloured(page):
     for select in page.locator("#job-scan select, #job-photos select").all():
         select.select_option(index=1)
     assert MARKUP in page.card("scan", "The cloud and its manifold").locator(".legend").inner_text()
+
+
+def test_terrain_has_its_relief_and_a_map_of_what_moved(visit, lab):
+    first, second = terrain(2000, 0, noise=0.02), terrain(2000, 1, noise=0.02)
+    second[:, 2] += np.maximum(5 - np.hypot(*(second - CORNER - [25, 75, 0]).T[:2]) / 3, 0)
+    before, after = (OrbitAtlas().fit(scan) for scan in (first, second))
+    moved = change_rows(compare_surfaces(before, after), "r1")
+    found = after.project(second)
+    cloud = {"coordinates": second, "times": found.times, "error": found.errors}
+    lab.fit({None: cloud | {"chart": found.charts}}, model=after, tables=moved, charts=1)
+    lab.report()
+    page = visit(lab.output)
+    for title in ("Shaded relief", "What moved"):
+        assert page.card("scan", title).locator("img").evaluate("i => i.naturalWidth") > 50
+    source = page.card("scan", "What moved").locator("img").get_attribute("src")
+    picture = np.array(Image.open(urlopen(source)).convert("RGBA"), int)
+    is_fill = picture[..., 2] > picture[..., 0] + 50
+    assert np.argwhere(is_fill).mean(axis=0) / is_fill.shape == pytest.approx([0.25] * 2, abs=0.04)
+    assert page.card("scan", "Regions that changed").locator("tbody tr").count() == 1
 
 
 def test_a_page_that_is_left_open_says_when_its_night_is_overdue(visit, lab):
