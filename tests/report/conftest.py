@@ -84,9 +84,21 @@ class Lab:
         )
         return self.lyapunov(rows, job, rejected, checkpoints=names)
 
-    def fit(self, clouds, job="scan", model=None, keep="all", parts=1, settings=None, **columns):
+    def fit(
+        self,
+        clouds,
+        job="scan",
+        model=None,
+        keep="all",
+        parts=1,
+        settings=None,
+        tables=(),
+        **columns,
+    ):
         """`clouds` maps each fit's label to the columns of its points."""
         with open_run(self.store, job, "fit") as draft:
+            for name, rows in dict(tables).items():
+                draft.write(name, table_of(name, rows))
             for index, (label, cloud) in enumerate(clouds.items()):
                 count = len(cloud["error"])
                 points = {
