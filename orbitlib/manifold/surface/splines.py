@@ -129,7 +129,8 @@ class Smoother:
 
         middle = 0
         while True:
-            lowest: int = min((middle, middle - 1, middle + 1), key=loss)
+            steps = (middle, middle - 1, middle + 1)
+            lowest = steps[np.argmin([loss(step) for step in steps])]
             if lowest == middle or not _LEAST <= guess + lowest <= _MOST:
                 break
             middle = lowest
