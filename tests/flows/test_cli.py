@@ -54,7 +54,7 @@ def test_reading_a_store_imports_nothing_heavy(tmp_path):
         ("fit empty.csv --dim 1", "empty"),
         ("fit few.csv --dim 1", "too few points"),
         ("fit absent.csv --dim 1", "absent.csv"),
-        ("fit cloud.csv", "give --dim"),
+        ("fit cloud.csv --columns x,y", "give --dim"),
         ("fit cloud.csv --dim 0", "--dim"),
         ("fit cloud.csv --dim 1 --per-class", "--per-class needs classes"),
         ("fit cloud.csv --manifold few.csv", "few.csv"),
@@ -71,8 +71,8 @@ def test_reading_a_store_imports_nothing_heavy(tmp_path):
         ("lyapunov splits/train --topk 2", "--topk"),
         ("lyapunov s3://key:secret@lab/images", "credentials in a URI"),
         ("ensemble --variances nan", "--variances"),
-        ("fit --features-from a --dim 1 --columns x,y", "Leave out --columns and --labels"),
-        ("fit --features-from a --dim 1 --labels few.csv", "Leave out --columns and --labels"),
+        ("fit --features-from a --dim 1 --columns x,y", "Leave out --columns, --labels"),
+        ("fit --features-from a --dim 1 --labels few.csv", "Leave out --columns, --labels"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_the_store_alone(
