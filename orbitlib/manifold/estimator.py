@@ -96,7 +96,8 @@ class OrbitManifold(ManifoldEstimator):
         if len(test):
             self.test_error_ = float(self.reconstruction_error(test).mean())
             self.pca_error_ = float(self.pca_reconstruction_error(test).mean())
-            self.status_ = status_of(self.status_, self.test_error_, self.pca_error_, self.radius_)
+            errors = (self.test_error_, self.pca_error_)
+            self.status_ = status_of(self.status_, *errors, self.radius_, len(test))
         return self
 
     def fit_stream(

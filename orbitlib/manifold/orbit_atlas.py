@@ -140,7 +140,8 @@ class OrbitAtlas(ManifoldEstimator):
         self.test_error_ = float(found.errors.mean())
         self.pca_error_ = float(self.pca_reconstruction_error(test).mean())
         self.p95_error_, self.p99_error_ = np.quantile(found.errors, [0.95, 0.99]).tolist()
-        self.status_ = status_of("fitted", self.test_error_, self.pca_error_, self.radius_)
+        errors = (self.test_error_, self.pca_error_)
+        self.status_ = status_of("fitted", *errors, self.radius_, len(test))
         if not isinstance(self.atlas_, Surface) or found.covered is None or found.dz is None:
             return
         self.covered_ = float(found.covered.mean())

@@ -19,10 +19,17 @@ def minimum_points(dim: int) -> int:
     return 2 * dim + 10
 
 
-def status_of(status: str, error: float | None, pca_error: float | None, radius: float) -> str:
-    """A fit whose held-out error is above PCA's, by more than rounding, is not `fitted`."""
-    is_worse = error is not None and pca_error is not None and error > pca_error + 1e-5 * radius
-    return "worse_than_pca" if is_worse and status == "fitted" else status
+def status_of(
+    status: str, error: float | None, pca_error: float | None, radius: float, held_out: float
+) -> str:
+    """A fit whose held-out error is above PCA's, by more than rounding and chance, is not `fitted`.
+
+    On a level floor, the two differ by about one part in the number of `held_out` points.
+    """
+    if status != "fitted" or error is None or pca_error is None:
+        return status
+    allowed = pca_error * (1 + min(3 / held_out, 0.1)) + 1e-5 * radius
+    return "worse_than_pca" if error > allowed else status
 
 
 def split_of(points: np.ndarray, seed: int) -> np.ndarray:

@@ -211,7 +211,7 @@ def summarise_errors(
             row["vertical_rmse"] = None
         if fit.model is not None:
             errors = (row.get("test_error"), row.get("pca_error"))
-            row["status"] = status_of(row["status"], *errors, row["radius"])
+            row["status"] = status_of(row["status"], *errors, row["radius"], row["points"] / 10)
             name = f"{fit.fit_id}.safetensors"
             (draft.pending("models") / name).write(fit.model.read())
             row["model_path"], index[name] = f"models/{draft.job}/{draft.run_id}/{name}", fit.label

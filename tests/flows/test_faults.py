@@ -193,6 +193,7 @@ def test_ctrl_c_stops_the_ray_work(orbit, cluster, small, images, tmp_path):
         wait_for(lambda: cluster.busy("compute_images"))
         os.kill(os.getpid(), signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
     flags = ["--out", tmp_path / "out", "--image-size", 224]
     with ThreadPoolExecutor(1) as pool:
         pool.submit(interrupt)

@@ -173,7 +173,7 @@ def test_folders_tar_and_parquet_give_equal_rows_locally_and_on_s3(orbit, small,
         assert orbit.query(out, sql.format(f"job = '{form}'")) == truth
     orbit("lyapunov", f"{bucket}/tar", *small, "--out", out, "--job", "tar")
     assert orbit.last_run(out) == (8, 0, 8, 0)
-    assert "0 of 2 classes shifted" in orbit("compare", out, "folders", "parquet").out
+    assert "growth did not clearly change" in orbit("compare", out, "folders", "parquet").out
     orbit("report", out)
     page = Location.of(f"{out}/report.html").read().decode()
     assert "data:image/" in page

@@ -187,7 +187,9 @@ def test_five_nights(bare_orbit, cluster, project, inbox):
     assert found["val"]["check"]["detail"].endswith("label = @blue, accuracy = 0")
     command = ["compare", store, "gate@previous", "gate", "--check", "--format", "json"]
     compared = json.loads(bare_orbit(*command, status=3).out)["findings"]
-    assert compared == [found["gate"][finding["topic"]] for finding in compared]
+    for finding in compared:  # sums differ in their last digits with the order of the rows
+        own = found["gate"][finding["topic"]]
+        assert finding == own | {"numbers": pytest.approx(own["numbers"], rel=1e-9)}
 
     shutil.rmtree(project / "val")
     found = night(1, gate="failed", val="failed", ground="ok", sweep="ok")

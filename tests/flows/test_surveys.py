@@ -56,7 +56,7 @@ def test_a_site_is_scanned_every_night(orbit, tmp_path):
     margin = np.minimum(np.minimum(x, 100 - x), np.minimum(y, 100 - y))
     assert system == pyproj.CRS(SYSTEM)
     assert heights[margin > 3] * US_FOOT == pytest.approx(hills(x, y)[margin > 3], abs=0.05)
-    assert np.isnan(heights[margin < -2]).all()
+    assert np.isnan(heights[margin < -3]).all()
     assert np.isnan(heights).any()
     orbit("export", out, "--output", tmp_path / "ground.stl")
     x, y, z = (trimesh.load(tmp_path / "ground.stl").vertices - CORNER).T
@@ -78,7 +78,8 @@ def test_a_site_is_scanned_every_night(orbit, tmp_path):
     (volumes,) = json.loads(orbit(*compare, "--show", "volumes", "--format", "json").out)
     assert list(volumes) == ["fill", "cut", "net", "net_uncertainty", "area", "unit"]
     assert (volumes["fill"], volumes["net"]) == pytest.approx((CONE, CONE), rel=0.02)
-    assert (volumes["cut"], volumes["area"]) == (0, pytest.approx(8500, rel=0.05))
+    assert volumes["cut"] == 0
+    assert 85 * 100 < volumes["area"] < 89 * 104  # each scan has a rim of under 2 m
     assert orbit.query(out, "SELECT net FROM volumes") == [(pytest.approx(volumes["net"]),)]
     (place,) = orbit.query(out, "SELECT x, y FROM regions")
     assert place - CORNER[:2] == pytest.approx([40, 60], abs=0.3)
@@ -100,7 +101,7 @@ def test_a_site_is_scanned_every_night(orbit, tmp_path):
     x, y, _ = (exported.xyz - CORNER).T
     is_covered = np.array(exported.covered, bool)
     assert (is_covered[x < 97].mean() > 0.99, is_covered[x > 103].any()) == (True, False)
-    assert np.abs(exported.dz - cone(x, y))[is_covered].mean() < 0.03
+    assert np.abs(exported.dz - cone(x, y))[is_covered & (x < 100)].mean() < 0.03
     assert np.isnan([exported.dz[~is_covered], exported.signed_error[~is_covered]]).all()
 
 

@@ -98,10 +98,10 @@ def test_a_fit_survives_pickling(surface):
     assert twin.score(saddle(seed=1)) == surface.score(saddle(seed=1))
 
 
-def test_missing_damaged_and_newer_files_are_named(surface, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(archive, "FORMAT_VERSION", 2)
-        surface.save(tmp_path / "newer")
+def test_missing_damaged_and_newer_files_are_named(surface, tmp_path):
+    surface.save(file := tmp_path / "newer")
+    newer = b'version\\": %d' % (archive.FORMAT_VERSION + 1)
+    file.write_bytes(file.read_bytes().replace(b'version\\": 1', newer))
     (tmp_path / "cut").write_bytes((tmp_path / "newer").read_bytes()[:-9])
     for name, cause in (("absent", "no such file"), ("cut", "damaged"), ("newer", "Upgrade")):
         with pytest.raises(InputError, match=f"{name}: .*{cause}"):

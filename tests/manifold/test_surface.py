@@ -7,6 +7,7 @@ from scipy.interpolate import LinearNDInterpolator
 
 from orbitlib import InputError, OrbitAtlas, OrbitManifold, read_cloud
 from orbitlib.manifold import PcaFallbackWarning, ToleranceWarning, split_of
+from orbitlib.manifold.splits import status_of
 from tests.manifold.cases import CORNER, ball, hills, terrain
 
 NOISE = 0.03
@@ -131,3 +132,16 @@ def test_one_orbit_of_a_noisy_plane_ends_after_its_first_try():
     with pytest.warns(PcaFallbackWarning):
         orbit = OrbitManifold().fit(np.random.default_rng(0).normal(size=(400, 3)) * [5, 3, 0.05])
     assert (orbit.status_, len(orbit.history_)) == ("pca_fallback", 1)
+
+
+def test_a_level_floor_is_fitted_though_chance_may_favour_pca():
+    floors = np.random.default_rng(0).normal(0, NOISE, (8, 2000, 3))
+    floors[..., :2] = np.random.default_rng(1).uniform(0, 10, (8, 2000, 2))
+    fits = [OrbitAtlas().fit(floor) for floor in floors]
+    assert any(fit.test_error_ > 1.001 * fit.pca_error_ for fit in fits)
+    assert {fit.status_ for fit in fits} == {"fitted"}
+
+
+@pytest.mark.parametrize(("error", "held_out"), [(1.11, 3), (1.02, 200), (1.001, 10_000)])
+def test_a_fit_that_is_worse_than_pca_is_not_fitted(error, held_out):
+    assert status_of("fitted", error, 1, 1, held_out) == "worse_than_pca"

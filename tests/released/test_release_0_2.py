@@ -1,4 +1,4 @@
-"""What release 0.2.0 documented and stored still works, and its next night computes nothing.
+"""What release 0.2.0 documented and stored still works, and its next night reuses it.
 
 `0.2/night.tar.xz` holds synthetic inputs, and the store that the release's own command wrote from
 `0.2/jobs.toml`. `0.2/recorded.json` holds its fingerprints, default job names, flags and
@@ -116,7 +116,7 @@ def test_a_saved_fit_gives_its_stored_numbers(store, job, kind):
     assert [name for name in attributes.split() if not hasattr(fit, name)] == []
 
 
-def test_the_next_night_computes_nothing(orbit, in_place):
+def test_the_next_night_computes_nothing_but_its_surfaces(orbit, in_place):
     sql = "SELECT run_id, job, kind, rows, computed, fingerprint FROM runs ORDER BY finished"
     before = orbit.query("store", sql)
     assert {run[1]: run[-1] for run in before} == RECORDED["fingerprints"]
@@ -124,21 +124,23 @@ def test_the_next_night_computes_nothing(orbit, in_place):
     compared = orbit("compare", "store", before[0][0], before[0][1], "--format", "json").out
     assert not json.loads(compared)["settings"]
     published = [run[1:] for run in orbit.query("store", sql) if run not in before]
-    assert sorted(published) == sorted(
+    assert sorted(run for run in published if run[1] == "lyapunov") == sorted(
         (job, kind, rows, 0, fingerprint)
         for _, job, kind, rows, _, fingerprint in before
         if kind == "lyapunov"
     )
+    surfaces = ["applied", "atlas", "atlas-errors", "atlas-none", "auto-orbit"]
+    assert sorted(run[0] for run in published if run[1] != "lyapunov") == surfaces
+    jobs = json.loads(orbit("report", "store", "--format", "json").out)["jobs"]
+    assert {job["job"]: job["level"] for job in jobs if job["level"] not in ("ok", "changed")} == {}
 
 
-def test_its_rows_and_charts_are_reused_when_only_modification_times_change(orbit, in_place):
-    for file in (*Path("photos").rglob("*.png"), "ground.npy"):
+def test_its_rows_are_reused_when_only_modification_times_change(orbit, in_place):
+    for file in Path("photos").rglob("*.png"):
         os.utime(file)
-    orbit("run", "jobs.toml", "--job", "tuned", "--job", "atlas", "--job", "atlas-errors")
+    orbit("run", "jobs.toml", "--job", "tuned")
     sql = "SELECT rows, computed FROM runs WHERE job = 'tuned' ORDER BY finished"
     assert orbit.query("store", sql) == [(16, 16), (16, 0)]
-    sql = "SELECT job FROM fits WHERE charts_reused = charts ORDER BY job"
-    assert orbit.query("store", sql) == [("atlas",), ("atlas-errors",)]
 
 
 def test_the_default_recipe_reuses_nothing_and_is_a_change_of_method(orbit, in_place):

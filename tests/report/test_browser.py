@@ -145,7 +145,8 @@ def test_terrain_has_its_relief_and_a_map_of_what_moved(visit, lab):
     moved = change_rows(compare_surfaces(before, after), "r1")
     found = after.project(second)
     cloud = {"coordinates": second, "times": found.times, "error": found.errors}
-    lab.fit({None: cloud | {"chart": found.charts}}, model=after, tables=moved, charts=1)
+    columns = {"charts": 1, "fields": "spline", "vertical_rmse": after.vertical_rmse_}
+    lab.fit({None: cloud | {"chart": found.charts}}, model=after, tables=moved, **columns)
     lab.report()
     page = visit(lab.output)
     for title in ("Shaded relief", "What moved"):

@@ -61,12 +61,18 @@ def test_an_atlas_is_drawn_chart_by_chart(lab, hill):
     assert f"Local PCA's error is 0.02, {ratio:.2f} times" in job["findings"][0]["detail"]
 
 
-def test_an_atlas_too_large_to_mesh_shows_its_points_by_chart(lab, hill, monkeypatch):
+def test_only_a_blended_surface_is_meshed_at_any_number_of_charts(lab, hill, monkeypatch):
     monkeypatch.setattr(surfaces, "MESHED_CHARTS", 2)
-    lab.fit({None: hill[1]}, model=hill[0], charts=6)
-    (scene,) = lab.report()["scan"]["results"]["scenes"]
-    assert (scene["triangles"], scene["charts"]) == ([], list(hill[1]["chart"]))
+    points = np.pad(hill[1]["coordinates"], [(0, 0), (0, 1)])
+    found = (model := OrbitAtlas(charts=6).fit(points)).project(points)
+    cloud = {"coordinates": points, "times": found.times, "error": found.errors}
+    lab.fit({None: cloud | {"chart": found.charts}}, model=model, charts=6)
+    lab.fit({None: hill[1]}, "terrain", model=hill[0], charts=6)
+    jobs = lab.report()
+    (scene,) = jobs["scan"]["results"]["scenes"]
+    assert (scene["triangles"], scene["charts"]) == ([], list(found.charts))
     assert "An atlas is drawn only up to" in scene["notes"][0]
+    assert len(jobs["terrain"]["results"]["scenes"][0]["triangles"]) > 1000
 
 
 def test_an_atlas_of_a_curve_is_drawn_as_arcs(tmp_path):

@@ -72,6 +72,7 @@ def test_point_classes_match_pandas_as_closely_as_their_count_allows(tmp_path, c
             "split": random.choice(["train", "validation", "test"], 200),
             "error": random.exponential(size=200),
             "pca_error": random.exponential(size=200),
+            "covered": random.random(200) < 0.9,
         }
     )
     table = summarise_points(parts_of(tmp_path, "points", frame.to_dict("records")), count)
@@ -79,7 +80,7 @@ def test_point_classes_match_pandas_as_closely_as_their_count_allows(tmp_path, c
         held_out = group[group.split == "test"][["error", "pca_error"]].mean()
         tail = group[group.split == "test"].error.quantile(0.95)
         spread = group.error.quantile([0.5, 0.95, 1])
-        truth = [len(group), group.error.mean(), *spread, *held_out, tail]
+        truth = [len(group), group.error.mean(), *spread, *held_out, tail, sum(~group.covered)]
         assert row.pop("label") == label
         assert list(row.values()) == pytest.approx(truth, rel=tolerance)
 
