@@ -246,12 +246,16 @@ class Location:
         if not self.is_local:
             buffer = pa.BufferOutputStream()  # a stream that is closed after an error keeps half
             yield buffer
-            with self._uploading() as path, self.filesystem.open_output_stream(path, None) as out:
-                out.write(buffer.getvalue())
+            with ThreadPoolExecutor(1) as thread:  # which no signal interrupts, for the same reason
+                thread.submit(self._upload, buffer.getvalue()).result()
             return
         with self.drafting() as draft, pa.OSFile(str(draft), "wb") as stream:
             yield stream
             os.fsync(stream.fileno())
+
+    def _upload(self, content: pa.Buffer) -> None:
+        with self._uploading() as path, self.filesystem.open_output_stream(path, None) as stream:
+            stream.write(content)
 
     @contextlib.contextmanager
     def _uploading(self) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """The default atlas of three coordinates, against known surfaces and a TIN."""
 
+import pickle
+
 import numpy as np
 import pytest
 import trimesh
@@ -132,6 +134,12 @@ def test_one_orbit_of_a_noisy_plane_ends_after_its_first_try():
     with pytest.warns(PcaFallbackWarning):
         orbit = OrbitManifold().fit(np.random.default_rng(0).normal(size=(400, 3)) * [5, 3, 0.05])
     assert (orbit.status_, len(orbit.history_)) == ("pca_fallback", 1)
+
+
+def test_a_surface_that_has_been_searched_survives_pickling(quilt):
+    errors = quilt.signed_error(POINTS[:50] + UP)
+    twin = pickle.loads(pickle.dumps(quilt))
+    np.testing.assert_array_equal(twin.signed_error(POINTS[:50] + UP), errors)
 
 
 def test_a_level_floor_is_fitted_though_chance_may_favour_pca():

@@ -1,5 +1,6 @@
 """What a bucket or a disk does to names, requests and temporary folders."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pyarrow import fs
 
 from orbitlib.errors import InputError
 from orbitlib.locations import Location
+from tests.faulty_s3 import FaultyS3
 from tests.servers import ROOT, started
 
 
@@ -16,6 +18,20 @@ from tests.servers import ROOT, started
 def test_marks_in_a_key_are_part_of_it(bucket, name):
     (Location.of(bucket) / name).write(b"content")
     assert Location.of(f"{bucket}/{name}").read() == b"content"
+
+
+def test_an_interrupt_as_an_upload_begins_leaves_no_empty_object():
+    def interrupt(request):
+        if "uploads" in request.args:
+            signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    bucket = FaultyS3()
+    with bucket.door() as sound, bucket.door(interrupt) as faulty:
+        Location.of(sound("row")).write(b"old")
+        with pytest.raises(KeyboardInterrupt):
+            Location.of(faulty("row")).write(b"new")
+        assert Location.of(sound("row")).read() == b"new"
 
 
 @pytest.mark.parametrize(

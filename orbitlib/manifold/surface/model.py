@@ -38,6 +38,10 @@ class Surface:
     leaves: Sequence[SplineChart | None]
     sides: np.ndarray | None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Without its caches."""
+        return Surface, (self.frame, self.tree, self.leaves, self.sides)
+
     @cached_property
     def charts(self) -> list[SplineChart]:
         return [chart for chart in self.leaves if chart]

@@ -127,10 +127,10 @@ class Smoother:
             _, squares, determinant = solved[step]
             return count * np.log(squares) + determinant - (size - free) * _STEP * step
 
-        middle = 0
+        middle: int = 0
         while True:
             steps = (middle, middle - 1, middle + 1)
-            lowest = steps[np.argmin([loss(step) for step in steps])]
+            lowest: int = steps[np.argmin([loss(step) for step in steps])]
             if lowest == middle or not _LEAST <= guess + lowest <= _MOST:
                 break
             middle = lowest
