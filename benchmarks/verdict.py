@@ -111,7 +111,7 @@ def count(case: str, nights: Iterable[tuple[pa.Table, pa.Table]]) -> None:
 
 def time_gate() -> None:
     """ResNet-18's kernel with --boundary, on crops of scikit-learn's two photographs."""
-    from PIL import Image
+    import torch
     from sklearn.datasets import load_sample_images
 
     import orbitlib
@@ -122,7 +122,8 @@ def time_gate() -> None:
 
     model = orbitlib.load_model("timm/resnet18.a1_in1k")
     crops = [p[:, x : x + 427] for p in load_sample_images().images for x in range(0, 200, 25)]
-    batch = Batch.of(orbitlib.prepare_images(map(Image.fromarray, crops), model), 0)
+    images = [torch.tensor(crop).permute(2, 0, 1) / 255 for crop in crops]
+    batch = Batch.of(orbitlib.prepare_images(images, model), 0)
     for top_k in (1, 0):
         compute = partial(Evaluator(as_network(model), Options(top_k, boundary=True)), batch)
         seconds = min(timeit.repeat(compute, timer=time.process_time, number=1, repeat=3))

@@ -12,6 +12,8 @@ from orbitlib.elevation.lattice import Lattice
 _FEWEST_POINTS = 6
 _MARGIN = 1.5
 """In standard errors, above the largest that as many normal errors as there are points reach."""
+_TAILS = 2
+"""Real ground's errors have heavy tails. Those of a mean of n points are this over n wider."""
 _WINDOW = 8
 """In spacings of the points. Over such a square, a change an eighth as thick can be seen."""
 _RINGS = 64
@@ -74,6 +76,7 @@ def _mark(found: Difference, signs: np.ndarray, cells: np.ndarray, suspected: np
     owners = _connected(found.lattice, cells, suspected)
     scores, points = found.evidence(cells, owners)
     bar = np.sqrt(2 * np.log(max(np.nansum(found.points), 2))) + _MARGIN
+    bar *= 1 + _TAILS / np.maximum(points, 1)
     is_real = ((np.abs(scores) > bar) & (points >= _FEWEST_POINTS))[owners]
     cells, owners, sides = cells[is_real], owners[is_real], np.sign(scores)
     signs[cells] = sides[owners]

@@ -77,6 +77,8 @@ def test_another_size_or_normalisation_keeps_the_rest_of_the_recipe():
     assert_inputs(found, transforms.Compose([*steps, transforms.Normalize(0.5, 2)]))
     with pytest.raises(InputError, match="too thin"):
         prepare_images([torch.ones(3, 1, 600)], model)
+    with pytest.raises(InputError, match="of type ndarray"):
+        prepare_images([torch.ones(3, 9, 9).numpy()], model)
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,17 @@ def test_strays_cost_the_rest_nothing_and_get_their_own_error(ground, quilt, cha
     assert spoilt.height(spikes[:, :2]) == pytest.approx(POINTS[:3, 2], abs=4 * NOISE)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stray_in_a_gap_swings_nothing(seed):
+    points, pair = terrain(6000, seed, NOISE), np.array([[50, 50, 0], [51.2, 50.3, 5]])
+    pair[:, 2] += hills(*pair.T[:2])
+    points = points[np.linalg.norm((points - CORNER)[:, :2] - 50, axis=1) > 7]
+    atlas = OrbitAtlas().fit(np.vstack([points, CORNER + pair]))
+    places = np.mgrid[42:58:0.5, 42:58:0.5].reshape(2, -1)
+    assert np.nanmax(np.abs(atlas.height(CORNER[:2] + places.T) - hills(*places))) < 1
+    assert atlas.reconstruction_error(CORNER + pair[1:]) > 3
+
+
 def test_a_point_outside_the_scan_has_a_distance_but_no_side(quilt):
     found = quilt.project(CORNER + np.array([[50, 50, 5], [130, 50, 0], [50, -10, -1]]))
     assert found.covered.tolist() == [True, False, False]

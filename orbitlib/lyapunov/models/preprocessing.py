@@ -254,11 +254,11 @@ def prepare_images(
     preprocessing = Preprocessing.of(model).settled(image_size, mean, std, resize, own)
     prepared = []
     for image in images:
+        wanted = "Pass a list of float (3, H, W) tensors in [0, 1], as read_image returns them."
+        if not isinstance(image, Tensor):
+            raise InputError(f"An image is of type {type(image).__name__}. {wanted}")
         if image.ndim != 3 or len(image) != 3 or not image.is_floating_point():
-            raise InputError(
-                f"An image is {image.dtype} of shape {tuple(image.shape)}. Pass a list of float "
-                "(3, H, W) tensors in [0, 1], as read_image returns them."
-            )
+            raise InputError(f"An image is {image.dtype} of shape {tuple(image.shape)}. {wanted}")
         prepared.append(preprocessing(image))
     if not prepared:
         raise InputError("There are no images to prepare.")

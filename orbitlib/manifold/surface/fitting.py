@@ -20,6 +20,7 @@ _PATTERN = 0.03
 """The correlation of neighbours' residuals above which finer knots would gain."""
 _STRAY = 8
 """A stray departs from its neighbours by this many times their own scatter."""
+_SWING = 0.5
 _FEWEST_UNFOLDED = 120
 """The halves of a smaller cell would have too few points to tell which way they face."""
 
@@ -132,14 +133,34 @@ class ChartFit:
         residuals = self._found.residuals
         is_stray, places = self._is_stray[: len(residuals)], self._places[: len(residuals)]
         usual = 1.48 * np.median(np.abs(residuals)) * self._inflation + 1e-6 * self._spacing
-        suspects = np.flatnonzero(~is_stray & (np.abs(residuals) > _STRAY * usual))
+        # In a gap nothing holds the spline back. It swings through a stray, which has no residual.
+        is_suspect = (np.abs(residuals) > _STRAY * usual) | self._is_swung(places)
+        suspects = np.flatnonzero(is_suspect & ~is_stray)
         if not len(suspects) or len(residuals) < 12:
             return False
-        near = residuals[KDTree(places, balanced_tree=False).query(places[suspects], 11)[1][:, 1:]]
-        middle = np.median(near, axis=1)
-        scatter = np.maximum(np.sort(np.abs(near - middle[:, None]), axis=1)[:, 7], usual)
-        is_stray[suspects] = np.abs(residuals[suspects] - middle) > _STRAY * scatter
+        near = KDTree(places, balanced_tree=False).query(places[suspects], 11)[1][:, 1:]
+        departures = [(residuals[suspects], residuals[near])]
+        if self._is_level:
+            offsets = np.insert(places[near] - places[suspects, None], 0, self._spacing, axis=2)
+            rises = self._heights[near] - self._heights[suspects, None]
+            planes = np.linalg.pinv(offsets) @ rises[..., None]
+            departures.append(
+                (-self._spacing * planes[:, 0, 0], rises - (offsets @ planes)[..., 0])
+            )
+        for own, others in departures:
+            middle = np.median(others, axis=1)
+            scatter = np.maximum(np.sort(np.abs(others - middle[:, None]), axis=1)[:, 7], usual)
+            is_stray[suspects] |= np.abs(own - middle) > _STRAY * scatter
         return bool(is_stray[suspects].any())
+
+    def _is_swung(self, places: np.ndarray) -> np.ndarray | bool:
+        """Whether terrain's slope at each place is far from its usual one."""
+        if not self._is_level:
+            return False
+        intervals = np.subtract(self._found.weights.shape, 3)
+        slopes = np.array(np.gradient(self._found.weights, *(self._grid.sides / intervals)))
+        is_steep = np.hypot(*(slopes - slopes.mean(axis=(1, 2), keepdims=True))) > _SWING
+        return is_steep[tuple(np.rint(self._in_knots(places, intervals)).astype(int) + 1)]
 
     def _reweigh(self) -> None:
         """Trust that makes the loss a distance, and drops a neighbour's points that fit badly."""
