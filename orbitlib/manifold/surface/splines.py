@@ -118,7 +118,7 @@ class Smoother:
     def best(self, order: int, guess: float) -> Smoothed:
         """The fit at the penalty with the greatest restricted likelihood, sought from `guess`."""
         size, free = self._shape[0] * self._shape[1], 3 if order == 3 else 1
-        count = max(np.count_nonzero(self._trust) - free, 1)
+        count = max(int(np.count_nonzero(self._trust)) - free, 1)
         solved: dict[int, tuple[np.ndarray, float, float]] = {}
 
         def loss(step: int) -> float:
@@ -127,13 +127,12 @@ class Smoother:
             _, squares, determinant = solved[step]
             return count * np.log(squares) + determinant - (size - free) * _STEP * step
 
-        middle: int = 0
+        middle = 0
         while True:
-            steps = (middle, middle - 1, middle + 1)
-            lowest: int = steps[np.argmin([loss(step) for step in steps])]
-            if lowest == middle or not _LEAST <= guess + lowest <= _MOST:
+            move = (0, -1, 1)[np.argmin([loss(middle + step) for step in (0, -1, 1)])]
+            if not move or not _LEAST <= guess + middle + move <= _MOST:
                 break
-            middle = lowest
+            middle += move
         below, here, above = (loss(middle + step) for step in (-1, 0, 1))
         shift = float(np.clip((below - above) / max(2 * (below + above - 2 * here), 1e-9), -1, 1))
         shift = shift if 0.25 < abs(shift) < 1 else 0.0
