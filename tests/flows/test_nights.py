@@ -189,7 +189,8 @@ def test_five_nights(bare_orbit, cluster, project, inbox):
     compared = json.loads(bare_orbit(*command, status=3).out)["findings"]
     for finding in compared:  # sums differ in their last digits with the order of the rows
         own = found["gate"][finding["topic"]]
-        assert finding == own | {"numbers": pytest.approx(own["numbers"], rel=1e-9)}
+        near = {name: pytest.approx(value, rel=1e-9) for name, value in own["numbers"].items()}
+        assert finding == own | {"numbers": near}
 
     shutil.rmtree(project / "val")
     found = night(1, gate="failed", val="failed", ground="ok", sweep="ok")

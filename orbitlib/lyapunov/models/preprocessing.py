@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
@@ -65,9 +66,11 @@ class Preprocessing:
         def fitted(values: Levels) -> Levels:
             if len(values) == channels:
                 return values
-            return (
-                values[0] if len(set(values)) == 1 else float(np.dot(values, _LUMA)),
-            ) * channels
+            if len(set(values)) == 1:
+                return (values[0],) * channels
+            # Summed exactly: fingerprints hold it, and BLAS rounds differently on each processor.
+            luma = sum(Fraction(v) * Fraction(w) for v, w in zip(values, _LUMA, strict=True))
+            return (float(luma),) * channels
 
         return replace(self, mean=fitted(self.mean), std=fitted(self.std), channels=channels)
 
