@@ -186,11 +186,10 @@ def test_five_nights(bare_orbit, cluster, project, inbox):
     ]
     assert found["val"]["check"]["detail"].endswith("label = @blue, accuracy = 0")
     command = ["compare", store, "gate@previous", "gate", "--check", "--format", "json"]
-    compared = json.loads(bare_orbit(*command, status=3).out)["findings"]
-    for finding in compared:  # sums differ in their last digits with the order of the rows
-        own = found["gate"][finding["topic"]]
-        near = {name: pytest.approx(value, rel=1e-9) for name, value in own["numbers"].items()}
-        assert finding == own | {"numbers": near}
+    said = bare_orbit(*command, status=3).out
+    # Sums differ in their last digits with the order of the rows.
+    compared = json.loads(said, parse_float=lambda text: pytest.approx(float(text)))["findings"]
+    assert compared == [found["gate"][finding["topic"]] for finding in compared] != []
 
     shutil.rmtree(project / "val")
     found = night(1, gate="failed", val="failed", ground="ok", sweep="ok")
