@@ -188,7 +188,7 @@ def test_five_nights(bare_orbit, cluster, project, inbox):
     command = ["compare", store, "gate@previous", "gate", "--check", "--format", "json"]
     said = bare_orbit(*command, status=3).out
     # Sums differ in their last digits with the order of the rows.
-    compared = json.loads(said, parse_float=lambda text: pytest.approx(float(text)))["findings"]
+    compared = json.loads(said, parse_float=lambda t: pytest.approx(float(t), rel=1e-9))["findings"]
     assert compared == [found["gate"][finding["topic"]] for finding in compared] != []
 
     shutil.rmtree(project / "val")

@@ -255,9 +255,9 @@ def prepare_images(
     """
     own = recipes.of_user("The transform", transform) if transform else None
     preprocessing = Preprocessing.of(model).settled(image_size, mean, std, resize, own)
+    wanted = "Pass a list of float (3, H, W) tensors in [0, 1], as read_image returns them."
     prepared = []
     for image in images:
-        wanted = "Pass a list of float (3, H, W) tensors in [0, 1], as read_image returns them."
         if not isinstance(image, Tensor):
             raise InputError(f"An image is of type {type(image).__name__}. {wanted}")
         if image.ndim != 3 or len(image) != 3 or not image.is_floating_point():

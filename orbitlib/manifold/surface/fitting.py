@@ -21,6 +21,7 @@ _PATTERN = 0.03
 _STRAY = 8
 """A stray departs from its neighbours by this many times their own scatter."""
 _SWING = 0.5
+"""A point is a suspect too where the slope is this far from the chart's mean slope."""
 _FEWEST_UNFOLDED = 120
 """The halves of a smaller cell would have too few points to tell which way they face."""
 
