@@ -4,76 +4,13 @@ import csv
 import io
 import json
 import random
-import tarfile
-import zipfile
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orbitlib import InputError
-from orbitlib.locations import Location
-from orbitlib.readers.image_sets import list_images, read_entries, read_stored_paths
-from orbitlib.readers.image_sets.tables import EntryTable
-from orbitlib.reuse.image_index import Index, partition
-
-
-def tar(files):
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
-        for name, content in files.items():
-            (member := tarfile.TarInfo(name)).size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return file.getvalue()
-
-
-def zipped(files, method=zipfile.ZIP_DEFLATED, file=None):
-    with zipfile.ZipFile(file := file or io.BytesIO(), "w", method) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return file.getvalue()
-
-
-def written(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content)
-    return root
-
-
-def laid_out(root, form, files):
-    if form == "folder":
-        return written(root / "set", files)
-    return written(root, {f"set.{form}": (tar if form == "tar" else zipped)(files)}) / f"set.{form}"
-
-
-def images(*names):
-    """Each image's content is its name."""
-    return {name: name.encode() for name in names}
-
-
-def run_entries(source, label_column=None):
-    """The entries and rejects that a run would have."""
-    index = Index(Location.of(Path(__file__).with_name("no index")), label_column)
-    parts, rejects = partition(list_images(source, label_column), index, None, 0, save=False)
-    pieces = [piece for part in parts for piece in part.read()]
-    entries = [e for table, _ in pieces for e in EntryTable(table) if e.is_meant_as_image]
-    return entries, rejects + [reject for _, own in pieces for reject in own]
-
-
-def labels(source, label_column=None):
-    entries, _ = run_entries(source, label_column)
-    found = {c.decode(): e.label for e, c in zip(entries, read_entries(entries), strict=True)}
-    assert len(found) == len(entries)
-    return found
-
-
-def refusal(source, label_column=None):
-    with pytest.raises(InputError) as raised:
-        labels(source, label_column)
-    assert "\n" not in str(raised.value)
-    return str(raised.value)
-
+from orbitlib.readers.image_sets import read_stored_paths
+from tests.readers.trees import images, labels, laid_out, refusal, run_entries, tar, written, zipped
 
 forms = pytest.mark.parametrize("form", ["folder", "tar", "zip"])
 CLASSES = ["train", "boeing-737", "boeing-747", "007", "0", "café", "sea lion", "v1.0", "a,b", "NA"]
@@ -316,38 +253,3 @@ def test_the_download_beside_its_unpacked_images_is_not_read_too(tmp_path):
     source = written(tmp_path / "set", files | {"all.zip": zipped(files | images("elm/3.jpg"))})
     assert labels(source) == {"ash/1.jpg": "ash", "elm/2.jpg": "elm"}
     assert [reject.source for reject in run_entries(source)[1]] == ["all.zip"]
-
-
-class Pipe(io.BytesIO):
-    """Written to this, a zip has each checksum after its data."""
-
-    def seek(self, *_):
-        raise OSError
-
-
-@pytest.mark.parametrize("stream", [io.BytesIO, Pipe])
-@pytest.mark.parametrize(
-    "method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
-)
-def test_a_zip_gives_the_bytes_that_were_put_in(tmp_path, stream, method):
-    draw = random.Random(0)
-    files = {f"{n}.jpg": draw.randbytes(n * 9000) + bytes(n * 9000) for n in range(12)}
-    source = written(tmp_path, {"a.zip": zipped(files, method, stream())}) / "a.zip"
-    entries, _ = run_entries(source)
-    assert list(read_entries(entries)) == list(files.values())
-    assert list(read_entries(entries[7:2:-4])) == [files["7.jpg"], files["3.jpg"]]
-
-
-def test_names_as_macos_and_powershell_write_them(tmp_path):
-    content = zipped({"cafXX\\1.jpg": b"1", "elm\\2.jpg": b"2"}).replace(b"XX", "é".encode())
-    assert labels(written(tmp_path, {"a.zip": content}) / "a.zip") == {"1": "café", "2": "elm"}
-
-
-def test_damage_in_a_zip_is_named(tmp_path):
-    content = zipped({"1.jpg": b"first image", "2.jpg": b"second image"}, zipfile.ZIP_STORED)
-    written(tmp_path, {"cut.zip": content[:-30], "bit.zip": content.replace(b"first", b"fjrst")})
-    assert "truncated" in run_entries(tmp_path / "cut.zip")[1][0].reason
-    first, second = run_entries(tmp_path / "bit.zip")[0]
-    assert list(read_entries([second])) == [b"second image"]
-    with pytest.raises(InputError, match="CRC"):
-        list(read_entries([first]))
