@@ -23,9 +23,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from orbitlib.findings.run_tables import RunTables
-from orbitlib.findings.sensitivity import find_sensitivity
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold.estimator import OrbitManifold
 from orbitlib.store.layout import Store
 from orbitlib.store.parts import list_column, list_parts, write_part
@@ -33,10 +31,12 @@ from orbitlib.store.publishing import open_run
 from orbitlib.store.query import database
 from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform, table_of
 from orbitlib.store.summaries import summarise_fits, summarise_images, summarise_points
+from orbitlib.verdict.run_tables import RunTables
+from orbitlib.verdict.sensitivity import find_sensitivity
 
 WRITE = """
 import sys
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.report import write_report
 from orbitlib.store.layout import Store
 write_report(Store.existing(sys.argv[1]), Location.of(sys.argv[2]))

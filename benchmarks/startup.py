@@ -10,7 +10,7 @@ from importlib.resources import files
 from benchmarks.loopback import QUIET, ray_home
 from benchmarks.lyapunov.speed import MODEL
 from benchmarks.table import Row, fastest
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 
 _BARE = """

@@ -25,7 +25,7 @@ import numpy as np
 import pyarrow as pa
 
 from flows.cli import main as orbit
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.publishing import open_run
 

@@ -24,10 +24,10 @@ from rich.table import Table
 from rich.text import Text
 
 from orbitlib.errors import InputError
-from orbitlib.findings.verdict import Finding, Verdict
 from orbitlib.report.verdicts import lines, title
-from orbitlib.spreadsheets import guarded
 from orbitlib.store.layout import Run, Store
+from orbitlib.verdict.verdict import Finding, Verdict
+from orbitlib.writers.spreadsheets import guarded
 
 TABLE_ROWS = 2000
 WIDTH = 100

@@ -16,14 +16,14 @@ from pathlib import Path
 import orbitlib
 from flows import console, messages
 from orbitlib.errors import CheckFailed, InputError, OrbitError, naming_own_code
-from orbitlib.findings.verdict import Level, Verdict
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.report.verdicts import title
 from orbitlib.settings import Effect
 from orbitlib.store.layout import Run
 from orbitlib.store.publishing import open_run, record_failure
 from orbitlib.store.schedules import Due, note_due
 from orbitlib.store.unchanged import note_unchanged
+from orbitlib.verdict.verdict import Level, Verdict
 from tasks.cluster.connection import ray_scope
 from tasks.job import GuardedJob, Job
 from tasks.runs import ActiveRun, Tally, stage
@@ -192,7 +192,7 @@ def _repeat(active: ActiveRun, job: Job, last: Run) -> Run:
 
 @stage
 def judge(job: Job, run: Run, before: Run | None) -> Verdict:
-    from orbitlib.findings.night import judge_night
+    from orbitlib.verdict.night import judge_night
 
     return judge_night(job.store, run, before, job.checks or {})
 

@@ -16,10 +16,10 @@ from pydantic import Field, field_validator
 from flows import console, messages, supervisor
 from flows.job import describe, note_next_night, require_checks_passed, shared_by_jobs, try_model
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.findings.verdict import Verdict
-from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
+from orbitlib.settings import fingerprint
 from orbitlib.store.schedules import Due
+from orbitlib.verdict.verdict import Verdict
 from tasks.job import Job
 from tasks.kinds import KINDS
 from tasks.settings import Settings, parse, unknown_key

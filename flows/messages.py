@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from flows.console import printable
 from orbitlib.errors import InputError
-from orbitlib.findings.verdict import Level, Verdict
 from orbitlib.report.verdicts import lines, title, without_mentions
+from orbitlib.verdict.verdict import Level, Verdict
 
 if TYPE_CHECKING:
     from apprise import Apprise

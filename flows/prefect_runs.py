@@ -23,9 +23,9 @@ from prefect.states import Cancelled, Failed, State
 from flows.job import require_checks_passed
 from flows.supervisor import run_job
 from orbitlib.errors import CheckFailed
-from orbitlib.findings.verdict import Verdict
 from orbitlib.store.layout import Run
 from orbitlib.store.summaries import summary_table
+from orbitlib.verdict.verdict import Verdict
 from tasks.job import Job
 from tasks.runs import as_task
 

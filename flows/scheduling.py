@@ -18,7 +18,7 @@ from flows.jobs_file import JobsFile, Schedule
 from flows.nightly import jobs_flow
 from flows.prefect_server import has_server, local_server
 from orbitlib.errors import InputError, OrbitError, first_line
-from orbitlib.scratch import scratch_folder
+from orbitlib.files.scratch import scratch_folder
 
 _USUAL_PORT = 4200
 

@@ -26,7 +26,7 @@ from flows import job as life
 from flows.driver import STOPPING_SECONDS
 from flows.watchdog import Watchdog
 from orbitlib.errors import OrbitError
-from orbitlib.findings.verdict import Verdict
+from orbitlib.verdict.verdict import Verdict
 from tasks.job import Job
 from tasks.runs import as_task
 

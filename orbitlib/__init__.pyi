@@ -5,7 +5,7 @@ from .lyapunov.models import load_model
 from .lyapunov.models.preprocessing import prepare_images
 from .manifold import OrbitAtlas, OrbitManifold
 from .readers.clouds import read_cloud
-from .readers.images import read_image
+from .readers.images.decoding import read_image
 
 __all__ = [
     "InputError",

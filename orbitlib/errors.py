@@ -1,10 +1,13 @@
 """Errors that are shown to users as one line: the file or setting, the cause and the remedy."""
 
 import contextlib
+import math
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from numbers import Integral
 from pathlib import Path
+from typing import Any, SupportsFloat
 
 
 class OrbitError(Exception):
@@ -63,3 +66,19 @@ def naming_own_code() -> Iterator[None]:
         if isinstance(error, OrbitError) or not own_place(error):
             raise
         raise OrbitError(f"Your code failed{own_place(error)}: {described(error)}") from None
+
+
+def check_integer(name: str, value: Any, least: int, otherwise: str = "") -> int:
+    """`otherwise` ends the remedy, as in ", or None"."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(
+            f"{name}: {value!r} cannot be used. Give an integer, {least} or more{otherwise}."
+        )
+    return int(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    is_scalar = isinstance(value, SupportsFloat) and getattr(value, "ndim", 0) == 0
+    if not is_scalar or not 0 < float(value) < math.inf:
+        raise InputError(f"{name}: {value!r} cannot be used. Give a finite number above 0.")
+    return float(value)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import json
 from enum import StrEnum
 from typing import Any
 
@@ -35,3 +37,9 @@ def setting(
     declared = {"effect": effect, "adds": adds, "by_content": by_content, "positional": positional}
     metadata = {"description": about, "json_schema_extra": declared, **limits}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def fingerprint(*values: object) -> str:
+    """A short name for settings and inputs, by which a run knows what was already done."""
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]

@@ -13,9 +13,8 @@ from typing import Annotated, Any, ClassVar, Protocol, Self
 from pydantic import BeforeValidator, model_validator
 
 from orbitlib.errors import InputError
-from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location
-from orbitlib.settings import Effect, setting
+from orbitlib.files.locations import Location
+from orbitlib.settings import Effect, fingerprint, setting
 from orbitlib.store.layout import Run, Store
 from tasks.cluster.workload import Compute, Device
 from tasks.runs import ActiveRun, Guards, Tally

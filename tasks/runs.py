@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar
 
 from orbitlib.errors import OrbitError
-from orbitlib.findings.phrases import many
 from orbitlib.store.losses import Census, recounted
 from orbitlib.store.publishing import Draft
+from orbitlib.verdict.phrases import many
 from tasks.cluster.workload import Compute, Device, Item, Outcome, Workload
 
 _P = ParamSpec("_P")

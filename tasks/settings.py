@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.settings import Effect
 from orbitlib.store.layout import JOB_NAME
 

@@ -34,8 +34,8 @@ from flows.jobs_file import read_jobs
 from orbitlib.errors import InputError
 from orbitlib.lyapunov.models.classes import Classes
 from orbitlib.readers.clouds import read_cloud
-from orbitlib.readers.image_sets import list_archive, list_images, read_entries
-from orbitlib.readers.images import read_image
+from orbitlib.readers.images.decoding import read_image
+from orbitlib.readers.images.listing import list_archive, list_images, read_entries
 from tests.pictures import picture, samples, write_parquet, write_tar
 from tests.scans import write_las
 

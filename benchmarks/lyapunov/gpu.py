@@ -22,7 +22,7 @@ import orbitlib
 from benchmarks.lyapunov.speed import peer_row, photographs, seeded_resnet101
 from benchmarks.pipeline.storage import jpegs, write_files
 from benchmarks.table import Row, fastest, timed
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.jacobians.operators import Network
 from orbitlib.lyapunov.measure.batches import Batch
 from orbitlib.lyapunov.measure.evaluator import Evaluator
@@ -30,9 +30,9 @@ from orbitlib.lyapunov.measure.method import Method
 from orbitlib.lyapunov.measure.options import Options
 from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
-from orbitlib.readers.image_sets import list_images
-from orbitlib.reuse.ledger import EXPONENTS, Known
+from orbitlib.readers.images.listing import list_images
 from orbitlib.store.parts import list_parts, read_part
+from orbitlib.store.reuse.ledger import EXPONENTS, Known
 from tasks.cluster.context import Context, Usage
 from tasks.lyapunov.worker import ImageWork, compute_images
 

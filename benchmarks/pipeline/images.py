@@ -20,10 +20,10 @@ from benchmarks.loopback import QUIET
 from benchmarks.lyapunov.speed import photographs, seeded_resnet101
 from benchmarks.pipeline.processes import orbit
 from benchmarks.table import timed
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.models.networks import as_network
-from orbitlib.readers.image_sets import Entry
-from orbitlib.readers.image_sets.tables import EntryTable, entries_table
+from orbitlib.readers.images.listing import Entry
+from orbitlib.readers.images.tables import EntryTable, entries_table
 from orbitlib.store.layout import Store
 
 _MODEL = "timm/resnet18.a1_in1k"

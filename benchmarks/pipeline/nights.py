@@ -12,12 +12,12 @@ from PIL import Image
 
 from benchmarks.pipeline.images import trivial_model
 from benchmarks.pipeline.processes import orbit
-from orbitlib.columns import list_column
-from orbitlib.locations import Location
-from orbitlib.readers.image_sets import Entry, list_images
-from orbitlib.reuse.ledger import SHARD_SCHEMA
+from orbitlib.files.columns import list_column
+from orbitlib.files.locations import Location
+from orbitlib.readers.images.listing import Entry, list_images
 from orbitlib.store.layout import Store
 from orbitlib.store.parts import read_part, write_part
+from orbitlib.store.reuse.ledger import SHARD_SCHEMA
 from orbitlib.store.schemas import conform
 
 _ROWS = 10_000

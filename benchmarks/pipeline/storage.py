@@ -19,10 +19,10 @@ from benchmarks.pipeline.processes import orbit
 
 _FETCH = """
 import sys, time
-from orbitlib.readers.image_sets import list_images
+from orbitlib.readers.images.listing import list_images
 entries = list_images(sys.argv[1]).entries
 shards = [entries[start : start + 500] for start in range(0, len(entries), 500)]
-from orbitlib.readers.image_sets.fetching import fetch_shards
+from orbitlib.readers.images.fetching import fetch_shards
 started = time.perf_counter()
 count = sum(isinstance(each.content, bytes) for each in fetch_shards(shards, 64, 2**29))
 print(count / (time.perf_counter() - started))

@@ -16,7 +16,7 @@ from flows import console, messages, supervisor
 from flows.job import describe, require_checks_passed, shared_by_jobs
 from flows.jobs_file import JobsFile, read_for_a_night, read_jobs
 from orbitlib.errors import CheckFailed, InputError, OrbitError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from tasks.job import Job
 from tasks.kinds import KINDS
@@ -161,8 +161,8 @@ def report(dir: str, output: str | None, job: str | None, format: str) -> None:
         write_report(store, file, job)
         print(file)
         return
-    from orbitlib.findings.night import read_verdicts
     from orbitlib.report.verdicts import as_data, as_markdown
+    from orbitlib.verdict.night import read_verdicts
 
     verdicts = read_verdicts(store, job)
     text = console.to_json(as_data(verdicts)) if format == "json" else as_markdown(verdicts)
@@ -194,8 +194,8 @@ def compare(
 ) -> None:
     from flows.cli.comparison import print_comparison
     from flows.cli.volumes import compare_fits
-    from orbitlib.findings.two_runs import compare_runs
     from orbitlib.store.query import naming_damage
+    from orbitlib.verdict.two_runs import compare_runs
 
     store = Store.existing(dir)
     before, after = store.find(first), store.find(second)
@@ -223,7 +223,7 @@ def explain(**flags: Any) -> None:
     job = parse(ExplainJob, flags)
     stem = posixpath.splitext(Location.of(job.image).name)[0]
     output = Location.of(job.output or f"{stem}-explained.png")
-    from orbitlib.readers.images import read_image
+    from orbitlib.readers.images.decoding import read_image
     from orbitlib.report.explain import explain_image
     from tasks.lyapunov.models import open_model
 

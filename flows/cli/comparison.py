@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from flows import console
-from orbitlib.findings.comparison import MEASURE
-from orbitlib.findings.shifts import Shift
-from orbitlib.findings.two_runs import Comparison
-from orbitlib.findings.verdict import Level
 from orbitlib.store.layout import Run
+from orbitlib.verdict.comparison import MEASURE
+from orbitlib.verdict.shifts import Shift
+from orbitlib.verdict.two_runs import Comparison
+from orbitlib.verdict.verdict import Level
 
 _FLIPS_SHOWN = 20
 _SHIFT = pa.schema(

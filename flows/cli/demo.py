@@ -13,7 +13,7 @@ import pyarrow as pa
 from PIL import Image
 
 from flows.jobs_file import JobsFile
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.parts import write_part
 from tasks.fit.settings import FitJob
 from tasks.lyapunov.settings import LyapunovJob

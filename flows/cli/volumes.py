@@ -7,15 +7,15 @@ import logging
 from flows import console
 from orbitlib.elevation.change import compare_grounds, in_one_system
 from orbitlib.errors import InputError
-from orbitlib.findings.regressions import error_findings, error_shifts
-from orbitlib.findings.run_tables import RunTables
-from orbitlib.findings.surfaces import movement_findings
-from orbitlib.findings.verdict import Finding, worst_first
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.query import database
 from orbitlib.store.schemas import table_of
 from orbitlib.store.surfaces import change_rows
+from orbitlib.verdict.regressions import error_findings, error_shifts
+from orbitlib.verdict.run_tables import RunTables
+from orbitlib.verdict.surfaces import movement_findings
+from orbitlib.verdict.verdict import Finding, worst_first
 from orbitlib.writers.export import ground_of
 from orbitlib.writers.rasters import plan_raster, write_change
 

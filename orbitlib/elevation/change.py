@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from orbitlib import crs, reprojection
+from orbitlib.elevation import crs, reprojection
 from orbitlib.elevation.ground import Ground
 from orbitlib.elevation.lattice import Lattice
 from orbitlib.elevation.regions import Difference, find_regions

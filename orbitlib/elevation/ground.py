@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from orbitlib import crs, reprojection
+from orbitlib.elevation import crs, reprojection
 from orbitlib.errors import InputError
 from orbitlib.manifold.model.projected import Elevations
 

@@ -7,8 +7,7 @@ estimate of a bound, and guarantees nothing about a network.
 
 import math
 
-from orbitlib.errors import InputError
-from orbitlib.validation import check_integer
+from orbitlib.errors import InputError, check_integer
 
 
 def depth_lower_bound(complexity: float, entropy: float) -> float:

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import nnls
 
-from orbitlib.errors import InputError
-from orbitlib.validation import check_positive
+from orbitlib.errors import InputError, check_positive
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, check_integer, check_positive
 from orbitlib.lyapunov.spectra import Map
-from orbitlib.validation import check_integer, check_positive
 
 # float64 ends at e^709, and S⁻¹ can add a factor of e^36.
 _LARGEST_EXPONENT = 600

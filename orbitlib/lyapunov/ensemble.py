@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from orbitlib.errors import check_integer
 from orbitlib.lyapunov.mean_field import mean_field_exponent
-from orbitlib.validation import check_integer
 
 DEFAULT_WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
 # Steps of about √2, which are even on a logarithmic axis.

@@ -14,9 +14,8 @@ import torch
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, check_positive
 from orbitlib.lyapunov.spectra import Map, as_state, unroll
-from orbitlib.validation import check_positive
 
 # With fewer sample points than this to an orbit, a count measures the sample and not the map.
 _POINTS_PER_ORBIT = 10

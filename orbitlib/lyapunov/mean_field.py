@@ -14,8 +14,7 @@ import math
 import numpy as np
 from scipy.optimize import brentq
 
-from orbitlib.errors import InputError
-from orbitlib.validation import check_positive
+from orbitlib.errors import InputError, check_positive
 
 ACTIVATIONS = ("tanh", "relu")
 

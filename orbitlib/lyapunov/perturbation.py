@@ -13,7 +13,7 @@ from torch import Tensor
 
 from orbitlib.errors import InputError
 from orbitlib.lyapunov.jacobians.operators import Network, norms
-from orbitlib.prefetch import prefetched
+from orbitlib.readers.prefetch import prefetched
 
 _DRAWING_THREADS = 8
 

@@ -18,8 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from orbitlib.errors import InputError
-from orbitlib.validation import check_integer
+from orbitlib.errors import InputError, check_integer
 
 Map = Callable[[torch.Tensor], torch.Tensor]
 # Multiplies a frame, (d, k), by one step's Jacobian.

@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from orbitlib.errors import InputError, first_line
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold.fit.phases import check_size
 from orbitlib.manifold.model.archive import nested, pack, unpack, within
 from orbitlib.manifold.model.frame import Frame, distances

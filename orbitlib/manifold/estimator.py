@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold.base import File, ManifoldEstimator
 from orbitlib.manifold.fit.phases import fit_stream
 from orbitlib.manifold.model.orbit import Model

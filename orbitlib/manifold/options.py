@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from orbitlib.errors import InputError
-from orbitlib.validation import check_integer, check_positive
+from orbitlib.errors import InputError, check_integer, check_positive
 
 FIELDS = ("mlp", "affine", "recurrent", "constant")
 ENCODERS = ("mlp", "smooth", "linear")

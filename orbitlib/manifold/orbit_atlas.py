@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import threadpool_limits
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold.atlas.cells import Tree
 from orbitlib.manifold.atlas.meshes import mesh_pieces
 from orbitlib.manifold.atlas.model import Atlas

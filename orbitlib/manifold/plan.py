@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, check_integer, check_positive
 from orbitlib.manifold.atlas.cells import Cell, Tree, best_cut, plan_cells
 from orbitlib.manifold.atlas.growth import Tolerance, fit_cells
 from orbitlib.manifold.atlas.model import Atlas
@@ -24,7 +24,6 @@ from orbitlib.manifold.splits import point_hashes
 from orbitlib.manifold.surface.growth import Growth, cut_of
 from orbitlib.manifold.surface.model import Surface
 from orbitlib.manifold.surface.terrain import is_terrain
-from orbitlib.validation import check_integer, check_positive
 
 GROUP_VALUES = 2_000_000
 """About the most coordinates that are fitted together."""

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orbitlib.findings.run_tables import Row
 from orbitlib.report.limits import Limits
+from orbitlib.verdict.run_tables import Row
 
 
 def class_curves(

@@ -14,7 +14,7 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor, nn
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.exponents import LyapunovResult, lyapunov_exponents
 from orbitlib.lyapunov.jacobians.operators import Network
 from orbitlib.lyapunov.measure.evaluator import exact_float32

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from orbitlib.findings.fit_quality import RELATIVE_ERROR, FitQuality
-from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.report.limits import Limits
 from orbitlib.report.maps import describe_terrain
 from orbitlib.report.scenes import build_scenes
 from orbitlib.store.unchanged import last_unchanged
+from orbitlib.verdict.fit_quality import RELATIVE_ERROR, FitQuality
+from orbitlib.verdict.run_tables import Row, RunTables
 
 _WORST = 15
 _CURVE_STEPS = 200

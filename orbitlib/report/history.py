@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from orbitlib.findings.history import STATES, TRACKING, History
-from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.report.class_curves import class_curves
 from orbitlib.report.commands import literal, query_command, run_table
 from orbitlib.report.limits import Limits
 from orbitlib.report.rejects import describe_rejects
 from orbitlib.store.layout import Run
+from orbitlib.verdict.history import STATES, TRACKING, History
+from orbitlib.verdict.run_tables import Row, RunTables
 
 
 def describe_history(tables: RunTables, history: History, total: int, limits: Limits) -> Row:

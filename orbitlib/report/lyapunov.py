@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from orbitlib.findings.run_tables import Row, RunTables
-from orbitlib.findings.sensitivity import Correlation, Sensitivity
 from orbitlib.report.limits import Limits
 from orbitlib.report.thumbnails import thumbnails
 from orbitlib.report.training import describe_training
+from orbitlib.verdict.run_tables import Row, RunTables
+from orbitlib.verdict.sensitivity import Correlation, Sensitivity
 
 _PROFILES = 5000
 _IMAGE = """

@@ -10,8 +10,8 @@ from PIL import Image
 
 from orbitlib.elevation.ground import Ground
 from orbitlib.errors import InputError
-from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.store.surfaces import models_of
+from orbitlib.verdict.run_tables import Row, RunTables
 
 _SIDE = 560
 _REGIONS = 30

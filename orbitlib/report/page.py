@@ -17,17 +17,7 @@ import numpy as np
 
 from orbitlib import __version__
 from orbitlib.errors import DamagedFile, InputError, OrbitError
-from orbitlib.findings.chaos import find_chaos
-from orbitlib.findings.fit_quality import find_fit_quality
-from orbitlib.findings.history import TRACKING, find_history
-from orbitlib.findings.night import read_verdicts
-from orbitlib.findings.phrases import many
-from orbitlib.findings.run_tables import Row, RunTables
-from orbitlib.findings.sensitivity import compare_models, find_sensitivity
-from orbitlib.findings.settings import numerical_settings
-from orbitlib.findings.surfaces import stored_movement
-from orbitlib.findings.verdict import Verdict
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.report.answers import Answer
 from orbitlib.report.answers.ensemble import chaos_answer
 from orbitlib.report.answers.fit import fit_answers, movement_answers
@@ -43,6 +33,16 @@ from orbitlib.store.query import database, naming_damage
 from orbitlib.store.schedules import read_due
 from orbitlib.store.unchanged import last_unchanged
 from orbitlib.store.upkeep import faults
+from orbitlib.verdict.chaos import find_chaos
+from orbitlib.verdict.fit_quality import find_fit_quality
+from orbitlib.verdict.history import TRACKING, find_history
+from orbitlib.verdict.night import read_verdicts
+from orbitlib.verdict.phrases import many
+from orbitlib.verdict.run_tables import Row, RunTables
+from orbitlib.verdict.sensitivity import compare_models, find_sensitivity
+from orbitlib.verdict.settings import numerical_settings
+from orbitlib.verdict.surfaces import stored_movement
+from orbitlib.verdict.verdict import Verdict
 
 _SCRIPTS = (
     *("elements", "tables", "charts", "class_curves", "scene", "cloud"),

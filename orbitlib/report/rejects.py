@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.report.commands import literal, query_command, run_table
+from orbitlib.verdict.run_tables import Row, RunTables
 
 _KINDS = 50
 _LONGEST = 200

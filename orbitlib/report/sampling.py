@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orbitlib.findings.files import SCANNED_VALUES
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.parts import opened
 from orbitlib.store.schemas import SCHEMAS, conform
+from orbitlib.verdict.files import SCANNED_VALUES
 
 _NAMES = ("fit_id", "source", "row", "label", "coordinates", "times", "error", "chart")
 _SCHEMA = pa.schema([SCHEMAS["points"].field(name) for name in _NAMES])

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orbitlib.errors import InputError
-from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.report.sampling import matrix_of, sample_points
 from orbitlib.report.surfaces import MESHED_CHARTS, Wireframe, wireframe
+from orbitlib.verdict.run_tables import Row, RunTables
 
 RADIUS = 1000
 _SAMPLE_VALUES = 6_000_000

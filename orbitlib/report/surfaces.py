@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.spatial import KDTree
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 
 if TYPE_CHECKING:
     from orbitlib.manifold import OrbitAtlas

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from orbitlib.errors import InputError
-from orbitlib.findings.run_tables import Row
-from orbitlib.readers.image_sets import read_stored_paths
+from orbitlib.readers.images.listing import read_stored_paths
+from orbitlib.verdict.run_tables import Row
 
 _SIDE = 176
 _TINY = 40
@@ -37,7 +37,7 @@ def thumbnails(source: str | None, images: Iterable[Row]) -> dict[str, str]:
 
 def _shrink(content: bytes) -> str:
     # This brings in torch, which a report without pictures need not wait for.
-    from orbitlib.readers.images import decode_channels
+    from orbitlib.readers.images.decoding import decode_channels
 
     bands = [
         Image.fromarray((channel.numpy() * 255).round().astype(np.uint8))

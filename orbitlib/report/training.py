@@ -7,10 +7,10 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orbitlib.findings.comparison import MEAN_MEASURE
-from orbitlib.findings.run_tables import Row, RunTables
 from orbitlib.report.class_curves import class_curves
 from orbitlib.report.limits import Limits
+from orbitlib.verdict.comparison import MEAN_MEASURE
+from orbitlib.verdict.run_tables import Row, RunTables
 
 _CURVES = {
     "growth": MEAN_MEASURE,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from orbitlib.findings.verdict import Finding, Level, Verdict
+from orbitlib.verdict.verdict import Finding, Level, Verdict
 
 
 def title(verdict: Verdict) -> str:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from orbitlib.errors import DamagedFile, InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.losses import Loss, losses_from_json
 from orbitlib.store.parts import count_rows, parse_part
 from orbitlib.store.schemas import FORMAT_VERSION, UNLISTED

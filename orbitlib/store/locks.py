@@ -22,7 +22,7 @@ from datetime import UTC, datetime
 import psutil
 
 from orbitlib.errors import OrbitError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 
 LEASE_SECONDS = 60.0
 _log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 
 _INDEX = "classes.json"
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orbitlib.columns import list_column
 from orbitlib.errors import DamagedFile
-from orbitlib.locations import Location, is_storage_error
+from orbitlib.files.columns import list_column
+from orbitlib.files.locations import Location, is_storage_error
 
 __all__ = ["count_rows", "list_column", "list_parts", "parse_part", "read_part", "write_part"]
 

@@ -23,7 +23,7 @@ from typing import Any
 import pyarrow as pa
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Part, Run, Store, damaged
 from orbitlib.store.locks import JobLock, read_claims
 from orbitlib.store.losses import Loss, losses_to_json, standing

@@ -20,8 +20,8 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 
 from orbitlib.errors import DamagedFile, InputError, first_line
-from orbitlib.locations import Location, is_storage_error
-from orbitlib.scratch import scratch_folder
+from orbitlib.files.locations import Location, is_storage_error
+from orbitlib.files.scratch import scratch_folder
 from orbitlib.store.layout import Run, Store, damaged
 from orbitlib.store.parts import opened
 from orbitlib.store.schemas import PARTITIONS, SCHEMAS, UNLISTED

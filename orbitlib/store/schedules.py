@@ -7,7 +7,7 @@ import json
 from datetime import datetime
 from typing import NamedTuple
 
-from orbitlib.fingerprints import fingerprint
+from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Store
 
 

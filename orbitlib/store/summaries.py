@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 from scipy.special import stdtrit
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.query import dataset, select
 from orbitlib.store.schemas import SCHEMAS, Origin, conform, names_of

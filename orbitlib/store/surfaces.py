@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.summaries import run_rows
 

@@ -6,7 +6,7 @@ import contextlib
 import json
 from datetime import UTC, datetime
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Run, Store
 
 

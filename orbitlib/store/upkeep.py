@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from orbitlib.errors import DamagedFile
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Run, Store, damaged, split_pruned
 from orbitlib.store.losses import standing
 from orbitlib.store.parts import opened

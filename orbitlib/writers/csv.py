@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from orbitlib.spreadsheets import guarded
 from orbitlib.writers.points import Points
+from orbitlib.writers.spreadsheets import guarded
 
 
 def write(path: Path, points: Points) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
-from orbitlib import crs, reprojection
+from orbitlib.elevation import crs, reprojection
 from orbitlib.elevation.ground import Ground
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.sources import list_files
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.summaries import run_rows

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import orbitlib
-from orbitlib import crs
+from orbitlib.elevation import crs
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds.formats.las import LasTable
 from orbitlib.readers.clouds.formats.las_records import PROJECTION

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orbitlib import reprojection
+from orbitlib.elevation import reprojection
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds import CloudPlan, Piece, plan_cloud, read_piece
 from orbitlib.readers.clouds.choice import spatial_axes

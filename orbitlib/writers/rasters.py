@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from orbitlib import crs, reprojection
+from orbitlib.elevation import crs, reprojection
 from orbitlib.elevation.change import difference, in_one_system
 from orbitlib.elevation.ground import Ground
 from orbitlib.elevation.lattice import blocks_under
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 
 SUFFIXES = (".tif", ".tiff")
 NO_DATA = float(np.finfo(np.float32).min)

@@ -22,7 +22,7 @@ import psutil
 import orbitlib
 import tasks
 from orbitlib.errors import OrbitError, first_line
-from orbitlib.scratch import scratch_folder
+from orbitlib.files.scratch import scratch_folder
 from tasks.cluster.context import USER_HOME
 from tasks.cluster.supervision import supervisor
 

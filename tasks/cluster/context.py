@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from orbitlib.errors import OrbitError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 
 if TYPE_CHECKING:
     import torch

@@ -16,7 +16,7 @@ from typing import Generic
 import ray
 
 from orbitlib.errors import OrbitError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from tasks.cluster.connection import is_private
 from tasks.cluster.context import Context
 from tasks.cluster.failures import Failures

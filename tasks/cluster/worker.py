@@ -20,7 +20,7 @@ import psutil
 import ray
 
 from orbitlib.errors import OrbitError, described, first_line, own_place
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from tasks.cluster.context import USER_HOME, Context, UnusableGpu, fetch, unseen
 from tasks.cluster.messages import EXIT, HEARTBEAT_SECONDS, GpuFault, Heartbeat, Results
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
-from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov import METHOD_VERSION
 from orbitlib.lyapunov.ensemble import DEFAULT_VARIANCES, DEFAULT_WIDTHS, ensemble_cell
+from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run
 from orbitlib.store.parts import read_part, write_part
 from orbitlib.store.schemas import table_of

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas
 from orbitlib.manifold.plan import fitted_splits
 from tasks.cluster.policy import Sizing

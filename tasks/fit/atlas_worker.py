@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas
 from orbitlib.manifold.atlas.cells import Cell
 from orbitlib.manifold.atlas.model import Atlas

@@ -9,7 +9,7 @@ from typing import Any
 from orbitlib.elevation.change import compare_grounds
 from orbitlib.elevation.ground import Ground
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold import load_manifold
 from orbitlib.store.schemas import table_of
 from orbitlib.store.surfaces import change_rows, models_of

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold.splits import minimum_points
 from tasks.fit.segments import Group, Segments
 from tasks.fit.worker import ClassModel, Naming

@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from orbitlib.errors import InputError
-from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold.splits import METHOD_VERSION, SURFACE_VERSION, minimum_points
 from orbitlib.readers.clouds import CloudPlan, plan_cloud, read_piece
 from orbitlib.readers.clouds.formats.text.stream import TextTable
 from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.readers.clouds.table import listing
-from orbitlib.reuse.cloud_content import CloudContent
+from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.losses import Census
 from orbitlib.store.manifold_sets import SavedManifold, list_manifolds
 from orbitlib.store.parts import read_part
+from orbitlib.store.reuse.cloud_content import CloudContent
 from orbitlib.store.takeover import take_over_fit
 from tasks.fit.systems import in_working_system
 from tasks.runs import ActiveRun, Tally

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold.moments import Moments
 from orbitlib.manifold.splits import split_of
 from orbitlib.readers.clouds import Chunk, Piece, read_piece

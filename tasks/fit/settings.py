@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.settings import Effect, setting
 from orbitlib.store.layout import Run
 from tasks.cluster.workload import Compute

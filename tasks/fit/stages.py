@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from orbitlib import crs
-from orbitlib.locations import Location
+from orbitlib.elevation import crs
+from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas, OrbitManifold
 from orbitlib.manifold.splits import status_of
 from orbitlib.readers.clouds import CloudPlan, Piece

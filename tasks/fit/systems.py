@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from orbitlib import crs
+from orbitlib.elevation import crs
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds import CloudPlan, read_piece
 from orbitlib.store.manifold_sets import SavedManifold

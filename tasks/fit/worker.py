@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas, OrbitManifold, load_manifold
 from orbitlib.manifold.local_pca import local_pca_errors
 from orbitlib.manifold.splits import SPLITS

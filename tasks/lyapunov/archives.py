@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from orbitlib.readers.image_sets import Entry, Reject
-from orbitlib.readers.image_sets.archives import read_members
-from orbitlib.reuse.image_index import Index
+from orbitlib.readers.images.archives import read_members
+from orbitlib.readers.images.listing import Entry, Reject
 from orbitlib.store.parts import write_part
+from orbitlib.store.reuse.image_index import Index
 from tasks.cluster.context import Context, unseen
 
 

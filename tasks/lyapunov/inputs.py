@@ -9,13 +9,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from orbitlib.errors import InputError
-from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location
-from orbitlib.patterns import is_hidden
-from orbitlib.readers.image_sets import Reject, list_images
-from orbitlib.readers.image_sets.trial import require_an_image
-from orbitlib.reuse.image_index import Index, Partition, partition
+from orbitlib.files.locations import Location
+from orbitlib.files.patterns import is_hidden
+from orbitlib.readers.images.listing import Reject, list_images
+from orbitlib.readers.images.trial import require_an_image
+from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run
+from orbitlib.store.reuse.image_index import Index, Partition, partition
 from tasks.lyapunov.model_stamp import settings_stamp
 from tasks.runs import ActiveRun, Tally
 
@@ -102,7 +102,7 @@ class ImageInputs:
         return measure_images(active, self, models)
 
     def describe(self) -> list[str]:
-        from orbitlib.reuse.image_rows import ImageRows
+        from orbitlib.store.reuse.image_rows import ImageRows
 
         job, last = self.job, self.models[-1]
         whole, rejects = partition(self.listing, self.index, None, job.seed, save=False)

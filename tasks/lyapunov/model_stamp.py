@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import orbitlib
-from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location
-from orbitlib.patterns import is_pattern, matching
-from orbitlib.settings import Effect
+from orbitlib.files.locations import Location
+from orbitlib.files.patterns import is_pattern, matching
+from orbitlib.settings import Effect, fingerprint
 
 if TYPE_CHECKING:
     from tasks.lyapunov.settings import LyapunovJob

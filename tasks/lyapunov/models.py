@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
+from orbitlib.files.patterns import fixed_folder, is_pattern
 from orbitlib.lyapunov import METHOD_VERSION
 from orbitlib.lyapunov.jacobians.operators import Network
 from orbitlib.lyapunov.measure.estimates import require_logits
@@ -28,9 +28,9 @@ from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.resnets import residual_blocks
 from orbitlib.lyapunov.models.series import Checkpoint, list_checkpoints
-from orbitlib.patterns import fixed_folder, is_pattern
-from orbitlib.reuse.image_rows import RowSpec
+from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run
+from orbitlib.store.reuse.image_rows import RowSpec
 from tasks.cluster.supervision import time_limited
 from tasks.lyapunov.superseded import superseded
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, JsonValue, ValidationInfo, model_validator
 
-from orbitlib.locations import MOST_CONNECTIONS, Location
+from orbitlib.files.locations import MOST_CONNECTIONS, Location
 from orbitlib.lyapunov.measure.options import Options
 from orbitlib.settings import Effect, setting
 from orbitlib.store.layout import Run

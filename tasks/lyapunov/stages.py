@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.readers.image_sets import Entry, Listing, Reject
-from orbitlib.reuse.image_index import Partition
-from orbitlib.reuse.image_rows import ImageRows, reject_rows, vanished_images
+from orbitlib.readers.images.listing import Entry, Listing, Reject
 from orbitlib.store.losses import Census
+from orbitlib.store.reuse.image_index import Partition
+from orbitlib.store.reuse.image_rows import ImageRows, reject_rows, vanished_images
 from orbitlib.store.summaries import summarise_images, summarise_rejects
 from tasks.cluster.connection import connect
 from tasks.cluster.context import Usage, unseen

@@ -15,12 +15,12 @@ import pyarrow as pa
 import torch
 
 from orbitlib.errors import OrbitError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.measure.evaluator import Evaluator
 from orbitlib.lyapunov.measure.method import Method
-from orbitlib.readers.image_sets import Entry
-from orbitlib.reuse.ledger import EXPONENTS, SHARD_SCHEMA, Known
+from orbitlib.readers.images.listing import Entry
 from orbitlib.store.parts import write_part
+from orbitlib.store.reuse.ledger import EXPONENTS, SHARD_SCHEMA, Known
 from orbitlib.store.schemas import conform
 from tasks.cluster.context import SHARD_SECONDS, Context, fetch
 from tasks.lyapunov.feeding import Bundle, Feeder, Image

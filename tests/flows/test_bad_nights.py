@@ -25,11 +25,11 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from safetensors.torch import save_file
 
 from flows.watchdog import SHORTEST_SECONDS
-from orbitlib.findings.night import read_verdicts
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.locks import JobLock
 from orbitlib.store.publishing import unfinished_runs
+from orbitlib.verdict.night import read_verdicts
 from tests.servers import is_running, started, wait_for
 
 ORBIT = Path(sys.executable).with_name("orbit")

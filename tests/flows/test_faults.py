@@ -14,7 +14,7 @@ from prefect.states import Cancelling
 from sklearn.datasets import make_s_curve
 
 import orbitlib
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.manifold.model import archive
 from orbitlib.store.locks import JobLock

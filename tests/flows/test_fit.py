@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import orbitlib
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 
 QUICK = ["--dim", 1, "--max-steps", 40]
 

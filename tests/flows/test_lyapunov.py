@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import orbitlib
 from benchmarks.bucket import served
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from tasks.cluster.context import Usage
 from tasks.lyapunov.stages import starvation

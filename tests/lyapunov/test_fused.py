@@ -13,7 +13,7 @@ import torch
 import torchvision
 
 from orbitlib import InputError, lyapunov_exponents
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.jacobians import backends
 from orbitlib.lyapunov.jacobians.convolutions import Convolution
 from orbitlib.lyapunov.measure.batches import Batch

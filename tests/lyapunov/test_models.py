@@ -17,7 +17,7 @@ import torchvision
 from torch import nn
 
 from orbitlib import InputError, load_model, lyapunov_exponents, prepare_images
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.jacobians.frozen import FrozenResNet
 from orbitlib.lyapunov.models.classes import Classes
 from orbitlib.lyapunov.models.networks import as_network

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from orbitlib import InputError
-from orbitlib.readers.image_sets import list_archive, list_images, read_entries
+from orbitlib.readers.images.listing import list_archive, list_images, read_entries
 
 
 def tar(*members):

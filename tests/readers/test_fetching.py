@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.bucket import served
-from orbitlib.prefetch import prefetched
-from orbitlib.readers.image_sets import embedded, list_archive, list_images, read_entries
-from orbitlib.readers.image_sets.fetching import fetch_shards
+from orbitlib.readers.images import embedded
+from orbitlib.readers.images.fetching import fetch_shards
+from orbitlib.readers.images.listing import list_archive, list_images, read_entries
+from orbitlib.readers.prefetch import prefetched
 from tests.pictures import write_folders, write_tar
 
 PAIRS = [("ab"[n % 2], np.random.default_rng(n).bytes(20_000)) for n in range(600)]

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from orbitlib import InputError
-from orbitlib.readers.image_sets import (
+from orbitlib.readers.images.listing import (
     list_archive,
     list_images,
     read_entries,

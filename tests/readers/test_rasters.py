@@ -12,7 +12,7 @@ import torch
 from PIL import Image, PngImagePlugin
 
 from orbitlib.errors import UnusableImage
-from orbitlib.readers.images import decode_channels
+from orbitlib.readers.images.decoding import decode_channels
 
 LEVELS = np.random.default_rng(0).random((19, 21, 5))
 

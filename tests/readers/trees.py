@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from orbitlib import InputError
-from orbitlib.locations import Location
-from orbitlib.readers.image_sets import list_images, read_entries
-from orbitlib.readers.image_sets.tables import EntryTable
-from orbitlib.reuse.image_index import Index, partition
+from orbitlib.files.locations import Location
+from orbitlib.readers.images.listing import list_images, read_entries
+from orbitlib.readers.images.tables import EntryTable
+from orbitlib.store.reuse.image_index import Index, partition
 
 
 def tar(files):

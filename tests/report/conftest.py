@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.report import write_report
 from orbitlib.store.layout import Store
 from orbitlib.store.parts import list_column, list_parts

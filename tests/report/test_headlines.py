@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from orbitlib.findings.accuracy import least_accurate
-from orbitlib.findings.standouts import sides
-from orbitlib.findings.two_runs import compare_runs
+from orbitlib.verdict.accuracy import least_accurate
+from orbitlib.verdict.standouts import sides
+from orbitlib.verdict.two_runs import compare_runs
 
 TEN = [f"class {index}" for index in range(10)]
 SHAPES = {

@@ -4,10 +4,10 @@ import pytest
 from scipy import stats
 
 from orbitlib.errors import InputError
-from orbitlib.findings import history
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.report import write_report
 from orbitlib.store.publishing import open_run
+from orbitlib.verdict import history
 
 LABELS = ["ant", "bee", None]
 

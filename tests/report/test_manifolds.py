@@ -4,7 +4,7 @@ import pytest
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas
 from orbitlib.report import sampling, surfaces
 from orbitlib.report.scenes import RADIUS, place

@@ -9,7 +9,7 @@ import psutil
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.exceptions import ObjectNotFound
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.publishing import unfinished_runs
 from tests.servers import is_running, wait_for

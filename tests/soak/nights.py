@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.query import connect
 from tests.pictures import picture, samples, write_tar
 

@@ -12,11 +12,11 @@ import time
 from collections import Counter, namedtuple
 from pathlib import Path
 
-from orbitlib.findings.night import read_verdicts
-from orbitlib.findings.verdict import Level
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.upkeep import verify
+from orbitlib.verdict.night import read_verdicts
+from orbitlib.verdict.verdict import Level
 from tests.servers import is_running
 from tests.soak import bad_nights, nights
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.locks import JobLock, read_claims
 from orbitlib.store.publishing import open_run, unfinished_runs

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from flows.cli import main
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.parts import read_part, write_part
 from orbitlib.store.query import connect

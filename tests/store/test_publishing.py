@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.locks import JobLock
 from orbitlib.store.losses import Census

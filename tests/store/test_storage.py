@@ -9,7 +9,7 @@ import pytest
 from pyarrow import fs
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from tests.faulty_s3 import FaultyS3
 from tests.servers import ROOT, started
 
@@ -98,9 +98,9 @@ def test_a_bucket_links_a_file_without_sending_its_bytes(faulty_s3):
 
 
 def test_the_temporary_folder_of_a_killed_process_goes_and_a_living_ones_stays():
-    from orbitlib.scratch import scratch_folder
+    from orbitlib.files.scratch import scratch_folder
 
-    script = "import orbitlib.scratch as s\nwith s.scratch_folder() as f: input(f + '\\n')"
+    script = "import orbitlib.files.scratch as s\nwith s.scratch_folder() as f: input(f + '\\n')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with started(sys.executable, "-c", script, cwd=ROOT, **pipes) as owner:
         theirs = Path(owner.stdout.readline().strip())

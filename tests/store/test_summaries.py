@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store import schemas
 from orbitlib.store.parts import write_part
 from orbitlib.store.schemas import table_of

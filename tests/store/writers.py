@@ -7,7 +7,7 @@ import time
 
 import pyarrow as pa
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.publishing import move, open_run
 

@@ -13,7 +13,7 @@ import orbitlib
 from benchmarks.lyapunov.gpu import Stored, run_worker
 from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
-from orbitlib.readers.image_sets import list_images
+from orbitlib.readers.images.listing import list_images
 from tasks.cluster.context import Context
 from tasks.lyapunov.feeding import Feeder
 from tests.networks import narrow_resnet

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from orbitlib.locations import Location
-from orbitlib.readers.image_sets import list_images
-from orbitlib.reuse.image_index import Index
+from orbitlib.files.locations import Location
+from orbitlib.readers.images.listing import list_images
+from orbitlib.store.reuse.image_index import Index
 from tasks.lyapunov.archives import index_archives
 from tests.pictures import picture, write_parquet, write_tar
 

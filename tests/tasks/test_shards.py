@@ -7,7 +7,7 @@ import pytest
 import ray
 
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from tasks.cluster.driver import run_shards
 from tasks.cluster.placement import Placement, place
 from tasks.cluster.policy import Policy, Sizing

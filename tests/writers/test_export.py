@@ -9,8 +9,8 @@ import pytest
 import trimesh
 
 from orbitlib import InputError
-from orbitlib.columns import list_column
-from orbitlib.locations import Location
+from orbitlib.files.columns import list_column
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds import plan_cloud, read_piece
 from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.store.layout import Store

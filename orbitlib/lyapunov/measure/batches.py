@@ -12,7 +12,7 @@ from torch import Tensor
 
 from orbitlib.lyapunov.jacobians.operators import Lineariser, Network
 from orbitlib.lyapunov.perturbation import Directions
-from orbitlib.prefetch import prefetched
+from orbitlib.readers.prefetch import prefetched
 
 _CPU_BYTES = 400e6
 _LARGEST_GPU_BATCH = 512

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.jacobians.backends import BACKENDS, candidate, is_cuda_fault, triton_obstacle
 from orbitlib.lyapunov.jacobians.operators import Lineariser, Network, Unsupported
 from orbitlib.lyapunov.measure.batches import Batch, batch_size, in_batches

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from orbitlib.columns import list_column
 from orbitlib.errors import InputError, first_line, own_place
+from orbitlib.files.columns import list_column
 from orbitlib.lyapunov import METHOD_VERSION
 from orbitlib.lyapunov.jacobians.frozen import FrozenResNet
 from orbitlib.lyapunov.jacobians.operators import Network, Trajectory

@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 
 _MOST_BYTES = 32 * 2**20
 _SYNSET = re.compile(r"n\d{8}")

@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from orbitlib.errors import InputError, described, is_own, own_place
-from orbitlib.fingerprints import fingerprint
 from orbitlib.lyapunov.models import recipes
+from orbitlib.settings import fingerprint
 
 _LIBRARIES = {"torch", "torchvision", "timm", "transformers", "orbitlib", "tasks", "flows"}
 

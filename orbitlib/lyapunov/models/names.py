@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.models import recipes
 from orbitlib.lyapunov.models.checkpoints import Saved, read_saved
 from orbitlib.lyapunov.models.factories import build_own

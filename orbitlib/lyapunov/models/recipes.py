@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from orbitlib.errors import InputError, first_line
-from orbitlib.fingerprints import fingerprint
+from orbitlib.settings import fingerprint
 
 Transform = Callable[[Image.Image], Tensor]
 Levels = tuple[float, ...]

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from orbitlib.errors import InputError
-from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
+from orbitlib.files.patterns import fixed_folder, matching
 from orbitlib.lyapunov.models.checkpoints import read_saved
-from orbitlib.patterns import fixed_folder, matching
+from orbitlib.settings import fingerprint
 
 _log = logging.getLogger("orbitlib")
 

@@ -12,8 +12,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from orbitlib.errors import InputError
-from orbitlib.validation import check_positive
+from orbitlib.errors import InputError, check_positive
 
 _DEPTHS = np.linspace(0, 60, 2401)
 """The entropy integral is taken over δ = D e^{−depth}."""

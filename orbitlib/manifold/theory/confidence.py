@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from scipy.special import logsumexp
 
-from orbitlib.errors import InputError
-from orbitlib.validation import check_positive
+from orbitlib.errors import InputError, check_positive
 
 _STAKES = (0.999, *0.5 ** np.arange(1, 10))
 """Bold stakes suit errors far below the ceiling; cautious ones suit many, widely spread errors."""

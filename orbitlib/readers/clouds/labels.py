@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.formats import npy
 from orbitlib.readers.clouds.formats.text.spelling import is_number
 from orbitlib.readers.clouds.sources import CloudFile

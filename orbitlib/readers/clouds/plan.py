@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from orbitlib import reprojection
+from orbitlib.elevation import reprojection
 from orbitlib.errors import InputError
-from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.choice import Choice, agree, choose
 from orbitlib.readers.clouds.formats import inspect_file
 from orbitlib.readers.clouds.labels import Labels
@@ -19,6 +18,7 @@ from orbitlib.readers.clouds.sources import CloudFile, list_files
 from orbitlib.readers.clouds.systems import Tile, systems_of
 from orbitlib.readers.clouds.table import Request, Table, listing, naming
 from orbitlib.readers.clouds.where import LONGEST_CONDITION, mentioned, satisfied
+from orbitlib.settings import fingerprint
 
 Source = str | os.PathLike[str] | Location
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from orbitlib import reprojection
+from orbitlib.elevation import reprojection
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds.labels import LabelStream
 from orbitlib.readers.clouds.plan import Piece, Source, plan_cloud

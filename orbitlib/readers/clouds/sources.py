@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pyarrow import fs
 
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
-from orbitlib.patterns import is_pattern, matching, visible_below
+from orbitlib.files.locations import Location
+from orbitlib.files.patterns import is_pattern, matching, visible_below
 from orbitlib.readers.clouds.formats import FORMATS
 from orbitlib.readers.clouds.table import naming
 

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from orbitlib import crs, reprojection
+from orbitlib.elevation import crs, reprojection
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds.choice import Choice
 from orbitlib.readers.clouds.sources import CloudFile

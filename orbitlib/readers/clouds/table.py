@@ -17,9 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from orbitlib.columns import list_column
 from orbitlib.errors import InputError
-from orbitlib.locations import Location
+from orbitlib.files.columns import list_column
+from orbitlib.files.locations import Location
 from orbitlib.readers.lines import LongLine
 
 Kind = Literal["number", "list", "text", "empty", "other"]

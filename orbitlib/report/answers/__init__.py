@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from orbitlib.findings.phrases import sentences
+from orbitlib.verdict.phrases import sentences
 
 Tone = Literal["bad", "warn", "plain", "good"]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from itertools import groupby
 
-from orbitlib.findings.chaos import GridCell, PhaseDiagram
-from orbitlib.findings.phrases import many, sentences
 from orbitlib.report.answers import Answer
+from orbitlib.verdict.chaos import GridCell, PhaseDiagram
+from orbitlib.verdict.phrases import many, sentences
 
 
 def chaos_answer(diagram: PhaseDiagram) -> Answer:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from orbitlib.findings.fit_quality import FitQuality
-from orbitlib.findings.phrases import many, name, names, sentences
-from orbitlib.findings.run_tables import Row
-from orbitlib.findings.standouts import Standouts
-from orbitlib.findings.verdict import Finding, Level
 from orbitlib.report.answers import Answer
+from orbitlib.verdict.fit_quality import FitQuality
+from orbitlib.verdict.phrases import many, name, names, sentences
+from orbitlib.verdict.run_tables import Row
+from orbitlib.verdict.standouts import Standouts
+from orbitlib.verdict.verdict import Finding, Level
 
 _HEADLINES = {
     "no_surface": "No: the cloud is no surface",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from datetime import datetime
 
-from orbitlib.findings.history import TRACKING, Change, History
-from orbitlib.findings.phrases import NAMED, few, many, name, names, sentences
-from orbitlib.findings.verdict import Level, Verdict
 from orbitlib.report.answers import Answer, listed
+from orbitlib.verdict.history import TRACKING, Change, History
+from orbitlib.verdict.phrases import NAMED, few, many, name, names, sentences
+from orbitlib.verdict.verdict import Level, Verdict
 
 _QUESTION = "What changed since the run before?"
 _HEADLINES: dict[Change, str] = {

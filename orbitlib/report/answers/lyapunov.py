@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from orbitlib.findings.accuracy import Accuracy
-from orbitlib.findings.phrases import many, name, names, sentences
-from orbitlib.findings.run_tables import Row
-from orbitlib.findings.sensitivity import Correlation, Sensitivity
-from orbitlib.findings.verdict import Finding
 from orbitlib.report.answers import Answer, listed
 from orbitlib.store.layout import Run
+from orbitlib.verdict.accuracy import Accuracy
+from orbitlib.verdict.phrases import many, name, names, sentences
+from orbitlib.verdict.run_tables import Row
+from orbitlib.verdict.sensitivity import Correlation, Sensitivity
+from orbitlib.verdict.verdict import Finding
 
 
 def lyapunov_answers(found: Sensitivity, data: Row, run: Run) -> Iterator[Answer]:

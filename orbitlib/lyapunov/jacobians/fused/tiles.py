@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 import triton
 
-from orbitlib.fingerprints import fingerprint
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.jacobians.fused import kernels
+from orbitlib.settings import fingerprint
 
 
 class Tile(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.formats import e57, las, meshes, npy, parquet, pcd, ply, stl
 from orbitlib.readers.clouds.formats.text import layout
 from orbitlib.readers.clouds.table import Table

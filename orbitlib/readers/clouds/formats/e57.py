@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from orbitlib import crs
-from orbitlib.locations import Location
+from orbitlib.elevation import crs
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.table import (
     Column,
     FormatError,

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orbitlib import crs
+from orbitlib.elevation import crs
 from orbitlib.readers.clouds.table import SAMPLE_ROWS, FormatError
 
 _DEFAULT_SYSTEM = "OGC:CRS84"

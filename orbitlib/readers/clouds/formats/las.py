@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.formats.las_records import (
     LASZIP,
     Extra,

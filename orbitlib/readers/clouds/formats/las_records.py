@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from orbitlib import crs
+from orbitlib.elevation import crs
 from orbitlib.readers.clouds.table import FormatError, truncated
 
 MOST_RECORDS = 65_535

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.formats.geometry import Geometry, coordinates, geometry_of
 from orbitlib.readers.clouds.table import (
     SAMPLE_ROWS,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.formats import records
 from orbitlib.readers.clouds.table import (
     MOST_COLUMNS,

@@ -14,8 +14,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from orbitlib import crs
-from orbitlib.locations import Location
+from orbitlib.elevation import crs
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.formats import records
 from orbitlib.readers.clouds.table import (
     FormatError,

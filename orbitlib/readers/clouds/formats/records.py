@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.table import (
     SAMPLE_ROWS,
     Column,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.table import (
     Column,
     FormatError,

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from orbitlib.locations import Location
+from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.formats.text.header import find_header
 from orbitlib.readers.clouds.formats.text.sample import Sample, divide
 from orbitlib.readers.clouds.formats.text.spelling import (

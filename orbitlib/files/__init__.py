@@ -1,0 +1,1 @@
+"""Files on any storage: their places, patterns, scratch folders and columns."""

@@ -1,0 +1,1 @@
+"""Image sets: listing, labels, archives and decoding."""

@@ -1,0 +1,151 @@
+"""A folder as a set: its loose images with their labels, and the archives that lie among them."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+from dataclasses import replace
+
+from orbitlib.errors import InputError
+from orbitlib.files.locations import Location, denials
+from orbitlib.readers.images import archives, embedded
+from orbitlib.readers.images.classes import FOLDERS, Classes, is_container, require_classes
+from orbitlib.readers.images.entries import Entry, Listing, Reject, has_image_name
+from orbitlib.readers.images.label_tables import TABLE_SUFFIXES
+from orbitlib.readers.images.stated_labels import (
+    File,
+    Tree,
+    stated_labels,
+    table_labels,
+    table_with_labels,
+)
+from orbitlib.readers.images.walking import walk
+
+_COPIES_OF_A_BACKUP = 1000
+"""An archive that begins with this many of the loose images is not looked at further."""
+
+
+def list_folder(root: Location, label_column: str | None = None) -> Listing:
+    listing, files = Listing(), []
+    for found in walk(root):
+        if isinstance(found, Reject):
+            listing.rejects.append(found)
+            continue
+        if archives.is_archive(found.path) and not _is_metadata_table(found):
+            listing.archives.append(found)
+        else:
+            files.append(_file_of(found))
+            listing.add(found)
+    images = [entry for entry in listing.entries if entry.is_meant_as_image]
+    if len(images) > len(listing.archives) > 0 and not _hold_the_set(listing.archives, images):
+        reason = "not an image: an archive among loose images; name it to read it"
+        listing.rejects += [Reject(archive.path, reason, False) for archive in listing.archives]
+        tables = (archive for archive in listing.archives if archive.file.suffix == ".parquet")
+        with contextlib.suppress(PermissionError):
+            files += [_file_of(table) for table in tables if not embedded.holds_images(table.file)]
+        listing.archives = []
+    tree = _tree(root, files)
+    listing.entries = _labelled(root, tree, listing, label_column)
+    if listing.archives and label_column != FOLDERS:
+        require_classes((posixpath.dirname(a.path) for a in listing.archives), str(root))
+        _refuse_table_outside(tree, listing.archives, label_column)
+    return listing
+
+
+def _file_of(entry: Entry) -> File:
+    return File(entry.path, posixpath.dirname(entry.path), entry.size)
+
+
+def _is_metadata_table(entry: Entry) -> bool:
+    return entry.file.name == "metadata.parquet" and not embedded.holds_images(entry.file)
+
+
+def _tree(root: Location, files: list[File]) -> Tree:
+    def read(file: File, count: int) -> bytes:
+        with contextlib.suppress(PermissionError), denials(), (root / file.name).open() as source:
+            return bytes(source.read(min(count, file.size)))
+        return b""
+
+    return Tree(str(root), files, read)
+
+
+def _hold_the_set(packs: list[Entry], images: list[Entry]) -> bool:
+    """Whether the archives are shards beside previews, and no backup or extra beside the images.
+
+    They are if the images that they alone hold outnumber the loose ones.
+    """
+    loose = {image.file.name for image in images}
+    own = 0
+    for archive in packs:
+        copies = 0
+        with contextlib.suppress(PermissionError), denials():
+            for member in archives.first_images(archive):
+                if posixpath.basename(member.path[len(archive.path) + 1 :]) in loose:
+                    copies += 1
+                else:
+                    own += 1
+                if own > len(images):
+                    return True
+                if copies > max(own, _COPIES_OF_A_BACKUP):
+                    break
+    return False
+
+
+def _labelled(
+    root: Location, tree: Tree, listing: Listing, label_column: str | None
+) -> list[Entry]:
+    threads = 1 if root.is_local else 32
+    by_place, stated = stated_labels(tree, label_column, threads=threads)
+    own = {tree.files[place].name: label for place, label in by_place.items()}
+    # Files without an image's extension are tried too, and may be all that there is.
+    images = [entry for entry in listing.entries if entry.is_meant_as_image] or listing.entries
+    folders = {posixpath.dirname(image.path) for image in images if image.path not in own}
+    if label_column != FOLDERS and not listing.archives:
+        require_classes(folders, str(root))
+    classes = Classes.of(folders)
+    by_folder = {folder: classes.label(folder) for folder in {file.folder for file in tree.files}}
+    if not (own or stated or any(map(by_folder.get, folders))) and is_container(root.name):
+        stated = _labels_from_above(root, tree, label_column)
+    stated |= own
+    return [
+        entry._replace(
+            label=stated.get(entry.path, by_folder[posixpath.dirname(entry.path)]) or None
+        )
+        for entry in listing.entries
+    ]
+
+
+def _labels_from_above(root: Location, tree: Tree, label_column: str | None) -> dict[str, str]:
+    """The table of a folder such as `images/` or `train/` lies beside that folder."""
+    tables, within = [], f"{root.name}/"
+    with contextlib.suppress(PermissionError), denials():
+        tables = [
+            File(info.base_name, "", info.size)
+            for info in root.parent.entries()
+            if info.is_file and info.base_name.lower().endswith(TABLE_SUFFIXES)
+        ]
+    images = [
+        File(within + f.name, root.name, f.size) for f in tree.files if has_image_name(f.name)
+    ]
+    found = table_labels(_tree(root.parent, tables), images, label_column, within)
+    return {name.removeprefix(within): label for name, label in found.items()}
+
+
+def _refuse_table_outside(tree: Tree, packs: list[Entry], label_column: str | None) -> None:
+    """An archive is listed on its own, so a table beside it could not give it labels."""
+    tables = [f for f in tree.files if f.name.lower().endswith((".csv", ".tsv", ".jsonl"))]
+    first = archives.labelled_by_place(packs, label_column)[0]
+    if not tables or first.label or first.file.suffix == ".parquet":
+        return
+    with contextlib.suppress(PermissionError):
+        entries = archives.list_archive(first, label_column).entries
+        if any(entry.label for entry in entries):
+            return
+        above = posixpath.dirname(first.path)
+        names = (posixpath.join(above, entry.path[len(first.path) + 1 :]) for entry in entries)
+        images = [File(name, "", 0) for name in names]
+        if table := table_with_labels(replace(tree, files=tables), images, label_column):
+            raise InputError(
+                f"{table} labels the images of {first.path}, but lies outside it. Put it in the "
+                f"archive, unpack the archive, or pass --label-column {FOLDERS} to go without."
+            )

@@ -1,0 +1,92 @@
+"""What tar and zip files have in common: a tree of files, each in one range of bytes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from orbitlib.errors import UnusableImage
+from orbitlib.readers.images.classes import is_numbered, stem_of
+from orbitlib.readers.images.entries import (
+    GAP_BYTES,
+    MEMBERS,
+    RANGE_BYTES,
+    Entry,
+    Read,
+    has_image_name,
+    read_range,
+)
+from orbitlib.readers.images.stated_labels import File, Tree, stated_labels
+
+ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip")
+NESTED = "unreadable: a compressed or deeply nested archive"
+BROKEN = File("", "", 0, fault="corrupt or truncated: the archive breaks off")
+"""The last of the files of an archive that breaks off."""
+
+
+def image_entry(archive: Entry, file: File) -> Entry | None:
+    """The entry of a file that is a readable image of the set, without its label."""
+    if file.fault or not (has_image_name(file.name) and file.name.startswith(archive.within)):
+        return None
+    path = f"{archive.path}#{file.name}"
+    return Entry(path, None, archive.stamp, archive.file, file.size, file.offset)
+
+
+def members(archive: Entry, tree: Tree, label_column: str | None) -> pa.Table:
+    """A table of `MEMBERS`."""
+    from_sidecars, from_tables = stated_labels(tree, label_column, archive.within)
+    # A top folder that repeats a shard's name differs from shard to shard, and is no class.
+    tops = {file.folder.partition("/")[0] for file in tree.files if has_image_name(file.name)}
+    is_wrapped = is_numbered(archive.path) and tops == {stem_of(archive.path)}
+    above = archive.within.count("/") or int(is_wrapped)
+    left = Counter(file.name for file in tree.files)
+    rows: list[dict[str, Any]] = []
+    for place, file in enumerate(tree.files):
+        left[file.name] -= 1
+        # The last of a repeated name keeps it, as it would when unpacked.
+        member = f"#{file.name}" + (f"#{left[file.name]}" if left[file.name] else "")
+        if file == BROKEN:
+            reason = f"{file.fault} after {len(rows)} images"
+            rows.append({"member": "", "reason": reason, "is_meant_as_image": True})
+        elif not file.name.startswith(archive.within):
+            continue
+        elif file.fault:
+            rows.append({"member": member, "reason": file.fault, "is_meant_as_image": True})
+        elif has_image_name(file.name):
+            label = from_sidecars.get(place, from_tables.get(file.name))
+            folder = None if place in from_sidecars else "/".join(file.folder.split("/")[above:])
+            span = {"size": file.size, "offset": file.offset}
+            rows.append({"member": member, "label": label, "folder": folder, **span})
+    return pa.Table.from_pylist(rows, MEMBERS)
+
+
+Unpack = Callable[[memoryview, int], bytes | UnusableImage]
+"""An image's content, from the archive's bytes at its offset, and its size there."""
+
+
+def requests(entries: Sequence[Entry], unpack: Unpack, margin: int = 0) -> Iterator[Read]:
+    """Reads for entries that are all in one archive. Neighbours come in one range.
+
+    `margin` is the most that an entry's headers can add to its size.
+    """
+    first = 0
+    for after, (last, entry) in enumerate(itertools.pairwise([*entries, None]), 1):
+        assert last
+        start, end = entries[first].offset or 0, (last.offset or 0) + last.size
+        if entry and 0 <= (entry.offset or 0) - end <= GAP_BYTES and end - start < RANGE_BYTES:
+            continue
+        run = entries[first:after]
+        yield Read(run, end - start, partial(_read, run, start, end + margin, unpack))
+        first = after
+
+
+def _read(
+    entries: Sequence[Entry], start: int, end: int, unpack: Unpack
+) -> list[bytes | UnusableImage]:
+    content = memoryview(read_range(entries[0].file, entries[0].stamp, start, end))
+    return [unpack(content[(entry.offset or 0) - start :], entry.size) for entry in entries]
