@@ -24,7 +24,7 @@ import numpy as np
 import pyarrow as pa
 
 from orbitlib.files.locations import Location
-from orbitlib.manifold.estimator import OrbitManifold
+from orbitlib.manifold.orbit_manifold import OrbitManifold
 from orbitlib.store.layout import Store
 from orbitlib.store.parts import list_column, list_parts, write_part
 from orbitlib.store.publishing import open_run

@@ -27,7 +27,7 @@ from orbitlib.errors import InputError
 from orbitlib.report.verdicts import lines, title
 from orbitlib.store.layout import Run, Store
 from orbitlib.verdict.verdict import Finding, Verdict
-from orbitlib.writers.spreadsheets import guarded
+from orbitlib.writers.csv import guarded
 
 TABLE_ROWS = 2000
 WIDTH = 100

@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks.manifold.clouds import DIMS, available, cloud
 from benchmarks.table import Row, fastest
 from orbitlib.manifold import OrbitManifold
-from orbitlib.manifold.model.orbit import Model
+from orbitlib.manifold.orbit.model.reconstruction import Model
 
 _CLOUDS = ("Swiss roll", "torus", "bunny")
 _TOLERANCES = 10 ** -np.arange(1, 7.1, 0.25)

@@ -10,11 +10,10 @@ import numpy as np
 
 from orbitlib.elevation import crs, reprojection
 from orbitlib.elevation.ground import Ground
-from orbitlib.elevation.lattice import Lattice
-from orbitlib.elevation.regions import Difference, find_regions
+from orbitlib.elevation.regions import Difference, Lattice, find_regions
 from orbitlib.elevation.registration import misregistration
 from orbitlib.errors import InputError
-from orbitlib.manifold.model.projected import Elevations
+from orbitlib.manifold.fitted import Elevations
 
 if TYPE_CHECKING:
     from orbitlib.manifold import OrbitAtlas

@@ -11,7 +11,7 @@ import numpy as np
 
 from orbitlib.elevation import crs, reprojection
 from orbitlib.errors import InputError
-from orbitlib.manifold.model.projected import Elevations
+from orbitlib.manifold.fitted import Elevations
 
 if TYPE_CHECKING:
     from orbitlib.manifold import OrbitAtlas

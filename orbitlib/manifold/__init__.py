@@ -1,6 +1,6 @@
 """Submanifolds fitted to point clouds as orbits of vector fields (Sussmann's orbit theorem).
 
-The names in `__init__.pyi` load on first use, so that `splits` and `moments` do not wait for torch.
+The names in `__init__.pyi` load on first use, so that `splits` and `stream` do not wait for torch.
 """
 
 import lazy_loader

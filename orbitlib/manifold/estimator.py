@@ -1,247 +1,255 @@
-"""`OrbitManifold`, the scikit-learn transformer."""
+"""What `OrbitManifold` and `OrbitAtlas` share."""
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Sequence
-from numbers import Integral
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
-from scipy.spatial import Delaunay, KDTree
-from sklearn.utils.validation import check_is_fitted
-from torch import nn
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, first_line
 from orbitlib.files.locations import Location
-from orbitlib.manifold.base import File, ManifoldEstimator
-from orbitlib.manifold.fit.phases import fit_stream
-from orbitlib.manifold.model.orbit import Model
-from orbitlib.manifold.options import FitOptions, device_of, seed_of
-from orbitlib.manifold.splits import status_of
-from orbitlib.manifold.stream import ArrayStream, PointStream, SavedState
-from orbitlib.manifold.theory import brackets, geometry
-from orbitlib.manifold.theory.confidence import RiskBound, held_out_bound
+from orbitlib.manifold.archive import nested, pack, unpack, within
+from orbitlib.manifold.fitted import Piece, Projection, joined
+from orbitlib.manifold.frame import Frame, distances
+from orbitlib.manifold.orbit.fit.phases import check_size
+from orbitlib.manifold.sides import Sides, normals_of
+from orbitlib.manifold.splits import METHOD_VERSION, split_of
 
-_MESH_POINTS = 20_000
+File = str | os.PathLike[str] | Location
 
 
-class PcaFallbackWarning(UserWarning):
-    """No curved manifold beat PCA on the validation points, so the fit is PCA's subspace."""
+class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """A fitted manifold. Lengths are in the input's units.
 
-
-class OrbitManifold(ManifoldEstimator):
-    """Fits G(x) = e^{a_m(x) f_m} ∘ … ∘ e^{a_1(x) f_1} ξ to points, minimising mean |x − G(x)|.
-
-    `transform` is the encoder a, and `inverse_transform` the flows. Every coordinate and error is
-    in the input's units. docs/manifolds.md lists the attributes.
-
-    Args:
-        dim: The number m of flows, below the number of columns; or "auto".
-        fields: "mlp", "affine", "recurrent", "constant", or m torch modules, each from (n, d) to
-            (n, d) in centred and scaled coordinates. Modules are copied, not trained in place.
-        encoder: "mlp", which may tear between its cells; "smooth", which cannot; or "linear".
-        standardize: Scale each column by its own deviation, not all by one number.
-        stable: Fields contract, and times are not negative.
-        bounded: Fields keep to the paper's norm bounds.
-        max_time: A limit on the size of every time; by default the data sets it.
-        refine: Improve each point's times by Gauss–Newton after encoding. By default a fit
-            with the "mlp" encoder does, if that lowers its validation error by a twentieth.
-        integrator: "rk4", with steps checked against torchdiffeq, or torchdiffeq's "dopri5".
-        max_steps: A limit on optimiser steps; by default the validation error ends the fit.
-        threshold: The relative validation error that satisfies `dim="auto"`.
-        random_state: Seeds the splits and the fit.
-        device: "cpu", "cuda" or "auto".
+    `crs_` is the reference system that it lies in, and `input_crs_` that of its files.
     """
 
-    _KIND = "orbit manifold"
+    _KIND: str
+    _RESULTS: tuple[str, ...] = (
+        "status",
+        "radius",
+        "train_error",
+        "validation_error",
+        "test_error",
+        "pca_error",
+        "flow_error",
+        "crs",
+        "input_crs",
+    )
+    """The attributes that a saved file's header holds, less their final underscore."""
+    _pca: Frame
+    _sides: Sides | None = None
+    status_: str
+    dim_: int
+    radius_: float
+    test_error_: float | None
+    pca_error_: float | None
+    crs_: str | None = None
+    input_crs_: str | None = None
 
-    def __init__(
-        self,
-        dim: int | str = 2,
-        *,
-        fields: str | Sequence[nn.Module] = "mlp",
-        encoder: str = "mlp",
-        standardize: bool = False,
-        stable: bool = False,
-        bounded: bool = False,
-        max_time: float | None = None,
-        refine: bool | None = None,
-        integrator: str = "rk4",
-        max_steps: int | None = None,
-        threshold: float = 0.02,
-        random_state: int | np.random.RandomState | None = 0,
-        device: str | torch.device = "cpu",
-    ) -> None:
-        self.dim = dim
-        self.fields = fields
-        self.encoder = encoder
-        self.standardize = standardize
-        self.stable = stable
-        self.bounded = bounded
-        self.max_time = max_time
-        self.refine = refine
-        self.integrator = integrator
-        self.max_steps = max_steps
-        self.threshold = threshold
-        self.random_state = random_state
-        self.device = device
+    def _encode(self, points: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The times, and the charts if there are any."""
+        raise NotImplementedError
 
-    def fit(self, X: ArrayLike, y: object = None) -> OrbitManifold:
-        """Split the points (n, d) by `split_of`, fit, and measure the test split."""
-        options = FitOptions.of(self.get_params(deep=False))
-        train, validation, test = self._split(X, options.dim, options.seed)
-        self._fit(ArrayStream(train, validation, options.seed), options, 0, None)
-        if len(test):
-            self.test_error_ = float(self.reconstruction_error(test).mean())
-            self.pca_error_ = float(self.pca_reconstruction_error(test).mean())
-            errors = (self.test_error_, self.pca_error_)
-            self.status_ = status_of(self.status_, *errors, self.radius_, len(test))
-        return self
+    def _decode(self, times: np.ndarray, charts: Any) -> np.ndarray:
+        raise NotImplementedError
 
-    def fit_stream(
-        self, cloud: PointStream, start: int = 0, checkpoint: SavedState | None = None
-    ) -> OrbitManifold:
-        """Make the independent start numbered `start`, resuming from `checkpoint` if it can."""
-        self._fit(cloud, FitOptions.of(self.get_params(deep=False)), start, checkpoint)
-        self.__dict__.pop("feature_names_in_", None)
-        return self
+    def _linearise(self, times: np.ndarray, charts: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The points (n, d), and the tangents (n, m, d) there."""
+        raise NotImplementedError
 
-    def _fit(
-        self, cloud: PointStream, options: FitOptions, start: int, checkpoint: SavedState | None
-    ) -> None:
-        with torch.inference_mode(False):
-            fitted, self.dim_errors_ = fit_stream(cloud, options, start, checkpoint)
-        self._model, self._pca, self._times = fitted.model, fitted.pca, fitted.times
-        self.dim_, self.n_features_in_ = fitted.pca.basis.shape
-        self.train_error_, self.validation_error_ = fitted.train_error, fitted.validation_error
-        self.status_, self.flow_error_ = fitted.status, fitted.flow_error
-        self.history_, self._sides = fitted.history, None
-        self.radius_, self.test_error_, self.pca_error_ = cloud.moments.radius, None, None
-        if self.status_ == "pca_fallback":
-            message = "no orbit beat PCA on the validation points, so the fit is PCA's subspace."
-            warnings.warn(message, PcaFallbackWarning, stacklevel=3)
+    def _spread(self) -> tuple[np.ndarray, Any]:
+        """The times and charts of places all over the manifold."""
+        raise NotImplementedError
+
+    def _mesh_pieces(self) -> Iterable[tuple[np.ndarray, Any, np.ndarray]]:
+        """Vertices' times and charts, and triangles that run anticlockwise in the times."""
+        raise NotImplementedError
 
     @property
-    def origin_(self) -> np.ndarray:
-        """ξ, of shape (d,)."""
-        return self.inverse_transform(np.zeros((1, self.dim_)))[0]
+    def _n_features_out(self) -> int:
+        return self.dim_
+
+    def transform(self, X: ArrayLike) -> np.ndarray:
+        """The times (n, m) of points (n, d)."""
+        return self._encode(self._points(X))[0]
+
+    def project(self, X: ArrayLike) -> Projection:
+        """All that is known of each point, from one search."""
+        return self._project(self._points(X))
+
+    def _project(self, points: np.ndarray) -> Projection:
+        times, charts = self._encode(points)
+        if (self.dim_, self.n_features_in_) != (2, 3):
+            nearest = self._decode(times, charts)
+            return Projection(times, charts, nearest, distances(points, nearest))
+        nearest, tangents = self._linearise(times, charts)
+        errors, normals = distances(points, nearest), self._known_sides.outward(nearest, tangents)
+        rises = ((points - nearest) * normals).sum(axis=1)
+        covered = self._known_sides.covers(nearest, rises, errors)
+        signed, dz = (
+            np.where(covered, np.copysign(errors, rises), np.nan),
+            np.full(len(rises), np.nan),
+        )
+        if self._known_sides.is_terrain:
+            dz[covered] = self._drop(points[covered], nearest[covered], normals[covered])
+        return Projection(times, charts, nearest, errors, signed, covered, dz)
+
+    def _drop(self, points: np.ndarray, nearest: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        """Heights above terrain, by Newton's method down each vertical."""
+        under, rows = points.copy(), np.arange(len(points))
+        for _ in range(3):
+            steps = ((under[rows] - nearest) * normals).sum(axis=1) / np.maximum(
+                normals[:, 2], 0.05
+            )
+            under[rows, 2] -= steps
+            if not len(rows := rows[np.abs(steps) > 1e-3 * self.radius_]):
+                break
+            nearest, tangents = self._linearise(*self._encode(under[rows]))
+            normals = self._known_sides.outward(nearest, tangents)
+        return points[:, 2] - under[:, 2]
 
     @property
-    def time_range_(self) -> np.ndarray:
-        """T₀ and T₁ of each flow, of shape (2, m)."""
-        return torch.stack(self._model.limits).double().cpu().numpy()
+    def _known_sides(self) -> Sides:
+        self._sides = self._sides or Sides(*self._linearise(*self._spread()))
+        return self._sides
 
-    def inverse_transform(self, X: ArrayLike) -> np.ndarray:
-        """The points (n, d) at times (n, m), which are first clamped to `time_range_`."""
-        return self._decode(self._checked_times(X))
+    @property
+    def is_terrain(self) -> bool:
+        """Whether it is a surface with one height at each place."""
+        return (self.dim_, self.n_features_in_) == (2, 3) and self._known_sides.is_terrain
 
-    def sample(self, n_samples: int = 1, random_state: int | None = None) -> np.ndarray:
-        """New points (n_samples, d) on the manifold, spread as the training points are."""
+    def signed_error(self, X: ArrayLike) -> np.ndarray:
+        """Each point's distance from a surface in three dimensions: positive above terrain, or
+        outside a closed surface. It is NaN for a point outside the scan."""
+        if (signed := self.project(X).signed_errors) is None:
+            raise InputError("only a surface has sides. Fit dim=2 to three coordinates.")
+        return signed
+
+    def mesh(self) -> tuple[np.ndarray, np.ndarray]:
+        """A surface as vertices (v, d) and triangles (t, 3), which face its positive side."""
+        vertices, triangles = map(np.concatenate, zip(*self.joined_mesh(), strict=True))
+        return vertices, triangles
+
+    def mesh_pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The mesh in pieces that each stand alone, for a surface too large for memory."""
+        return ((piece.vertices, piece.triangles) for piece in self._checked_pieces())
+
+    def joined_mesh(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The mesh as further vertices, and triangles that number all the vertices so far."""
+        return joined(self._checked_pieces())
+
+    def _checked_pieces(self) -> Iterator[Piece]:
         check_is_fitted(self, "dim_")
-        generator, known = np.random.default_rng(seed_of(random_state)), self._times
-        # Moving towards a near neighbour, unlike adding noise, stays out of holes and gaps.
-        near = KDTree(known).query(known, k=np.arange(2, min(len(known), 5) + 1))[1]
-        rows = generator.integers(len(known), size=n_samples)
-        moves = known[near[rows, generator.integers(near.shape[1], size=n_samples)]] - known[rows]
-        return self.inverse_transform(known[rows] + generator.random((n_samples, 1)) * moves)
+        if self.dim_ != 2:
+            raise InputError(f"a mesh is of a surface, and this has dim={self.dim_}. Fit dim=2.")
+        return self.pieces()
 
-    def tangents(self, times: ArrayLike) -> np.ndarray:
-        """∂g/∂t_j (n, m, d) at times (n, m): field j, pushed forward by the later flows."""
-        checked = self._checked_times(times)
-        return self._model.frame.stretch(self._model.tangents(checked))
+    def pieces(self, most: float = np.inf) -> Iterator[Piece]:
+        """The mesh with each vertex's chart. A blended one has up to about `most` squares."""
+        for times, charts, triangles in self._mesh_pieces():
+            vertices, tangents = self._linearise(times, charts)
+            if vertices.shape[1] == 3:
+                facing = (self._known_sides.outward(vertices, tangents) * normals_of(tangents)).sum(
+                    1
+                )
+                is_reversed = np.bincount(charts, facing)[charts[triangles[:, :1]]] < 0
+                triangles = np.where(is_reversed, triangles[:, ::-1], triangles)
+            yield Piece(vertices, triangles, charts, np.full(len(charts), -1))
 
-    def tangent_spaces(self, times: ArrayLike, tolerance: float = 1e-3) -> np.ndarray:
-        """Orthonormal rows (n, m, d) that span `tangents`; rows beyond their rank are zero."""
-        checked = self._checked_times(times)
-        return geometry.tangent_spaces(self._model, checked, tolerance)
+    def reconstruction_error(self, X: ArrayLike) -> np.ndarray:
+        """Each point's distance |x − G(x)|."""
+        return np.concatenate([distances(x, self._nearest(x)) for x in self._batches(X)])
 
-    def is_immersion(self, times: ArrayLike, tolerance: float = 1e-3) -> np.ndarray:
-        """Whether the tangents' least singular value exceeds `tolerance` times their largest."""
-        checked = self._checked_times(times)
-        # In working coordinates, so that under `standardize` no column's unit decides it.
-        values = np.linalg.svd(self._model.tangents(checked), compute_uv=False)
-        return values[:, -1] > tolerance * values[:, 0]
+    def _nearest(self, points: np.ndarray) -> np.ndarray:
+        return self._decode(*self._encode(points))
 
-    def orbit_dimension(self, depth: int = 3, tolerance: float = 1e-3) -> int:
-        """The rank at ξ of the fields and their Lie brackets, which may exceed `dim_`."""
-        check_is_fitted(self, "dim_")
-        decoder = self._model.decoder
-        origin = decoder.origin.data.cpu().numpy()
-        return brackets.orbit_dimension(list(decoder.fields), origin, depth, tolerance)
+    def pca_reconstruction_error(self, X: ArrayLike) -> np.ndarray:
+        """Each point's distance from PCA's subspace of the same dimension and training points."""
+        return np.concatenate([self._pca.error(batch) for batch in self._batches(X)])
 
-    def steering_path(self, point: ArrayLike, samples: int = 50) -> geometry.SteeringPath:
-        """The flows from ξ to the reconstruction of one point (d,), at `samples` places each."""
-        if np.ndim(point) != 1 or not isinstance(samples, Integral) or samples < 2:
-            raise InputError(
-                f"the point has shape {np.shape(point)} and samples={samples!r}. "
-                "Give one point of shape (d,), and at least 2 samples."
-            )
-        target = self._points(np.asarray(point)[None])
-        times = self._model.encode(target, self.refine)[0]
-        return geometry.steering_path(self._model, target[0], times, samples, self.integrator)
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
+        """Minus each point's error, so that anomalies score lowest."""
+        return -self.reconstruction_error(X)
 
-    def risk_bound(
-        self, X: ArrayLike, confidence: float = 0.95, ceiling: float | None = None
-    ) -> RiskBound:
-        """Bound the mean of min(error, ceiling), from independent points that the fit never saw.
+    def score(self, X: ArrayLike, y: object = None) -> float:
+        """Minus the mean error."""
+        return float(self.score_samples(X).mean())
 
-        The ceiling is twice `radius_` unless given.
-        """
-        errors = self.reconstruction_error(X)
-        return held_out_bound(errors, 2 * self.radius_ if ceiling is None else ceiling, confidence)
+    def _split(self, X: ArrayLike, dim: int | None, seed: int) -> list[np.ndarray]:
+        """The training, validation and test points of a new fit."""
+        points = self._points(X, reset=True)
+        check_size(dim, *points.shape)
+        splits = split_of(points, seed)
+        return [points[splits == index] for index in range(3)]
 
-    def save(self, path: File) -> None:
-        """Write one safetensors file, to a local path or a URI."""
-        check_is_fitted(self, "dim_")
-        header = {"history": self.history_, "dim_errors": list(self.dim_errors_.items())}
-        self._write(path, header, self._model.arrays() | {"times": self._times})
+    def _batches(self, X: ArrayLike) -> list[np.ndarray]:
+        points = self._points(X)
+        return np.array_split(points, 1 + points.size // 2**21)
 
-    @classmethod
-    def load(
-        cls, path: File, device: str | torch.device = "cpu", fields: Sequence[nn.Module] = ()
-    ) -> OrbitManifold:
-        """Read what `save` wrote. A fit of your own modules needs them again, as `fields`."""
-        orbit, where = cls(device=device), device_of(device)
-        header, arrays = orbit._read(path)
-        file, family = Location.of(path), str(orbit.fields)
-        if family == "custom" and len(fields) != orbit.dim_:
-            raise InputError(
-                f"{file}: its {orbit.dim_} fields are a user's own modules. "
-                "Pass them to load as fields."
-            )
-        if family != "custom" and fields:
-            raise InputError(f"{file}: it has its own {family} fields. Load it without fields.")
-        family = "constant" if orbit.status_ == "pca_fallback" else family
+    def _points(self, X: Any, reset: bool = False) -> np.ndarray:
+        if not reset:
+            check_is_fitted(self, "dim_")
         try:
-            orbit._model = Model.from_arrays(arrays, family, fields, where)
-        except RuntimeError:
-            raise InputError(
-                f"{file}: its weights do not fit these fields. Pass the same modules."
-            ) from None
-        orbit._times, orbit.dim_errors_ = arrays["times"], dict(header["dim_errors"])
-        orbit.history_ = [tuple(row) for row in header["history"]]
-        return orbit.set_params(fields=fields) if fields else orbit
+            with warnings.catch_warnings():
+                # A manifold fitted from a file has column names, and is then given plain arrays.
+                warnings.filterwarnings("ignore", "X does not have valid feature names")
+                return validate_data(self, X, reset=reset, dtype=np.float64, ensure_min_samples=0)
+        except ValueError as error:
+            cause = first_line(error).rstrip(".:")
+            raise InputError(f"{cause}. Give finite numbers, one row a point.") from None
 
-    def _encode(self, points: np.ndarray) -> tuple[np.ndarray, None]:
-        return self._model.encode(points, self.refine), None
+    def _checked_times(self, X: Any, what: str = "times") -> np.ndarray:
+        check_is_fitted(self, "dim_")
+        remedy = f"Give finite {what} of shape (n, {self.dim_})."
+        try:
+            times = check_array(X, dtype=np.float64, ensure_min_samples=0)
+        except ValueError as error:
+            raise InputError(f"{first_line(error).rstrip('.:')}. {remedy}") from None
+        if times.shape[1] != self.dim_:
+            raise InputError(f"the {what} have {times.shape[1]} columns. {remedy}")
+        return times
 
-    def _decode(self, times: np.ndarray, charts: object = None) -> np.ndarray:
-        return self._model.decode(times, self.integrator)
+    def _write(
+        self, path: File, header: dict[str, Any], arrays: dict[str, np.ndarray], version: int = 1
+    ) -> None:
+        """Save these with what all fits have: parameters, results, column names and PCA."""
+        parameters = self.get_params(deep=False)
+        del parameters["device"]
+        if isinstance(parameters["random_state"], np.random.RandomState):
+            parameters["random_state"] = None
+        if not isinstance(parameters.get("fields", ""), str):
+            parameters["fields"] = "custom"
+        names = getattr(self, "feature_names_in_", None)
+        header |= {
+            "method_version": METHOD_VERSION,
+            "parameters": {name: np.asarray(value).item() for name, value in parameters.items()},
+            "results": {n: np.asarray(getattr(self, f"{n}_")).item() for n in self._RESULTS},
+            "feature_names": None if names is None else [str(name) for name in names],
+        }
+        arrays |= nested("pca", vars(self._pca))
+        Location.of(path).write(pack(self._KIND, header, arrays, version))
 
-    def _linearise(self, times: np.ndarray, charts: object) -> tuple[np.ndarray, np.ndarray]:
-        return self._decode(times), self._model.frame.stretch(self._model.rough_tangents(times))
-
-    def _mesh_pieces(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Triangles between training points, without the long ones that would bridge a gap."""
-        times = self._times if self._model.landmarks is None else self._model.landmarks
-        times = np.unique(times[:_MESH_POINTS].astype(np.float64), axis=0)
-        triangles = Delaunay(times / (times.std(axis=0) + 1e-30), qhull_options="QJ").simplices
-        corners = self._decode(times)[triangles]
-        longest = np.linalg.norm(corners - corners[:, [1, 2, 0]], axis=2).max(axis=1)
-        used, kept = np.unique(triangles[longest < 4 * np.median(longest)], return_inverse=True)
-        return [(times[used], np.zeros(len(used), int), kept.reshape(-1, 3))]
-
-    def _spread(self) -> tuple[np.ndarray, None]:
-        return self._times, None
+    def _read(self, path: File) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Set the attributes that all saved fits have, and return the header and the arrays."""
+        location = Location.of(path)
+        try:
+            header, arrays = unpack(self._KIND, location.read())
+        except (FileNotFoundError, IsADirectoryError):
+            raise InputError(f"{location}: no such file. Give a file that a fit wrote.") from None
+        except ValueError as error:
+            raise InputError(f"{location}: {error}") from None
+        self.set_params(**header["parameters"])
+        for name, value in header["results"].items():
+            setattr(self, f"{name}_", value)
+        self._pca = Frame(**within("pca", arrays))
+        self.dim_, self.n_features_in_ = self._pca.basis.shape
+        if header["feature_names"] is not None:
+            self.feature_names_in_ = np.array(header["feature_names"], dtype=object)
+        return header, arrays

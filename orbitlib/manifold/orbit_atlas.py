@@ -14,23 +14,21 @@ from threadpoolctl import threadpool_limits
 
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
-from orbitlib.manifold.atlas.cells import Tree
-from orbitlib.manifold.atlas.meshes import mesh_pieces
-from orbitlib.manifold.atlas.model import Atlas
-from orbitlib.manifold.atlas.stack import grid_times
-from orbitlib.manifold.atlas_arrays import atlas_arrays, atlas_of
-from orbitlib.manifold.base import File, ManifoldEstimator
-from orbitlib.manifold.estimator import OrbitManifold
-from orbitlib.manifold.model.archive import kind_of
-from orbitlib.manifold.model.decoder import Decoder
-from orbitlib.manifold.model.mesh import Piece
-from orbitlib.manifold.model.projected import Projection
+from orbitlib.manifold.archive import kind_of
+from orbitlib.manifold.charts.cells import Tree
+from orbitlib.manifold.charts.plan import AtlasOptions, Plan, fitted_splits, plan_atlas
+from orbitlib.manifold.charts.saving import atlas_arrays, atlas_of
+from orbitlib.manifold.charts.softplus.atlas import Atlas, mesh_pieces
+from orbitlib.manifold.charts.softplus.stack import grid_times
+from orbitlib.manifold.charts.spline.orientation import sides_of
+from orbitlib.manifold.charts.spline.surface import Surface
+from orbitlib.manifold.estimator import File, ManifoldEstimator
+from orbitlib.manifold.fitted import Piece, Projection
 from orbitlib.manifold.options import device_of, seed_of
-from orbitlib.manifold.plan import AtlasOptions, Plan, fitted_splits, plan_atlas
+from orbitlib.manifold.orbit.model.decoder import Decoder
+from orbitlib.manifold.orbit_manifold import OrbitManifold
 from orbitlib.manifold.sides import MOST_PLACES
 from orbitlib.manifold.splits import status_of
-from orbitlib.manifold.surface.model import Surface
-from orbitlib.manifold.surface.orientation import sides_of
 
 JUDGED_POINTS = 16_384
 """The most held-out points by which a surface's expected errors are set."""

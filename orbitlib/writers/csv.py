@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from orbitlib.writers.points import Points
-from orbitlib.writers.spreadsheets import guarded
+if TYPE_CHECKING:
+    from orbitlib.writers.points import Points
+
+import re
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"[+-]?(\d++\.?\d*+|\.\d+)([eE][+-]?\d+)?")
 
 
 def write(path: Path, points: Points) -> None:
@@ -25,3 +31,8 @@ def _guarded(column: pa.ChunkedArray) -> pa.ChunkedArray:
     texts = pc.unique(column)
     safe = pa.array([text and guarded(text) for text in texts.to_pylist()], pa.string())
     return safe.take(pc.index_in(column, texts))
+
+
+def guarded(text: str) -> str:
+    """With a leading apostrophe, if it needs one."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -11,7 +11,7 @@ import numpy as np
 from orbitlib.elevation import crs, reprojection
 from orbitlib.elevation.change import difference, in_one_system
 from orbitlib.elevation.ground import Ground
-from orbitlib.elevation.lattice import blocks_under
+from orbitlib.elevation.regions import blocks_under
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 

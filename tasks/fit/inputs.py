@@ -174,8 +174,8 @@ def _saved(path: Location) -> tuple[list[SavedManifold], bool]:
 
 def _unfitted(job: FitJob) -> OrbitManifold | OrbitAtlas:
     from orbitlib.manifold import OrbitAtlas, OrbitManifold
+    from orbitlib.manifold.charts.plan import AtlasOptions
     from orbitlib.manifold.options import FitOptions
-    from orbitlib.manifold.plan import AtlasOptions
 
     kind, options = (OrbitAtlas, AtlasOptions) if job.is_atlas else (OrbitManifold, FitOptions)
     given = job.model_dump(include=set(kind().get_params()) - {"device"}, exclude_none=True)

@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orbitlib.files.locations import Location
-from orbitlib.manifold.moments import Moments
 from orbitlib.manifold.splits import split_of
+from orbitlib.manifold.stream import Moments
 from orbitlib.readers.clouds import Chunk, Piece, read_piece
 from orbitlib.readers.clouds.table import WITHHELD
 from orbitlib.store.parts import write_part

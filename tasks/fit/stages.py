@@ -22,7 +22,7 @@ from tasks.cluster.placement import place
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Workload
 from tasks.fit.advice import advise
-from tasks.fit.atlas_stage import fit_atlases
+from tasks.fit.atlases import fit_atlases
 from tasks.fit.change import measure_change
 from tasks.fit.cloud import Classes, ReadCloud, count_of, grouped
 from tasks.fit.segments import Group, Segments, read_pieces

@@ -16,7 +16,7 @@ from sklearn.datasets import make_s_curve
 import orbitlib
 from orbitlib.files.locations import Location
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
-from orbitlib.manifold.model import archive
+from orbitlib.manifold import archive
 from orbitlib.store.locks import JobLock
 from orbitlib.store.parts import read_part
 from tasks.lyapunov.settings import LyapunovJob

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from orbitlib.manifold.model.decoder import Decoder
-from orbitlib.manifold.model.fields import Field
+from orbitlib.manifold.orbit.model.decoder import Decoder
+from orbitlib.manifold.orbit.model.fields import Field
 
 
 def noise(*shape, seed=0):

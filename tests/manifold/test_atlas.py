@@ -9,7 +9,8 @@ from scipy.spatial import KDTree
 from sklearn.base import clone
 
 from orbitlib import InputError, OrbitAtlas, OrbitManifold
-from orbitlib.manifold import ToleranceWarning, load_manifold, plan, split_of
+from orbitlib.manifold import ToleranceWarning, load_manifold, split_of
+from orbitlib.manifold.charts import plan
 from orbitlib.manifold.local_pca import local_pca_errors
 from tests.manifold.cases import CORNER, ball, hills, saddle, terrain
 

@@ -16,8 +16,7 @@ from sklearn.preprocessing import StandardScaler
 
 from benchmarks.manifold.clouds import cloud
 from orbitlib.errors import InputError
-from orbitlib.manifold import OrbitManifold
-from orbitlib.manifold.model import archive
+from orbitlib.manifold import OrbitManifold, archive
 from tests.manifold.cases import arc, gaussian, noise, saddle
 
 

@@ -11,8 +11,8 @@ from sklearn.decomposition import PCA
 
 from benchmarks.manifold.clouds import cloud, embedded
 from orbitlib.manifold import OrbitManifold, PcaFallbackWarning, split_of
-from orbitlib.manifold.model.decoder import Decoder
-from orbitlib.manifold.model.fields import CONTRACTION
+from orbitlib.manifold.orbit.model.decoder import Decoder
+from orbitlib.manifold.orbit.model.fields import CONTRACTION
 from orbitlib.manifold.stream import ArrayStream
 from tests.manifold.cases import arc, gaussian, noise, relative_error, saddle
 

@@ -5,13 +5,12 @@ import pytest
 import torch
 from scipy.linalg import expm
 
-from orbitlib.manifold.fit.levenberg_marquardt import jacobian_rows, recorded_flows
-from orbitlib.manifold.integrate.flows import Curve, dopri5, flow, flow_by_stride, rk4
-from orbitlib.manifold.integrate.runge_kutta import fused_rk4
-from orbitlib.manifold.model.decoder import Decoder
-from orbitlib.manifold.model.fields import CONTRACTION
-from orbitlib.manifold.model.projection import project
 from orbitlib.manifold.options import FIELDS
+from orbitlib.manifold.orbit.fit.levenberg_marquardt import jacobian_rows, recorded_flows
+from orbitlib.manifold.orbit.integrate.flows import Curve, dopri5, flow, flow_by_stride, rk4
+from orbitlib.manifold.orbit.integrate.runge_kutta import fused_rk4
+from orbitlib.manifold.orbit.model.decoder import Decoder, project
+from orbitlib.manifold.orbit.model.fields import CONTRACTION
 from tests.manifold.cases import noise, random_field, sphere_decoder
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

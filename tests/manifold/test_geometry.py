@@ -6,7 +6,7 @@ from scipy.stats import ortho_group
 from benchmarks.manifold.clouds import cloud
 from orbitlib.errors import InputError
 from orbitlib.manifold import OrbitManifold, lie_bracket, orbit_dimension
-from orbitlib.manifold.fit.dimension import choose_dimension
+from orbitlib.manifold.orbit.fit.phases import choose_dimension
 from tests.manifold.cases import noise, random_field, rotation, saddle
 
 

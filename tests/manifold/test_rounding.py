@@ -3,20 +3,25 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from orbitlib.manifold.atlas import basis
-from orbitlib.manifold.atlas.rounding import rounded
+from orbitlib.manifold.charts.softplus.chart import (
+    hidden_units,
+    monomials,
+    polynomial_terms,
+    unit_inputs,
+)
+from orbitlib.manifold.charts.softplus.solver import rounded
 
 
 def features(count, dim, generator):
     times = torch.tensor(generator.uniform(-1, 1, (count, dim)))
-    hidden = softplus(basis.arguments(times, torch.tensor(basis.hidden_units(dim)).double()))
-    return torch.cat([basis.polynomial(times), hidden], 1)
+    hidden = softplus(unit_inputs(times, torch.tensor(hidden_units(dim)).double()))
+    return torch.cat([monomials(times), hidden], 1)
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("dim", [1, 2])
 def test_rounding_moves_new_points_far_less_than_rounding_each_weight_alone(dim, seed):
-    generator, terms = np.random.default_rng(seed), basis.polynomial_terms(dim)
+    generator, terms = np.random.default_rng(seed), polynomial_terms(dim)
     seen, new = features(512, dim, generator), features(2000, dim, generator).numpy()
     exact = generator.normal(size=(seen.shape[1], 3))
     polynomial, weights, step = rounded(seen, torch.tensor(exact), terms)

@@ -7,10 +7,10 @@ import pytest
 import torch
 from scipy.spatial import KDTree
 
-from orbitlib.manifold.integrate import simd
-from orbitlib.manifold.integrate.flows import flow, rk4
-from orbitlib.manifold.model.encoder import nearest
 from orbitlib.manifold.options import FIELDS
+from orbitlib.manifold.orbit.integrate import simd
+from orbitlib.manifold.orbit.integrate.flows import flow, rk4
+from orbitlib.manifold.orbit.model.encoder import nearest
 from orbitlib.native import compiled
 from tests.manifold.cases import noise, random_field
 

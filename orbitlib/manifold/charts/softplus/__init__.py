@@ -1,0 +1,1 @@
+"""Charts in any dimension, whose heights are sums of softplus units."""

@@ -1,0 +1,212 @@
+"""All of an atlas's charts at once: the points at given times, and the times of given points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.ndimage import distance_transform_edt
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from orbitlib.manifold.charts.softplus.chart import (
+    Chart,
+    hidden_units,
+    monomials,
+    quadratic_pairs,
+    unit_inputs,
+)
+
+_BATCH_VALUES = {"cpu": 2**19, "cuda": 2**26}
+_ANCHORS = 64
+_NEAREST_ANCHORS = 8
+_ROUNDS = 8
+
+
+def grid_times(chart: Any, cells: np.ndarray) -> np.ndarray:
+    """The times at the middles of those cells of the chart's domain, given as (n, axes)."""
+    times = (cells + 0.5) / chart.domain.shape * 2 - 1
+    return np.pad(times, ((0, 0), (0, len(chart.half) - chart.domain.ndim)))
+
+
+class ChartStack:
+    """The charts as tensors in working coordinates; float32, about each chart's own centre."""
+
+    def __init__(self, charts: Sequence[Chart], device: torch.device) -> None:
+        self.charts, self.dim, self._device = charts, len(charts[0].half), device
+        self._centres = np.array([chart.centre for chart in charts])
+        self._axes = np.array([chart.axes for chart in charts])
+        units = hidden_units(self.dim)[: max(len(chart.weights) for chart in charts)]
+        weights = np.zeros((len(charts), charts[0].weights.shape[1], len(units)), np.float32)
+        for own, chart in zip(weights, charts, strict=True):
+            own[:, : len(chart.weights)] = chart.step * chart.weights.T
+        self._units, self._weights = self._tensor(units), self._tensor(weights)
+        self._halves = np.array([chart.half for chart in charts])
+        self._half = self._tensor(self._halves)
+        self._polynomial = self._tensor(np.array([chart.polynomial.T for chart in charts]))
+        self._grids = np.array([chart.domain.shape for chart in charts])
+        self._first_cell = np.cumsum([0, *self._grids.prod(axis=1)])
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.float32, device=self._device)
+
+    def _batches(self, count: int) -> Iterator[slice]:
+        values = max(self._weights[0].numel(), self._axes[0].size)
+        size = max(1, _BATCH_VALUES[self._device.type] // values)
+        return (slice(start, start + size) for start in range(0, count, size))
+
+    def _local(self, times: Tensor, charts: Tensor) -> tuple[Tensor, Tensor]:
+        """Points (n, m + r) in their charts' axes, and the heights' slopes (n, r, m)."""
+        arguments = unit_inputs(times, self._units)
+        weights = self._weights.index_select(0, charts)
+        polynomial, dim = self._polynomial[charts], self.dim
+        # softplus(z) = z − ln σ(z), and the slopes need σ anyway.
+        rates = arguments.clamp_(min=-20).sigmoid()
+        heights = (weights * arguments.sub_(rates.log())[:, None]).sum(2)
+        heights += (polynomial * monomials(times)[:, None]).sum(2)
+        slopes = weights.mul_(rates[:, None]) @ self._units[:, :dim]
+        slopes += polynomial[:, :, 1 : 1 + dim]
+        for one, other in (pairs := quadratic_pairs(dim).to(self._device), pairs.flip(0)):
+            picks = torch.eye(dim, device=self._device)[one]
+            slopes += (polynomial[:, :, 1 + dim :] * times[:, None, other]) @ picks
+        return torch.cat([times * self._half[charts], heights], 1), slopes
+
+    def decode(self, times: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Points (n, k) and tangents (n, m, k), at times first moved into their domains."""
+        points = np.empty((len(times), self._centres.shape[1]))
+        tangents = np.empty((len(times), self.dim, points.shape[1]), np.float32)
+        for rows in self._batches(len(times)):
+            own = charts[rows]
+            index, axes = torch.as_tensor(own, device=self._device), self._axes[own]
+            local, slopes = self._local(self._tensor(self.confined(times[rows], own)), index)
+            offsets = np.einsum("na,nak->nk", local.double().cpu().numpy(), axes)
+            points[rows] = self._centres[own] + offsets
+            along = torch.cat([self._half[index].diag_embed(), slopes.mT], 2)
+            tangents[rows] = (along @ self._tensor(axes)).cpu().numpy()
+        return points, tangents
+
+    @cached_property
+    def _nearest_cells(self) -> np.ndarray:
+        """For each cell of each chart's grid, the nearest that is in the domain."""
+
+        def nearest(chart: Chart) -> np.ndarray:
+            sizes = chart.half[: chart.domain.ndim] / chart.domain.shape
+            found = distance_transform_edt(~chart.domain, sizes / sizes.max(), False, True)
+            return found.reshape(chart.domain.ndim, -1).T.astype(np.int16)
+
+        return np.concatenate([nearest(chart) for chart in self.charts])
+
+    def confined(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
+        """The same times, or for those outside their chart's domain, the nearest within it."""
+        times, grids = np.clip(times, -1, 1), self._grids[charts]
+        axes = grids.shape[1]
+        cells = np.minimum((times[:, :axes] + 1) / 2 * grids, grids - 1).astype(np.int64)
+        flat = np.zeros(len(times), np.int64)
+        for axis in range(axes):
+            flat = flat * grids[:, axis] + cells[:, axis]
+        nearest = self._nearest_cells[self._first_cell[charts] + flat]
+        low, high = (nearest + 0.01) / grids * 2 - 1, (nearest + 0.99) / grids * 2 - 1
+        outside = (nearest != cells).any(axis=1)
+        times[outside, :axes] = np.clip(times[:, :axes], low, high)[outside]
+        return times
+
+    @cached_property
+    def anchors(self) -> tuple[np.ndarray, np.ndarray]:
+        """The times and charts of a few places spread over every domain."""
+        found = []
+        for chart in self.charts:
+            cells = np.argwhere(chart.domain)
+            stride = max(1, round((len(cells) / _ANCHORS) ** (1 / chart.domain.ndim)))
+            found.append(grid_times(chart, cells[np.unique(cells // stride, True, axis=0)[1]]))
+        return np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
+
+    @cached_property
+    def _anchor_trees(self) -> tuple[list[tuple[np.ndarray, KDTree]], np.ndarray]:
+        """Anchors' numbers with their k-d trees, and about how far each chart reaches from one.
+
+        Charts of like size share a tree, or the many anchors of small ones would hide a large one.
+        """
+        counts, places = np.bincount(self.anchors[1]), self.decode(*self.anchors)[0]
+        reaches = 2 * np.linalg.norm(self._halves, axis=1) / counts ** (1 / self.dim)
+        scales = np.rint(np.log2(reaches / np.median(reaches)) / 1.5)[self.anchors[1]]
+        groups = (np.flatnonzero(scales == scale) for scale in np.unique(scales))
+        return [(own, KDTree(places[own])) for own in groups], reaches
+
+    def encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's times and chart: the best that Gauss–Newton finds on the nearest few."""
+        (trees, reaches), (anchor_times, anchor_charts) = self._anchor_trees, self.anchors
+        found_gaps, found_anchors = [], []
+        for numbers, tree in trees:
+            ranks = np.arange(1, min(_NEAREST_ANCHORS, tree.n) + 1)
+            gaps, nearest = tree.query(points, ranks, workers=torch.get_num_threads())
+            found_gaps.append(gaps)
+            found_anchors.append(numbers[nearest])
+        order = np.argsort(np.hstack(found_gaps), axis=1, kind="stable")
+        gaps, nearest = (
+            np.take_along_axis(np.hstack(each), order, 1) for each in (found_gaps, found_anchors)
+        )
+        candidates = anchor_charts[nearest]
+        times, charts = anchor_times[nearest[:, 0]], candidates[:, 0].copy()
+        least = gaps[:, 0] * 1.001
+        for rank in range(candidates.shape[1]):
+            own = candidates[:, rank]
+            is_new = (candidates[:, :rank] != own[:, None]).all(axis=1)
+            rows = np.flatnonzero(is_new & (gaps[:, rank] - reaches[own] < least))
+            rows = rows[self._beside(points[rows], own[rows]) < least[rows]] if rank else rows
+            for batch in self._batches(len(rows)):
+                some = rows[batch]
+                found, distances = self._project(points[some], own[some])
+                better = distances < least[some]
+                some = some[better]
+                times[some], charts[some], least[some] = found[better], own[some], distances[better]
+        return times, charts
+
+    def _beside(self, points: np.ndarray, charts: np.ndarray) -> np.ndarray:
+        """A lower bound on each point's distance from its chart, from its times alone."""
+        found = np.empty(len(points))
+        for rows in self._batches(len(points)):
+            own = charts[rows]
+            offsets = points[rows] - self._centres[own]
+            along = np.abs(np.einsum("nk,nak->na", offsets, self._axes[own, : self.dim]))
+            found[rows] = np.linalg.norm((along - self._halves[own]).clip(min=0), axis=1)
+        return found
+
+    def _project(self, points: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The nearest times within these charts' domains, and the distances left."""
+        offsets = points - self._centres[charts]
+        index = torch.as_tensor(charts, device=self._device)
+        seen = np.einsum("nk,nak->na", offsets, self._axes[charts])
+        targets, half = self._tensor(seen.clip(-1e15, 1e15)), self._half[index]
+        times = (targets[:, : self.dim] / half).clamp(-1, 1)
+        local, slopes = self._local(times, index)
+        gaps, trust = targets - local, torch.ones_like(half[:, :1])
+        active = torch.arange(len(points), device=self._device)
+        for _ in range(_ROUNDS):
+            tangents = torch.cat([half[active].diag_embed(), slopes[active]], 1)
+            gradient = (tangents * gaps[active, :, None]).sum(1)
+            move = torch.linalg.solve_ex(tangents.mT @ tangents, gradient)[0]
+            move = move.nan_to_num(0.0, 0.0, 0.0)
+            trial = (times[active] + trust[active] * move).clamp(-1, 1)
+            # A step is worth taking while it would shorten the distance by a thousandth.
+            promise = ((trial - times[active]) * gradient).sum(1)
+            rounding = 1e-13 * half[active].square().sum(1)
+            goes_on = promise > 2e-3 * gaps[active].square().sum(1) + rounding
+            if not len(active := active[goes_on]):
+                break
+            local, turned = self._local(trial := trial[goes_on], index[active])
+            better = (left := targets[active] - local).norm(dim=1) < gaps[active].norm(dim=1)
+            moved = active[better]
+            times[moved], gaps[moved], slopes[moved] = trial[better], left[better], turned[better]
+            trust[active[~better]] /= 3
+        free = times.double().cpu().numpy()
+        found = self.confined(free, charts)
+        outside = torch.as_tensor(np.flatnonzero((found != free).any(axis=1)), device=self._device)
+        confined = self._local(self._tensor(found)[outside], index[outside])[0]
+        gaps[outside] = targets[outside] - confined
+        squares = gaps.double().square().sum(1).cpu().numpy()
+        if self._axes.shape[1] < self._axes.shape[2]:  # the part that lies off all the chart's axes
+            squares += (np.square(offsets).sum(axis=1) - np.square(seen).sum(axis=1)).clip(min=0)
+        return found, np.sqrt(squares)

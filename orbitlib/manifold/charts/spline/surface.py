@@ -1,0 +1,197 @@
+"""A fitted surface in the input's units."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orbitlib.manifold.charts.cells import Tree
+from orbitlib.manifold.charts.spline.blend import Blend
+from orbitlib.manifold.charts.spline.chart import SplineChart
+from orbitlib.manifold.charts.spline.contour import mesh_pieces
+from orbitlib.manifold.charts.spline.search import Search
+from orbitlib.manifold.fitted import Elevations, Piece, Projection
+from orbitlib.manifold.frame import Frame, distances
+from orbitlib.manifold.orbit.model.decoder import Decoder
+
+_BATCH = 2**16
+_NOISE = 2.5
+"""A place's variance is put down to noise up to this many times its chart's."""
+_UP = np.array([0.0, 0.0, 1.0])
+
+
+@dataclass(frozen=True, eq=False)
+class Surface:
+    """`leaves` has the chart of each leaf of the `tree`, or None for a leaf without points.
+
+    `sides` orient the charts. Terrain has none, since all its charts are level.
+    """
+
+    frame: Frame
+    tree: Tree
+    leaves: Sequence[SplineChart | None]
+    sides: np.ndarray | None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Without its caches."""
+        return Surface, (self.frame, self.tree, self.leaves, self.sides)
+
+    @cached_property
+    def charts(self) -> list[SplineChart]:
+        return [chart for chart in self.leaves if chart]
+
+    @cached_property
+    def blend(self) -> Blend:
+        sides = np.ones(len(self.charts)) if self.sides is None else self.sides
+        return Blend(self.charts, sides, self.is_terrain)
+
+    @cached_property
+    def _search(self) -> Search:
+        return Search(self.blend)
+
+    @property
+    def is_terrain(self) -> bool:
+        return self.sides is None
+
+    def _lower(self, points: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.clip((points - self.frame.centre) / self.frame.scale, -1e9, 1e9)
+
+    def _lift(self, working: np.ndarray) -> np.ndarray:
+        return self.frame.centre + self.frame.scale * working
+
+    def project(self, points: np.ndarray) -> Projection:
+        parts = map(self._project, np.array_split(points, 1 + len(points) // _BATCH))
+        return Projection(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _project(self, points: np.ndarray) -> tuple[np.ndarray, ...]:
+        blend, working = self.blend, self._lower(points)
+        (places, normals, charts, covered), dz = self._search.feet(working)
+        times = blend.local(places, charts)[:2].T / blend.halves[charts]
+        if not self.is_terrain:
+            rises = ((working - places) * normals).sum(axis=1)
+            rises /= np.copysign(np.maximum(np.abs(normals[:, 2]), 1e-3), normals[:, 2])
+            under, found = blend.settle(working - rises[:, None] * _UP, np.tile(_UP, (len(dz), 1)))
+            dz = np.where(found.charts < 0, np.nan, working[:, 2] - under[:, 2])
+        nearest = self._lift(places)
+        errors = distances(points, nearest)
+        signed = np.copysign(errors, np.einsum("nk,nk->n", working - places, normals))
+        signed, dz = (np.where(covered, v, np.nan) for v in (signed, dz * self.frame.scale[2]))
+        return times, charts, nearest, errors, signed, covered, dz
+
+    def encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's times and chart."""
+        times, charts = self.project(points)[:2]
+        assert charts is not None
+        return times, charts
+
+    def decode(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
+        own = self.blend.on_charts(self.blend.confined(times, charts), charts)
+        places, found = self.blend.settle(own, self.blend.axes[charts, 2])
+        return self._lift(np.where(found.charts[:, None] < 0, own, places))
+
+    def elevations(self, places: np.ndarray) -> Elevations:
+        """Of the highest layer, at places (n, 2)."""
+        blend, points = self.blend, self._lower(np.pad(places, ((0, 0), (0, 1))))
+        points[:, 2] = 0
+        if self.is_terrain:
+            found = blend(points)
+            z, charts, errors = -found.values, found.charts, found.errors
+        else:
+            z, charts, errors = self._search.highest(points[:, :2])
+        # Smoothing averages the noise out, but not relief that is too fine for the chart.
+        rough = errors**2 - _NOISE * blend.noise[charts] ** 2
+        doubts = np.sqrt(np.maximum(blend.leverages[charts] * errors**2, rough))
+        areas, up = (
+            blend.areas(points, charts.clip(min=0)) * self.frame.scale[:2].prod(),
+            self.frame.scale[2],
+        )
+        each = (self.frame.centre[2] + z * up, errors * up, doubts * up, areas)
+        return Elevations(*np.where(charts < 0, np.nan, each))
+
+    @cached_property
+    def footprints(self) -> np.ndarray:
+        """The least and the greatest corners (2, n, 2) of a box round each chart, in plan."""
+        low, high = self.blend.bounds
+        if self.is_terrain:  # where the margin in which a chart fades can be left out
+            shares = [
+                [np.flatnonzero(c.domain.any(axis=1 - a))[[0, -1]] + [-0.5, 1.5] for a in (0, 1)]
+                for c in self.charts
+            ]
+            ends = low[:, :2, None] + np.array(shares) * self.blend.cells[:, None, None]
+            low, high = np.pad(ends, ((0, 0), (0, 1), (0, 0))).transpose(2, 0, 1)
+        return self._lift(np.array([low, high]))[..., :2]
+
+    @property
+    def area(self) -> float:
+        """About that of the scan."""
+        cells = np.array([chart.domain.sum() for chart in self.charts])
+        return float(cells @ self.blend.cells**2 * self.frame.scale[:2].prod())
+
+    @property
+    def spacing(self) -> float:
+        """The usual distance between the points that it was fitted to."""
+        return float(np.median(self.blend.spacings) * self.frame.scale[:2].mean())
+
+    def mesh_pieces(self, most: float = np.inf) -> Iterator[Piece]:
+        for piece in mesh_pieces(self.blend, most):
+            yield piece._replace(vertices=self._lift(piece.vertices))
+
+    def decoder(self, chart: int) -> Decoder:
+        """A chart as an origin and two fields, in float64 and measured from its centre."""
+        fields = [_Climb(self.blend, chart, time) for time in range(2)]
+        origin = self.blend.on_charts(np.zeros((1, 2)), np.array([chart]))
+        normal = self.blend.axes[chart, 2] * self.blend.sides[chart]
+        for _ in range(4):
+            value, rate = fields[0].rates(origin, normal[None])
+            origin -= (value / rate[0])[:, None] * normal
+        steps = 8 * max(self.charts[chart].weights.shape)
+        return Decoder(torch.tensor(origin[0] - self.charts[chart].centre), fields, [steps] * 2)
+
+    def flow_error(self) -> float:
+        """The largest gap of the closed form from torchdiffeq's flows, near one chart's origin."""
+        number = int(np.argmax([chart.domain.mean() for chart in self.charts]))
+        chart = self.charts[number]
+        times = np.array([[1, 1], [-1, 1], [1, -1], [-1, -1]]) / chart.weights.shape
+        flowed = self.decoder(number).adaptive(torch.tensor(times), 1e-8 * chart.half.max())
+        closed = self.blend.on_charts(times, np.full(4, number))
+        closed = self.blend.settle(closed, np.tile(chart.axes[2], (4, 1)))[0]
+        return float(
+            distances(*map(self._lift, (closed, chart.centre + flowed.detach().numpy()))).max()
+        )
+
+
+class _Climb(nn.Module):
+    """The field eᵢ + ∂ᵢh · n of a chart. It moves at unit rate in time i, and climbs as the blended
+    surface does; across a hole, as the chart's own spline does."""
+
+    def __init__(self, blend: Blend, chart: int, time: int) -> None:
+        super().__init__()
+        self._blend, self._chart, self._time = blend, chart, time
+
+    def rates(self, points: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The blend's values (n,), and their rates of change along each of the directions."""
+        nudge = 1e-4 * self._blend.cells[self._chart]
+        moves = nudge * np.vstack([np.zeros(3), directions, -directions])
+        nudged = (moves[:, None] + points).reshape(-1, 3)
+        found, own = (
+            self._blend(nudged),
+            self._blend.above(nudged, np.full(len(nudged), self._chart)),
+        )
+        share = 1e-6 / (found.weights + 1e-6)
+        values = (1 - share) * np.nan_to_num(found.values) + share * own.values
+        values = values.reshape(len(moves), -1)
+        ahead, behind = np.split(values[1:], 2)
+        return values[0], (ahead - behind) / (2 * nudge)
+
+    def forward(self, offsets: Tensor) -> Tensor:
+        chart = self._blend.charts[self._chart]
+        along, normal = directions = chart.axes[[self._time, 2]]
+        forward, upward = self.rates(chart.centre + offsets.detach().cpu().numpy(), directions)[1]
+        slopes = -forward / np.copysign(np.maximum(np.abs(upward), 1e-3), upward)
+        return offsets.new_tensor(chart.half[self._time] * (along + slopes[:, None] * normal))

@@ -1,1 +1,0 @@
-"""What a fitted orbit is made of, and the archive that it is saved in."""

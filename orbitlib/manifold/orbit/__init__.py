@@ -1,0 +1,1 @@
+"""One orbit: its model, its fit, and the integrators of its flows."""

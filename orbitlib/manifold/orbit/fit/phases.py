@@ -1,0 +1,189 @@
+"""From a stream of points to a fitted orbit, in four phases that each return a model."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import exp, lgamma
+
+import numpy as np
+import torch
+
+from orbitlib.errors import InputError
+from orbitlib.manifold.frame import Frame, distances
+from orbitlib.manifold.options import FitOptions
+from orbitlib.manifold.orbit.fit.initialise import initialise
+from orbitlib.manifold.orbit.fit.polish import polish, straight
+from orbitlib.manifold.orbit.fit.refine import refine
+from orbitlib.manifold.orbit.fit.training import FinishedRounds, Training, TrainingSet
+from orbitlib.manifold.orbit.model.decoder import Decoder
+from orbitlib.manifold.orbit.model.encoder import Encoder
+from orbitlib.manifold.orbit.model.fields import Field
+from orbitlib.manifold.orbit.model.reconstruction import Model
+from orbitlib.manifold.splits import METHOD_VERSION, minimum_points
+from orbitlib.manifold.stream import PointStream, SavedState
+
+_MOST_AUTOMATIC = 16
+_WORTHWHILE = 0.88
+"""One more flow must leave less than this share of the error that it would leave in pure noise."""
+
+_THICK = 0.1
+"""A cloud this far, relative to its radius, from a hypersurface fills the space that it spans."""
+_FLOW_TOLERANCE = 2e-4
+_WORTH_REFINING = 0.05
+"""The share of the error that refining must remove, since it encodes about eight times slower."""
+_ROUNDING = 1e-6
+"""Errors that differ by less than this share of the radius are equal in float32."""
+
+
+def fit_orbit(training: Training) -> FittedOrbit:
+    if (model := initialise(training)) is None:
+        return verify(training, straight(training, np.random.default_rng(training.seed)))
+    model = refine(training, model)
+    model = polish(training, model)
+    return verify(training, model)
+
+
+def check_size(dim: int | None, count: int, columns: int) -> None:
+    if (dim or 1) >= columns:
+        raise InputError(
+            f"dim={dim or 'auto'} is not below the {columns} coordinates that the points have. "
+            + (f"Use at most {columns - 1}." if columns > 1 else "Give at least two columns.")
+        )
+    if count < minimum_points(dim or 1):
+        raise InputError(
+            f"{count} points are too few for dim={dim or 'auto'}. "
+            f"Give at least {minimum_points(dim or 1)}"
+            + (", or lower dim." if (dim or 1) > 1 else ".")
+        )
+
+
+def fit_stream(
+    stream: PointStream, options: FitOptions, start: int, state: SavedState | None
+) -> tuple[FittedOrbit, dict[int, float]]:
+    """The fit, and the validation error of each dimension tried."""
+    columns = len(stream.moments.mean)
+    # A stream does not count its test points, so the caller must check `minimum_points`.
+    check_size(options.dim, minimum_points(options.dim or 1), columns)
+    rounds = FinishedRounds(state, _identity(stream, options, start))
+    fits: dict[int, FittedOrbit] = {}
+
+    def relative_error(dim: int) -> float:
+        if dim not in fits:
+            data = TrainingSet.of(stream, options, dim)
+            fits[dim] = fit_orbit(Training(data, options, dim, start, rounds))
+        return fits[dim].validation_error / stream.moments.radius
+
+    dim = options.dim
+    if dim is None:
+        most = min(columns - 1, _MOST_AUTOMATIC, max(1, (stream.moments.count - 10) // 2))
+        span = len(TrainingSet.of(stream, options, 1).frame.basis)
+        dim = choose_dimension(relative_error, most, span, options.threshold)
+    relative_error(dim)
+    return fits[dim], {tried: fit.validation_error for tried, fit in fits.items()}
+
+
+def _identity(stream: PointStream, options: FitOptions, start: int) -> str:
+    moments = stream.moments
+    digest = hashlib.sha256(repr((METHOD_VERSION, start, moments.count)).encode())
+    digest.update(repr(replace(options, device=torch.device("cpu"))).encode())
+    # Merging the same parts in another order may move the moments' last digits.
+    digest.update(np.array([moments.mean, moments.deviations], dtype=np.float32).tobytes())
+    return digest.hexdigest()
+
+
+def choose_dimension(error: Callable[[int], float], most: int, span: int, threshold: float) -> int:
+    """The smallest m with `error(m)` at most `threshold`, else the elbow; at most `most`.
+
+    `error` gives the relative validation error, and `span` is the dimension that the points span.
+    The elbow is the first m after which another flow does little but absorb one direction of noise.
+    """
+    dim, current = 1, error(1)
+    while current > threshold and dim < most:
+        normals = span - dim
+        if normals <= 1:
+            return dim + 1 if current > _THICK else dim
+        following = error(dim + 1)
+        in_noise = current * _noise_length(normals - 1) / _noise_length(normals)
+        if following > max(_WORTHWHILE * in_noise, threshold):
+            break
+        dim, current = dim + 1, following
+    return dim
+
+
+def _noise_length(directions: int) -> float:
+    """The mean length of a standard Gaussian vector, over √2."""
+    return exp(lgamma((directions + 1) / 2) - lgamma(directions / 2))
+
+
+@dataclass(frozen=True, eq=False)
+class FittedOrbit:
+    """Errors are in the input's units. `times` are those of a sample of the training points."""
+
+    model: Model
+    pca: Frame
+    times: np.ndarray
+    status: str
+    train_error: float
+    validation_error: float
+    flow_error: float
+    history: list[tuple[int, float, float]]
+
+
+def verify(training: Training, model: Model) -> FittedOrbit:
+    cloud, options = training.data, training.options
+
+    def error(points: np.ndarray) -> float:
+        return float(model.errors(points, options.refine, options.integrator).mean())
+
+    model, flow_error = _with_true_flows(model, cloud, options)
+    if options.encoder == "mlp" and options.family != "constant":
+        model = model.with_landmarks(cloud.frame.lift(cloud.points.double().cpu().numpy()))
+        plain, refined = (model.errors(cloud.validation, each).mean() for each in (False, True))
+        model = replace(model, refines=bool(refined < (1 - _WORTH_REFINING) * plain))
+    status, validation_error = "fitted", error(cloud.validation)
+    if options.contains_pca:
+        linear = float(cloud.pca.error(cloud.validation).mean())
+        rounding = _ROUNDING * cloud.radius
+        # To match PCA is success for constant fields, and on a flat cloud. Others should beat it.
+        matching = options.family == "constant" or linear < 10 * rounding
+        if validation_error > linear + (rounding if matching else -rounding):
+            model, flow_error = _with_true_flows(_linear(cloud, options), cloud, options)
+            validation_error = error(cloud.validation)
+            status = "fitted" if linear < 10 * rounding else "pca_fallback"
+    times, train_error = model.encode(cloud.train[:2048], options.refine), error(cloud.train)
+    return FittedOrbit(
+        model, cloud.pca, times, status, train_error, validation_error, flow_error, training.history
+    )
+
+
+def _with_true_flows(model: Model, cloud: TrainingSet, options: FitOptions) -> tuple[Model, float]:
+    """Shorten the strides until the decoder agrees with torchdiffeq; return the largest gap."""
+    times = model.encode(cloud.train)
+    extremes = np.concatenate([times.argmin(axis=0), times.argmax(axis=0)])
+    times = np.concatenate([times[:512], times[extremes]])
+    truth = model.reference(times)
+
+    def gap(candidate: Model, integrator: str = "rk4") -> float:
+        return float(distances(candidate.decode(times, integrator), truth).max())
+
+    error = float(model.errors(cloud.train[:512]).mean())
+    tolerance = np.clip(error / 4, 10 * _ROUNDING * cloud.radius, _FLOW_TOLERANCE * cloud.radius)
+    for _ in range(8):
+        if gap(model) <= tolerance:
+            break
+        model = model.shortened(0.7)
+    return model, gap(model, options.integrator)
+
+
+def _linear(cloud: TrainingSet, options: FitOptions) -> Model:
+    """PCA as an orbit: constant fields along its axes, and the projection as the encoder."""
+    axes = torch.eye(len(cloud.pca.basis), device=options.device)
+    none = axes.new_zeros(0, len(axes) + 1)
+    encoder = Encoder.projecting(axes, none)
+    reach = 4 * max(np.abs(cloud.pca.lower(rows)).max() for rows in (cloud.train, cloud.validation))
+    encoder.low.fill_(-reach)
+    encoder.high.fill_(reach)
+    decoder = Decoder(0 * axes[0], [Field.along("constant", axis, none) for axis in axes])
+    return Model(cloud.pca, encoder, decoder, (max(float(reach), 1.0),) * len(axes))

@@ -1,0 +1,192 @@
+"""What the phases of one fit share: its points, budget, learning curve and saved state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orbitlib.errors import InputError
+from orbitlib.manifold.archive import nested, pack, unpack, within
+from orbitlib.manifold.frame import Frame
+from orbitlib.manifold.options import FitOptions
+from orbitlib.manifold.orbit.fit.sketch import StepBudget
+from orbitlib.manifold.orbit.model.reconstruction import Model
+from orbitlib.manifold.stream import PointStream, SavedState
+
+_POOL_POINTS = 131_072
+_POOL_VALUES = 16_000_000
+_SCORED_POINTS = 4096
+_WORKING_AXES = 64
+_STRAY = 12.0
+"""Points this many times farther out than the 90th percentile are left out of training."""
+_KIND = "orbit checkpoint"
+_CLOSE = 1e-3
+"""A relative validation error that ends the fit."""
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet:
+    """Training points in working coordinates, and points to score on in the input's."""
+
+    frame: Frame
+    pca: Frame
+    points: Tensor
+    heights: Tensor
+    """Each training point's distance from the working subspace, which no flow can reduce."""
+    train: np.ndarray
+    validation: np.ndarray
+    radius: float
+
+    @classmethod
+    def of(cls, stream: PointStream, options: FitOptions, dim: int) -> TrainingSet:
+        moments = stream.moments
+        pool, validation = _read(stream), np.asarray(stream.validation, dtype=np.float64)
+        columns = pool.shape[1]
+        if not np.isfinite(moments.radius):
+            raise InputError("the coordinates are too large to square. Rescale them.")
+        if not moments.radius:
+            raise InputError("all training points are the same point. Check the columns.")
+        mean = moments.mean
+        if not len(validation) and len(pool) > 1:
+            pool, validation = _hold_out(pool)
+            mean = pool.mean(axis=0)
+        if len(pool) <= dim:
+            raise InputError(
+                f"only {len(pool)} points fell in the training split, too few for dim={dim}. "
+                "Give more distinct points, or lower dim."
+            )
+        units = moments.units(options.standardize)
+        most = min(columns, max(_WORKING_AXES, 2 * dim))
+        radius = np.linalg.norm(moments.deviations / units)
+        frame = pca = Frame.principal(pool, mean, units * radius, dim + 1, most)
+
+        # A few wild points would set the scale and the axes, and leave the cloud itself a speck.
+        reach = np.linalg.norm((pool - np.median(pool[:1024], axis=0)) / units, axis=1)
+        near = reach <= _STRAY * np.quantile(reach, 0.9, method="lower")
+        inliers = pool
+        if not near.all() and near.sum() > dim and reach[near].any():
+            inliers = pool[near]
+            radius = np.linalg.norm(inliers.std(axis=0) / units)
+            frame = Frame.principal(inliers, inliers.mean(axis=0), units * radius, dim + 1, most)
+        if options.family == "custom":
+            frame = Frame(frame.centre, frame.scale, np.eye(columns))
+        points, heights = (
+            torch.as_tensor(values, dtype=torch.float32, device=options.device)
+            for values in (frame.lower(inliers), frame.height(inliers))
+        )
+        train, validation = pool[:_SCORED_POINTS], validation[:_SCORED_POINTS]
+        return cls(frame, pca.leading(dim), points, heights, train, validation, moments.radius)
+
+    def draw(self, count: int, generator: np.random.Generator) -> Tensor:
+        """At most `count` training points, without replacement."""
+        total = len(self.points)
+        return self.points[generator.choice(total, min(count, total), replace=False)]
+
+
+def _read(stream: PointStream) -> np.ndarray:
+    columns = len(stream.moments.mean)
+    wanted = min(_POOL_POINTS, _POOL_VALUES // columns)
+    parts = [np.empty((0, columns))]
+    for index in range(stream.shards):
+        parts.append(np.array(stream.shard(index)[:wanted], dtype=np.float64))
+        wanted -= len(parts[-1])
+        if not wanted:
+            break
+    return np.concatenate(parts)
+
+
+def _hold_out(pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Take a tenth for validation, as the hash can leave a small cloud without any."""
+    count = max(1, len(pool) // 10)
+    return pool[count:], pool[:count]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A model and its mean errors, in the input's units."""
+
+    model: Model
+    train: float
+    validation: float
+
+
+class FinishedRounds:
+    """The result of each round so far, saved for resuming. Another fit's state is ignored."""
+
+    def __init__(self, state: SavedState | None, identity: str) -> None:
+        self._state, self._identity = state, identity
+        self.steps: dict[str, int] = {}
+        self.arrays: dict[str, np.ndarray] = {}
+        try:
+            header, arrays = unpack(_KIND, (state and state.load()) or b"")
+        except ValueError:
+            return
+        if header["identity"] == identity:
+            self.steps, self.arrays = header["steps"], arrays
+
+    def add(self, name: str, steps: int, model: Model | None) -> None:
+        if self._state is None:
+            return
+        self.steps[name] = steps
+        arrays = model.arrays() if model else {}
+        # The frame is the training set's, and can be larger than all the rest.
+        self.arrays |= nested(name, {k: v for k, v in arrays.items() if not k.startswith("frame.")})
+        header: dict[str, Any] = {"identity": self._identity, "steps": self.steps}
+        self._state.save(pack(_KIND, header, self.arrays))
+
+
+class Training:
+    """One start, of one dimension. `best` is the model with the least validation error so far."""
+
+    best: Scored
+
+    def __init__(
+        self, data: TrainingSet, options: FitOptions, dim: int, start: int, rounds: FinishedRounds
+    ) -> None:
+        self.data, self.options, self.dim, self._rounds = data, options, dim, rounds
+        self.seed = [options.seed, start, dim]
+        self.budget = StepBudget(0, options.max_steps or np.inf)
+        self.history: list[tuple[int, float, float]] = []
+
+    def round(
+        self, number: int, work: Callable[[np.random.Generator], Model | None]
+    ) -> Scored | None:
+        """Do the work, unless its result was saved, and put it on the learning curve.
+
+        Each round draws from its own seed, so a fit that resumes ends as an undisturbed one does.
+        """
+        name, options = f"{self.dim}.{number}", self.options
+        if name not in self._rounds.steps:
+            model = work(np.random.default_rng([*self.seed, number]))
+            self._rounds.add(name, self.budget.taken, model)
+        elif arrays := within(name, self._rounds.arrays):
+            arrays |= nested("frame", vars(self.data.frame))
+            model = Model.from_arrays(arrays, options.family, options.modules, options.device)
+        else:
+            model = None
+        self.budget.taken = self._rounds.steps.get(name, self.budget.taken)
+        if model is None:
+            return None
+        scored = self.score(model)
+        if not self.history or scored.validation < self.best.validation:
+            self.best = scored
+        self.history.append((self.budget.taken, scored.train, scored.validation))
+        return scored
+
+    def score(self, model: Model) -> Scored:
+        """The model's errors, with steps so short that the integrator's own is negligible."""
+        fine, points = model.shortened(0.4), (self.data.train[:2048], self.data.validation)
+        return Scored(model, *(float(fine.errors(rows).mean()) for rows in points))
+
+    @property
+    def relative_error(self) -> float:
+        return self.best.validation / self.data.radius if self.history else np.inf
+
+    @property
+    def is_finished(self) -> bool:
+        return not self.budget.grant(1) or self.relative_error < _CLOSE

@@ -1,0 +1,1 @@
+"""What one orbit is made of: fields, an encoder and a decoder."""
