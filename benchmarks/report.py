@@ -23,10 +23,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from orbitlib.files.columns import list_column
 from orbitlib.files.locations import Location
 from orbitlib.manifold.orbit_manifold import OrbitManifold
 from orbitlib.store.layout import Store
-from orbitlib.store.parts import list_column, list_parts, write_part
+from orbitlib.store.parts import list_parts, write_part
 from orbitlib.store.publishing import open_run
 from orbitlib.store.query import database
 from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform, table_of

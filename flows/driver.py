@@ -24,7 +24,7 @@ from typing import Any, cast
 from flows import console
 from flows.job import shared_by_jobs
 from orbitlib.errors import OrbitError, first_line
-from tasks.cluster.supervision import supervisor
+from tasks.cluster.progress import supervisor
 from tasks.runs import as_task
 
 STOPPING_SECONDS = 60

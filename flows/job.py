@@ -20,9 +20,8 @@ from orbitlib.files.locations import Location
 from orbitlib.report.verdicts import title
 from orbitlib.settings import Effect
 from orbitlib.store.layout import Run
+from orbitlib.store.notes import Due, note_due, note_unchanged
 from orbitlib.store.publishing import open_run, record_failure
-from orbitlib.store.schedules import Due, note_due
-from orbitlib.store.unchanged import note_unchanged
 from orbitlib.verdict.verdict import Level, Verdict
 from tasks.cluster.connection import ray_scope
 from tasks.job import GuardedJob, Job
@@ -114,7 +113,7 @@ def _night(job: Job) -> tuple[Run, Verdict]:
         _check_settings(job)
         active, inputs = ActiveRun(draft, job.compute), job.inspect(draft.earlier)
         last = draft.reusable
-        is_accepting = bool(draft.losses) and isinstance(job, GuardedJob) and job.accept_loss
+        is_accepting = bool(draft.missing) and isinstance(job, GuardedJob) and job.accept_loss
         if not (last and inputs.are_those_of(last)) or is_accepting:
             run = publish(active, job, inputs.run(active))
         else:

@@ -18,7 +18,7 @@ from flows.job import describe, note_next_night, require_checks_passed, shared_b
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.files.locations import Location
 from orbitlib.settings import fingerprint
-from orbitlib.store.schedules import Due
+from orbitlib.store.notes import Due
 from orbitlib.verdict.verdict import Verdict
 from tasks.job import Job
 from tasks.kinds import KINDS

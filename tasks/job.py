@@ -18,7 +18,7 @@ from orbitlib.settings import Effect, fingerprint, setting
 from orbitlib.store.layout import Run, Store
 from tasks.cluster.workload import Compute, Device
 from tasks.runs import ActiveRun, Guards, Tally
-from tasks.settings import Count, Declared, JobName, Place, Positive, Share
+from tasks.settings import Count, Declared, Fraction, JobName, Place, Positive
 
 
 class Inputs(Protocol):
@@ -136,8 +136,8 @@ class Job(Declared):
 
 
 class GuardedJob(Job):
-    max_rejected: Share = operational("fail if more than this share of inputs is rejected", 0.5)
-    max_vanished: Share = operational("fail if more than this share has gone within a week", 0.4)
+    max_rejected: Fraction = operational("fail if more than this share of inputs is rejected", 0.5)
+    max_vanished: Fraction = operational("fail if more than this share has gone within a week", 0.4)
     accept_loss: bool = operational("take tonight's inputs as whole, whatever has vanished", False)
 
     @property

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar
 
 from orbitlib.errors import OrbitError
-from orbitlib.store.losses import Census, recounted
+from orbitlib.store.missing import InputCount, recounted
 from orbitlib.store.publishing import Draft
 from orbitlib.verdict.phrases import many
 from tasks.cluster.workload import Compute, Device, Item, Outcome, Workload
@@ -49,7 +49,7 @@ class ActiveRun:
         """Start Ray only if there are items. If they `share_cores`, a few get more threads each."""
         if not len(items):
             return Outcome()
-        from tasks.cluster.driver import run_shards
+        from tasks.cluster.dispatcher import run_shards
         from tasks.cluster.placement import place
 
         compute = self.compute.on(device or self.compute.device)
@@ -115,17 +115,17 @@ class Guards:
                 "mounted, or run once with --accept-loss."
             )
 
-    def check_losses(self, draft: Draft, counts: Mapping[str, Census]) -> None:
+    def check_losses(self, draft: Draft, counts: Mapping[str, InputCount]) -> None:
         """Hold tonight's counts, by unit, against the last run and the past week's fuller ones.
 
         A loss that an earlier run was allowed to publish, by a higher limit, fails no later one.
         """
         last_id = draft.earlier[-1].run_id
-        allowed = {(each.unit, each.run_id) for each in draft.losses if each.share > self.vanished}
-        draft.losses = recounted(draft.losses, last_id, counts, draft.lock.now())
-        for loss in (each for each in draft.losses if (each.unit, each.run_id) not in allowed):
+        allowed = {(each.unit, each.run_id) for each in draft.missing if each.share > self.vanished}
+        draft.missing = recounted(draft.missing, last_id, counts, draft.lock.now())
+        for loss in (each for each in draft.missing if (each.unit, each.run_id) not in allowed):
             vanished = max(loss.gone, loss.had - loss.has - counts[loss.unit].rejected)
             run = "the last run" if loss.run_id == last_id else f"run {loss.run_id}"
             self.check_vanished(vanished, loss.had, loss.unit, run)
         if self.accept_loss:  # the run still tells of them, but hands none on
-            draft.losses = tuple(replace(x, accepted=True, spares=False) for x in draft.losses)
+            draft.missing = tuple(replace(x, accepted=True, keeps_run=False) for x in draft.missing)

@@ -107,7 +107,7 @@ Place = Annotated[
 JobName = Annotated[str, AfterValidator(_job_name)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 _Model = TypeVar("_Model", bound=Settings)
 
 

@@ -102,7 +102,7 @@ def shard_seconds(folder: Path) -> list[float]:
     """The driver's own processor time for a shard of 1 image and of 4,096, which do no work."""
     os.environ.update(QUIET)
     from tasks.cluster.connection import ray_scope
-    from tasks.cluster.driver import run_shards
+    from tasks.cluster.dispatcher import run_shards
     from tasks.cluster.placement import place
     from tasks.cluster.policy import Sizing
     from tasks.cluster.workload import Compute, Workload

@@ -8,10 +8,10 @@ from flows import console
 from orbitlib.elevation.change import compare_grounds, in_one_system
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
+from orbitlib.store.fits import change_rows
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.query import database
 from orbitlib.store.schemas import table_of
-from orbitlib.store.surfaces import change_rows
 from orbitlib.verdict.regressions import error_findings, error_shifts
 from orbitlib.verdict.run_tables import RunTables
 from orbitlib.verdict.surfaces import movement_findings

@@ -221,7 +221,7 @@ class Location:
         with denials(), self.open() as file:
             file.read(1)
 
-    def snapshot(self) -> bytes | None:
+    def read_if_present(self) -> bytes | None:
         """A small file that another run may replace or delete at any moment; None if it is gone.
 
         An object store is asked for the size first and for the bytes afterwards. A change in

@@ -7,7 +7,7 @@ import math
 from orbitlib.report.limits import Limits
 from orbitlib.report.maps import describe_terrain
 from orbitlib.report.scenes import build_scenes
-from orbitlib.store.unchanged import last_unchanged
+from orbitlib.store.notes import last_unchanged
 from orbitlib.verdict.fit_quality import RELATIVE_ERROR, FitQuality
 from orbitlib.verdict.run_tables import Row, RunTables
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from orbitlib.elevation.ground import Ground
 from orbitlib.errors import InputError
-from orbitlib.store.surfaces import models_of
+from orbitlib.store.fits import models_of
 from orbitlib.verdict.run_tables import Row, RunTables
 
 _SIDE = 560

@@ -28,10 +28,9 @@ from orbitlib.report.history import describe_history
 from orbitlib.report.limits import Limits
 from orbitlib.report.lyapunov import describe_lyapunov
 from orbitlib.store.layout import Run, Store
+from orbitlib.store.notes import last_unchanged, read_due
 from orbitlib.store.publishing import unfinished_runs
 from orbitlib.store.query import database, naming_damage
-from orbitlib.store.schedules import read_due
-from orbitlib.store.unchanged import last_unchanged
 from orbitlib.store.upkeep import faults
 from orbitlib.verdict.chaos import find_chaos
 from orbitlib.verdict.fit_quality import find_fit_quality

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from orbitlib.errors import DamagedFile, InputError
 from orbitlib.files.locations import Location
-from orbitlib.store.losses import Loss, losses_from_json
+from orbitlib.store.missing import MissingInputs, missing_from_json
 from orbitlib.store.parts import count_rows, parse_part
 from orbitlib.store.schemas import FORMAT_VERSION, UNLISTED
 
@@ -60,7 +60,7 @@ class Run:
     input_stamp: str | None = None
     checkpoint: str | None = None
     effects: dict[str, str] | None = None
-    losses: tuple[Loss, ...] = ()
+    missing: tuple[MissingInputs, ...] = ()
     written: float = field(default=0.0, compare=False)
     listed: Any = field(default=None, repr=False, compare=False)
 
@@ -151,7 +151,7 @@ class Store:
         files = {names: folder.at(entry.path) for names, entry in entries.items()}
         with ThreadPoolExecutor(16) as pool:
             contents = list(
-                (map if folder.is_local else pool.map)(Location.snapshot, files.values())
+                (map if folder.is_local else pool.map)(Location.read_if_present, files.values())
             )
         runs, unreadable = [], {}
         for (names, file), content in zip(files.items(), contents, strict=True):
@@ -176,7 +176,7 @@ class Store:
             )
         settings = json.loads(row["settings"])
         row |= {"job": job, "run_id": run_id, "settings": settings, "written": written}
-        row["losses"] = losses_from_json(row.get("losses"))
+        row["missing"] = missing_from_json(row.get("losses"))
         row["effects"] = json.loads(row.get("effects") or "null")
         row["checkpoint"] = (settings.get("checkpoints") or [{}])[-1].get("name")
         row["listed"] = table["parts"][0] if "parts" in table.column_names else None
@@ -217,14 +217,14 @@ class Store:
 
 def split_pruned(runs: list[Run]) -> tuple[list[Run], list[tuple[Run, float]]]:
     """Each run with a `keep` hides all but that many of its job's runs up to itself, but none
-    that its losses spare."""
+    that it keeps for their missing inputs."""
     kept: dict[str, list[Run]] = {}
     pruned = []
     for run in runs:
         (own := kept.setdefault(run.job, [])).append(run)
-        spared = {loss.run_id for loss in run.losses if loss.spares}
+        fuller = {each.run_id for each in run.missing if each.keeps_run}
         for old in own[: -run.keep] if run.keep else ():
-            if old.run_id not in spared:
+            if old.run_id not in fuller:
                 own.remove(old)
                 pruned.append((old, run.written))
     hidden = {run.run_id for run, _ in pruned}

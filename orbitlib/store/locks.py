@@ -59,7 +59,7 @@ def read_claims(folder: Location) -> list[Claim]:
     claims = []
     for name in times:
         run_id, _, kind = name.rpartition(".")
-        if kind == "claim" and (content := (folder / name).snapshot()) is not None:
+        if kind == "claim" and (content := (folder / name).read_if_present()) is not None:
             owner = json.loads(content)
             beat = max(times[name], times.get(f"{run_id}.beat", 0))
             claims.append(Claim(run_id, owner["machine"], owner["pid"], beat))

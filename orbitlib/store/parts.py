@@ -9,10 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orbitlib.errors import DamagedFile
-from orbitlib.files.columns import list_column
 from orbitlib.files.locations import Location, is_storage_error
-
-__all__ = ["count_rows", "list_column", "list_parts", "parse_part", "read_part", "write_part"]
 
 
 def write_part(file: Location, table: pa.Table) -> None:

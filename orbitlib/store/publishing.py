@@ -26,7 +26,7 @@ from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 from orbitlib.store.layout import Part, Run, Store, damaged
 from orbitlib.store.locks import JobLock, read_claims
-from orbitlib.store.losses import Loss, losses_to_json, standing
+from orbitlib.store.missing import MissingInputs, missing_to_json, unexpired
 from orbitlib.store.parts import count_rows, list_parts, write_part
 from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform, table_of
 from orbitlib.store.upkeep import (
@@ -53,8 +53,8 @@ class Draft:
         self.earlier: list[Run] = []
         self.reusable: Run | None = None
         """The latest run, unless it is damaged or everything is to be computed again."""
-        self.losses: tuple[Loss, ...] = ()
-        """Those that the last run handed on, until tonight's inputs have been counted."""
+        self.missing: tuple[MissingInputs, ...] = ()
+        """What the last run handed on, until tonight's inputs have been counted."""
         self._rows: dict[tuple[str, str], int] = {}
         self._linked: list[tuple[Location, Part]] = []
 
@@ -102,7 +102,7 @@ class Draft:
         finished = max([datetime.now(UTC), *(run.finished + tick for run in self.earlier)])
         columns |= {"kind": self.kind, "started": self.started, "finished": finished}
         columns |= {"keep": self.keep, "parts": [part._asdict() for part in sorted(parts)]}
-        columns |= {"losses": losses_to_json(self.losses)}
+        columns |= {"losses": missing_to_json(self.missing)}
         row = table_of("runs", [columns | {"format_version": FORMAT_VERSION}])
         write_part(self.pending("runs") / "part-00000.parquet", row)
         self.lock.confirm()
@@ -142,8 +142,8 @@ def open_run(
         with draft.lock:
             snapshot = store.snapshot(job)
             draft.earlier = snapshot.runs
-            handed_on = (loss for run in snapshot.runs[-1:] for loss in run.losses)
-            draft.losses = standing(handed_on, draft.lock.now())
+            handed_on = (each for run in snapshot.runs[-1:] for each in run.missing)
+            draft.missing = unexpired(handed_on, draft.lock.now())
             last_faults = [fault for run in snapshot.runs[-1:] for fault in faults(store, run)]
             is_unsound = bool(snapshot.unreadable or last_faults or recheck)
             draft.reusable = None if is_unsound else next(reversed(snapshot.runs), None)
@@ -163,7 +163,7 @@ def open_run(
                 raise
             try:
                 draft.lock.confirm()
-                _clear(draft, sparing={"lock"})
+                _clear(draft, but={"lock"})
                 if is_unsound:
                     set_damaged_aside(store, job, recheck)
                 prune(store, job, keep, grace, draft.lock.now())
@@ -182,9 +182,9 @@ def _forget_if_idle(draft: Draft, error: BaseException) -> None:
         draft.attempt.remove()
 
 
-def _clear(draft: Draft, sparing: set[str]) -> None:
+def _clear(draft: Draft, but: set[str]) -> None:
     for entry in draft.work.entries():
-        if entry.base_name not in sparing:
+        if entry.base_name not in but:
             draft.work.at(entry.path).remove()
 
 
@@ -234,7 +234,7 @@ def unfinished_runs(store: Store) -> list[UnfinishedRun]:
             run_id = entry.base_name.removesuffix(".json")
             if entry.extension != "json" or run_id in finished:
                 continue
-            if (content := work.at(entry.path).snapshot()) is not None:
+            if (content := work.at(entry.path).read_if_present()) is not None:
                 attempt = json.loads(content)
                 state = (
                     "running"

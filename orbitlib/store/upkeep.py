@@ -10,7 +10,7 @@ from datetime import datetime
 from orbitlib.errors import DamagedFile
 from orbitlib.files.locations import Location
 from orbitlib.store.layout import Run, Store, damaged, split_pruned
-from orbitlib.store.losses import standing
+from orbitlib.store.missing import unexpired
 from orbitlib.store.parts import opened
 from orbitlib.store.schemas import SCHEMAS
 
@@ -73,7 +73,7 @@ def prune(store: Store, job: str, keep: int | None, grace: float, now: datetime)
     pruned = snapshot.pruned
     if snapshot.runs:  # tonight's `keep` counts even if tonight published nothing
         *earlier, last = snapshot.runs
-        tonight = replace(last, keep=keep, losses=standing(last.losses, now))
+        tonight = replace(last, keep=keep, missing=unexpired(last.missing, now))
         pruned += split_pruned([*earlier, tonight])[1]
     # A time far ahead is that of a wrong clock, and must not be waited for.
     expired = [run for run, hidden in pruned if abs(now.timestamp() - hidden) >= grace]

@@ -11,12 +11,12 @@ import pyarrow as pa
 from orbitlib.errors import DamagedFile
 from orbitlib.store.checks import run_checks
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.losses import SERIOUS, Loss, standing
+from orbitlib.store.missing import SERIOUS, MissingInputs, unexpired
+from orbitlib.store.notes import last_unchanged
 from orbitlib.store.parts import read_part, write_part
 from orbitlib.store.publishing import unfinished_runs
 from orbitlib.store.query import database, naming_damage
 from orbitlib.store.schemas import table_of
-from orbitlib.store.unchanged import last_unchanged
 from orbitlib.store.upkeep import faults
 from orbitlib.verdict.files import changed_rejects
 from orbitlib.verdict.phrases import NAMED, few, many, sentences
@@ -105,9 +105,9 @@ def _check_findings(checks: list[Row]) -> Iterator[Finding]:
 
 def _findings(store: Store, run: Run, before: Run | None) -> Iterator[Finding]:
     """All but the checks. Of one level, those that come first here are shown first."""
-    losses = run.losses
+    losses = run.missing
     if unchanged := last_unchanged(store, run):
-        before, losses = run, standing(losses, unchanged)
+        before, losses = run, unexpired(losses, unchanged)
     yield from _losses(losses)
     with database("1GB") as connection:
         tables = RunTables(connection, store, run)
@@ -122,7 +122,7 @@ def _findings(store: Store, run: Run, before: Run | None) -> Iterator[Finding]:
             yield from _overall_accuracy(tables)
 
 
-def _losses(losses: Sequence[Loss]) -> Iterator[Finding]:
+def _losses(losses: Sequence[MissingInputs]) -> Iterator[Finding]:
     """For each kind of input, the largest."""
     ranked = sorted((loss for loss in losses if loss.lost), key=lambda loss: loss.share)
     for loss in {loss.unit: loss for loss in ranked}.values():

@@ -12,9 +12,9 @@ from orbitlib.elevation.ground import Ground
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 from orbitlib.readers.clouds.sources import list_files
+from orbitlib.store.fits import models_of
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.summaries import run_rows
-from orbitlib.store.surfaces import models_of
 from orbitlib.writers import csv, las, meshes, ply, rasters
 from orbitlib.writers.points import Points
 

@@ -1,1 +1,1 @@
-"""Ray: the connection, and the driver and workers that carry out a list of items."""
+"""Ray: the connection, and the dispatcher and workers that carry out a list of items."""

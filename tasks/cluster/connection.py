@@ -24,7 +24,7 @@ import tasks
 from orbitlib.errors import OrbitError, first_line
 from orbitlib.files.scratch import scratch_folder
 from tasks.cluster.context import USER_HOME
-from tasks.cluster.supervision import supervisor
+from tasks.cluster.progress import supervisor
 
 _open = contextlib.ExitStack()
 _address: str | None = None

@@ -83,7 +83,7 @@ def fetch(reference: Any) -> Any:
     return reference.future().result()
 
 
-def unseen(what: Location, host: str | None = None) -> OrbitError:
+def unreadable_on_node(what: Location, host: str | None = None) -> OrbitError:
     return OrbitError(
         f"{what} cannot be read from node {host or socket.gethostname()}. Mount it at the "
         "same path on every node, or put it on S3-compatible storage."

@@ -30,7 +30,7 @@ class Failures(Generic[Item]):
     blameless: int = 0
     most_workers: int = 2
 
-    def judge(self, worker: str, error: Exception) -> None:
+    def handle(self, worker: str, error: Exception) -> None:
         """An exception in the work that is no storage error fails the run."""
         if isinstance(error, exceptions.RayTaskError):
             is_full = getattr(error.cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)

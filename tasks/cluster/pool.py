@@ -14,8 +14,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tasks.cluster.broker import EXIT, Addressed, GpuFault, Heartbeat, Results, open_broker
 from tasks.cluster.context import Context
-from tasks.cluster.messages import EXIT, Addressed, GpuFault, Heartbeat, Results, open_broker
 from tasks.cluster.worker import Work, serve
 
 # Ray ends a GPU worker after each task unless told otherwise, and its model would go with it. It

@@ -1,9 +1,12 @@
-"""A progress bar on standard error, or a line now and then where that is a log file."""
+"""How far the driver has come: a meter for the user, and news for the process that watches it."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
@@ -12,8 +15,25 @@ from rich.progress import BarColumn, Progress, TextColumn
 _LINE_EVERY_SECONDS = 30
 _log = logging.getLogger("orbitlib")
 
+supervisor: ContextVar[Callable[[str, object], None]] = ContextVar(
+    "supervisor", default=lambda topic, news: None
+)
+"""Sends a topic and its news to the supervisor, if there is one."""
+
+
+@contextlib.contextmanager
+def time_limited(what: str) -> Iterator[None]:
+    """For a user's code, which can be busy for ever. The block has `shard_timeout` to end."""
+    supervisor.get()("limit", what)
+    try:
+        yield
+    finally:
+        supervisor.get()("limit", None)
+
 
 class Meter:
+    """A progress bar on standard error, or a line now and then where that is a log file."""
+
     def __init__(self, title: str, total: int, unit: str) -> None:
         self._title, self._total, self._unit, self._done = title, total, unit, 0
         self._started = self._logged = time.monotonic()

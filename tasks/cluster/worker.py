@@ -21,8 +21,8 @@ import ray
 
 from orbitlib.errors import OrbitError, described, first_line, own_place
 from orbitlib.files.locations import Location
-from tasks.cluster.context import USER_HOME, Context, UnusableGpu, fetch, unseen
-from tasks.cluster.messages import EXIT, HEARTBEAT_SECONDS, GpuFault, Heartbeat, Results
+from tasks.cluster.broker import EXIT, HEARTBEAT_SECONDS, GpuFault, Heartbeat, Results
+from tasks.cluster.context import USER_HOME, Context, UnusableGpu, fetch, unreadable_on_node
 
 _STARTING_SECONDS = 300
 _first_gpus: list[Any] = []
@@ -184,4 +184,4 @@ def _look_for(attempt: Location) -> None:
         time.sleep(pause)
         if attempt.exists():
             return
-    raise unseen(attempt.at(attempt.path.rpartition("/_work/")[0]))
+    raise unreadable_on_node(attempt.at(attempt.path.rpartition("/_work/")[0]))

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, TypeVar
 
 from tasks.cluster.context import Usage
-from tasks.cluster.gpus import GpuFaults
 from tasks.cluster.policy import Sizing
 
 Item = TypeVar("Item")
 Device = Literal["auto", "cpu", "cuda"]
+Card = tuple[str, str]
+"""A node's id, and a GPU's id on that node."""
+
+FAULTS_TO_RETIRE = 3
+
+
+@dataclass
+class GpuFaults:
+    """Which of a run's GPUs have failed. `last` describes the latest fault, for the user."""
+
+    counts: Counter[Card] = field(default_factory=Counter)
+    last: str | None = None
+
+    def add(self, card: Card, description: str, is_permanent: bool) -> None:
+        self.counts[card] += FAULTS_TO_RETIRE if is_permanent else 1
+        self.last = description
+
+    @property
+    def retired(self) -> set[Card]:
+        return {card for card, count in self.counts.items() if count >= FAULTS_TO_RETIRE}
 
 
 @dataclass(frozen=True)

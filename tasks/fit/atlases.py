@@ -26,7 +26,7 @@ from orbitlib.manifold.orbit_atlas import JUDGED_POINTS
 from tasks.cluster.context import Context
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Device, Workload
-from tasks.fit.cloud import Classes, ReadCloud
+from tasks.fit.cloud import ClassGroups, ReadCloud
 from tasks.fit.segments import Group, Segments, SegmentStream
 from tasks.fit.worker import ClassModel, Naming, describe
 from tasks.runs import ActiveRun, stage
@@ -189,10 +189,10 @@ def fit_atlases(
         device: Device | None = None if work is fit_groups else "cpu"
         active.run(Workload[Share](title, unit, work, shared, Sizing(largest=16)), items, device)
 
-    classes, segments = Classes.of(cloud, atlas.dim), cloud.segments
+    classes, segments = ClassGroups.of(cloud, atlas.dim), cloud.segments
     whole = {
         label: Share(AtlasFiles(segments.folder / "atlases" / name, earlier.get(label)), groups)
-        for label, (name, groups) in classes.large.items()
+        for label, (name, groups) in classes.fittable.items()
     }
     pending = [share for share in whole.values() if not share.files.outline.exists()]
     run("Planning", "atlases", plan_atlases, (segments, atlas), pending)

@@ -11,8 +11,8 @@ from orbitlib.elevation.ground import Ground
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 from orbitlib.manifold import load_manifold
+from orbitlib.store.fits import change_rows, models_of
 from orbitlib.store.schemas import table_of
-from orbitlib.store.surfaces import change_rows, models_of
 from tasks.cluster.context import Context
 from tasks.cluster.workload import Workload
 from tasks.fit.worker import ClassModel

@@ -34,30 +34,30 @@ class ReadCloud:
 
 
 @dataclass(frozen=True)
-class Classes:
-    """Each class's `fit_id`, in order. `large` adds the groups, for those that can be fitted."""
+class ClassGroups:
+    """Each class's `fit_id`, in order. `fittable` adds the groups of those with enough points."""
 
     ids: dict[str | None, str]
-    large: dict[str | None, tuple[str, list[Group]]]
+    fittable: dict[str | None, tuple[str, list[Group]]]
     per_class: bool
     too_few: InputError
 
     @classmethod
-    def of(cls, cloud: ReadCloud, dim: int | str) -> Classes:
+    def of(cls, cloud: ReadCloud, dim: int | str) -> ClassGroups:
         groups = grouped(cloud.groups, lambda group: group.label)
         labels = sorted(groups, key=lambda label: (label is None, label))
         ids = {label: f"fit-{number:04d}" for number, label in enumerate(labels)}
         fewest = minimum_points(dim if isinstance(dim, int) else 1)
-        large = {c: (ids[c], groups[c]) for c in labels if count_of(groups[c]) >= fewest}
+        fittable = {c: (ids[c], groups[c]) for c in labels if count_of(groups[c]) >= fewest}
         too_few = InputError(
             f"No class has enough distinct points for --dim {dim}, which needs {fewest}. "
             "Lower --dim, or leave out --per-class."
             if cloud.segments.per_class
             else f"Only {cloud.points} points are left, and --dim {dim} needs {fewest}."
         )
-        if not large:
+        if not fittable:
             raise too_few
-        return cls(ids, large, cloud.segments.per_class, too_few)
+        return cls(ids, fittable, cloud.segments.per_class, too_few)
 
     def fits(
         self, models: Mapping[str | None, tuple[Location, dict[str, Any]]]

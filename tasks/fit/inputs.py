@@ -16,9 +16,9 @@ from orbitlib.readers.clouds.formats.text.stream import TextTable
 from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.readers.clouds.table import listing
 from orbitlib.settings import fingerprint
+from orbitlib.store.fits import SavedManifold, list_manifolds
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.losses import Census
-from orbitlib.store.manifold_sets import SavedManifold, list_manifolds
+from orbitlib.store.missing import InputCount
 from orbitlib.store.parts import read_part
 from orbitlib.store.reuse.cloud_content import CloudContent
 from orbitlib.store.takeover import take_over_fit
@@ -100,7 +100,7 @@ class CloudInputs:
         note, pieces = self.job.store.root / "_checked" / f"{run.job}.counted", self.plan.pieces
         if "header" in run.settings or not any(isinstance(p.table, TextTable) for p in pieces):
             return True
-        if note.snapshot() == run.run_id.encode():
+        if note.read_if_present() == run.run_id.encode():
             return True
         counts = [(len(c.rows), len(c.rejects)) for piece in pieces for c in read_piece(piece)]
         is_alike = tuple(map(sum, zip(*counts, strict=True))) == (run.rows, run.rejected)
@@ -113,7 +113,7 @@ class CloudInputs:
         if tiles:
             tiles.save(draft.run_id)
         if tiles and tiles.last:
-            counts["tile"] = Census(tiles.last.tiles, tiles.tonight.tiles)
+            counts["tile"] = InputCount(tiles.last.tiles, tiles.tonight.tiles)
             gone = tiles.last.tiles - tiles.tonight.tiles
             self.job.guards.check_vanished(gone, tiles.last.tiles, "tile")  # before any work
         if (last := draft.reusable) and last.manifest and self._has_results_of(last):
@@ -125,7 +125,7 @@ class CloudInputs:
 
             tally = fit_cloud(active, self)
         if draft.earlier:
-            counts["point"] = Census(_points_read(draft.earlier[-1]), _points_read(tally))
+            counts["point"] = InputCount(_points_read(draft.earlier[-1]), _points_read(tally))
             self.job.guards.check_losses(draft, counts)
         return tally
 

@@ -13,8 +13,8 @@ from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas, OrbitManifold
 from orbitlib.manifold.splits import status_of
 from orbitlib.readers.clouds import CloudPlan, Piece
+from orbitlib.store.fits import SavedManifold, write_index
 from orbitlib.store.layout import Run
-from orbitlib.store.manifold_sets import SavedManifold, write_index
 from orbitlib.store.parts import list_parts, read_part
 from orbitlib.store.schemas import table_of
 from orbitlib.store.summaries import run_rows, summarise_fits, summarise_points
@@ -24,7 +24,7 @@ from tasks.cluster.workload import Workload
 from tasks.fit.advice import advise
 from tasks.fit.atlases import fit_atlases
 from tasks.fit.change import measure_change
-from tasks.fit.cloud import Classes, ReadCloud, count_of, grouped
+from tasks.fit.cloud import ClassGroups, ReadCloud, count_of, grouped
 from tasks.fit.segments import Group, Segments, read_pieces
 from tasks.fit.systems import unit_of
 from tasks.fit.worker import (
@@ -120,14 +120,14 @@ def fit_manifolds(
     active: ActiveRun, cloud: ReadCloud, orbit: OrbitManifold, starts: int | None
 ) -> list[ClassModel]:
     """Independent starts for each class, of which the best on validation is kept."""
-    classes, folder = Classes.of(cloud, orbit.dim), cloud.segments.folder / "starts"
+    classes, folder = ClassGroups.of(cloud, orbit.dim), cloud.segments.folder / "starts"
     # A rerun on a cluster of another size makes the same starts, and so finds the same manifold.
     if not (decided := folder / "count").exists():
-        each = place(active.compute).capacity() // len(classes.large)
+        each = place(active.compute).capacity() // len(classes.fittable)
         decided.write(b"%d" % (starts or max(1, each)))
     attempts = {
         label: [Start(name, number, groups, folder) for number in range(int(decided.read()))]
-        for label, (name, groups) in classes.large.items()
+        for label, (name, groups) in classes.fittable.items()
     }
     pending = [s for group in attempts.values() for s in group if not s.file("json").exists()]
     pending.sort(key=lambda start: -count_of(start.groups))

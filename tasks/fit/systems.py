@@ -10,7 +10,7 @@ import numpy as np
 from orbitlib.elevation import crs
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds import CloudPlan, read_piece
-from orbitlib.store.manifold_sets import SavedManifold
+from orbitlib.store.fits import SavedManifold
 
 if TYPE_CHECKING:
     from tasks.fit.settings import FitJob

@@ -13,11 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from orbitlib.errors import InputError
+from orbitlib.files.columns import list_column
 from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas, OrbitManifold, load_manifold
 from orbitlib.manifold.local_pca import local_pca_errors
 from orbitlib.manifold.splits import SPLITS
-from orbitlib.store.parts import list_column, read_part, write_part
+from orbitlib.store.parts import read_part, write_part
 from orbitlib.store.schemas import SCHEMAS, conform
 from tasks.cluster.context import Context
 from tasks.fit.segments import Group, Segments, SegmentStream

@@ -8,7 +8,7 @@ from orbitlib.readers.images.archives import read_members
 from orbitlib.readers.images.listing import Entry, Reject
 from orbitlib.store.parts import write_part
 from orbitlib.store.reuse.image_index import Index
-from tasks.cluster.context import Context, unseen
+from tasks.cluster.context import Context, unreadable_on_node
 
 
 def index_archives(
@@ -20,7 +20,7 @@ def index_archives(
         try:
             members = read_members(archive, index.label_column, context.alive)
         except FileNotFoundError:
-            raise unseen(archive.file) from None
+            raise unreadable_on_node(archive.file) from None
         except PermissionError:
             results.append(Reject(archive.path, "unreadable: Permission denied"))
         else:

@@ -28,7 +28,7 @@ def settings_stamp(job: LyapunovJob) -> str | None:
     if library == "hf" and name.startswith("/"):
         files.append(f"{name}/*")
     elif library in ("hf", "timm"):  # a classifier that was saved alone takes these too
-        files.append(_cached_snapshot(name if library == "hf" else job.model))
+        files.append(_cached_revision(name if library == "hf" else job.model))
     versions = [orbitlib.__version__]
     for package in ("torch", "torchvision", "timm", "transformers"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -38,7 +38,7 @@ def settings_stamp(job: LyapunovJob) -> str | None:
     return fingerprint(settings, job.max_rejected, stamps, versions)
 
 
-def _cached_snapshot(repository: str) -> str | None:
+def _cached_revision(repository: str) -> str | None:
     """The files of the revision that Hugging Face's cache would load."""
     from huggingface_hub import try_to_load_from_cache
 

@@ -31,7 +31,7 @@ from orbitlib.lyapunov.models.series import Checkpoint, list_checkpoints
 from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run
 from orbitlib.store.reuse.image_rows import RowSpec
-from tasks.cluster.supervision import time_limited
+from tasks.cluster.progress import time_limited
 from tasks.lyapunov.superseded import superseded
 
 if TYPE_CHECKING:

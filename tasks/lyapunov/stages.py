@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.readers.images.listing import Entry, Listing, Reject
-from orbitlib.store.losses import Census
+from orbitlib.store.missing import InputCount
 from orbitlib.store.reuse.image_index import Partition
 from orbitlib.store.reuse.image_rows import ImageRows, reject_rows, vanished_images
 from orbitlib.store.summaries import summarise_images, summarise_rejects
 from tasks.cluster.connection import connect
-from tasks.cluster.context import Usage, unseen
+from tasks.cluster.context import Usage, unreadable_on_node
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Workload
 from tasks.lyapunov.archives import index_archives
@@ -147,7 +147,7 @@ def _judge_unread(entry: Entry, host: str) -> Reject:
                 "mounted, and run again to resume."
             ) from None
         return Reject(entry.path, "missing: deleted during the run")
-    raise unseen(entry.file, host)
+    raise unreadable_on_node(entry.file, host)
 
 
 @stage
@@ -176,11 +176,11 @@ def check_guards(
         last, counts = draft.earlier[-1], {}
         series = last.settings.get("checkpoints") or ()
         if done[0].checkpoint:
-            counts["checkpoint"] = Census(len(series), len(done))
+            counts["checkpoint"] = InputCount(len(series), len(done))
         if last.settings.get("limit") == job.limit:
             gone = vanished_images(draft, last, partitions)
             unusable = failed - sum(kind["count"] for kind in kinds if kind["kind"] == "missing")
-            counts["image"] = Census(last.rows // max(len(series), 1), images, gone, unusable)
+            counts["image"] = InputCount(last.rows // max(len(series), 1), images, gone, unusable)
         job.guards.check_losses(draft, counts)
     for kind in kinds:
         _log.warning("Rejected, %s: %s", kind["kind"], f"{kind['count']:,}")

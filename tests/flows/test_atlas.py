@@ -114,7 +114,7 @@ def test_an_interrupted_atlas_resumes_from_its_finished_groups(orbit, tmp_path, 
         "none",
     ]
     with monkeypatch.context() as patch:
-        patch.setattr("tasks.fit.cloud.Classes.fits", lambda *_: open(tmp_path / "no" / "such"))  # noqa: PTH123, SIM115
+        patch.setattr("tasks.fit.cloud.ClassGroups.fits", lambda *_: open(tmp_path / "no" / "such"))  # noqa: PTH123, SIM115
         orbit(*command, status=1)
     first, *others = sorted(tmp_path.glob("out/_work/**/charts/*"))
     for file in [first, *tmp_path.glob("out/_work/**/note.json")]:

@@ -12,10 +12,11 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
+from orbitlib.files.columns import list_column
 from orbitlib.files.locations import Location
 from orbitlib.report import write_report
 from orbitlib.store.layout import Store
-from orbitlib.store.parts import list_column, list_parts
+from orbitlib.store.parts import list_parts
 from orbitlib.store.publishing import open_run
 from orbitlib.store.schemas import table_of
 from orbitlib.store.summaries import summarise_fits, summarise_images, summarise_points

@@ -10,9 +10,9 @@ from PIL import Image
 
 from orbitlib import OrbitAtlas, compare_surfaces
 from orbitlib.lyapunov.ensemble import ensemble_cell
+from orbitlib.store.fits import change_rows
+from orbitlib.store.notes import Due, note_due
 from orbitlib.store.publishing import open_run
-from orbitlib.store.schedules import Due, note_due
-from orbitlib.store.surfaces import change_rows
 from tests.manifold.cases import CORNER, terrain
 
 MARKUP = """<img src=x onerror="window.ran=1"></script><!--<b>'; DROP TABLE usable; {{ 1 }}"""

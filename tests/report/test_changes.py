@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from flows.cli import main
-from orbitlib.store.unchanged import note_unchanged
+from orbitlib.store.notes import note_unchanged
 
 LABELS = ["ant", "bee", "owl"]
 

@@ -59,7 +59,7 @@ def test_a_note_that_grows_is_read_whole_and_one_that_goes_is_skipped(store, mea
 
 def test_a_file_that_stays_unreadable_is_an_error_and_not_an_absence(tmp_path):
     with pytest.raises(OSError, match="directory"):
-        Location.of(tmp_path).snapshot()
+        Location.of(tmp_path).read_if_present()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from orbitlib.errors import InputError, OrbitError
 from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.locks import JobLock
-from orbitlib.store.losses import Census
+from orbitlib.store.missing import InputCount
 from orbitlib.store.parts import write_part
 from orbitlib.store.publishing import open_run, unfinished_runs
 from orbitlib.store.query import connect
@@ -160,7 +160,7 @@ def test_small_losses_add_up_for_a_week_and_spare_a_run_for_as_long(tmp_path, mo
         monkeypatch.setattr(JobLock, "now", lambda lock: start + timedelta(days=day))
         with open_run(store, "night", "lyapunov", keep=1, grace=0) as draft:
             if draft.earlier:
-                count = Census(draft.earlier[-1].rows, images)
+                count = InputCount(draft.earlier[-1].rows, images)
                 Guards(1, limit).check_losses(draft, {"image": count})
             draft.publish(rows=images, settings="{}")
         return [run.rows for run in store.runs()]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from orbitlib.errors import OrbitError
-from tasks.cluster.driver import run_shards
+from tasks.cluster.dispatcher import run_shards
 from tasks.cluster.placement import Placement, place
 from tasks.cluster.workload import Compute, Workload
 from tasks.fit.settings import FitJob

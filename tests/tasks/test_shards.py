@@ -8,7 +8,7 @@ import ray
 
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.files.locations import Location
-from tasks.cluster.driver import run_shards
+from tasks.cluster.dispatcher import run_shards
 from tasks.cluster.placement import Placement, place
 from tasks.cluster.policy import Policy, Sizing
 from tasks.cluster.workload import Compute, Workload
@@ -40,7 +40,7 @@ def test_a_stuck_shard_times_out(tmp_path):
 
 def test_a_frozen_worker_is_ended_and_one_on_a_long_shard_is_not(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "tasks.cluster.driver.HEARTBEAT_SECONDS", 0.6
+        "tasks.cluster.dispatcher.HEARTBEAT_SECONDS", 0.6
     )  # the driver's patience is ten
     workload = Workload("Squaring", "items", works.square, (tmp_path,))
     outcome = run_shards(workload, ["frozen", "long", 3], place(Compute(shard_timeout=2.0)))
@@ -50,7 +50,7 @@ def test_a_frozen_worker_is_ended_and_one_on_a_long_shard_is_not(tmp_path, monke
 
 
 def test_a_worker_that_freezes_after_its_last_shard_is_ended_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("tasks.cluster.driver._STOPPING_SECONDS", 1)
+    monkeypatch.setattr("tasks.cluster.dispatcher._STOPPING_SECONDS", 1)
     sizing = Sizing(reads_ahead=True)
     workload = Workload("Leaving", "items", works.freeze_on_leaving, (tmp_path,), sizing=sizing)
     assert run_shards(workload, [3], place(Compute())).results == [(3, 3)]

@@ -34,7 +34,7 @@ class CloudContent:
         self._file = store.root / "_index" / job / "clouds.json"
         self._saved: dict[str, Any] = {"digests": {}, "runs": {}}
         with contextlib.suppress(ValueError):
-            self._saved |= json.loads(self._file.snapshot() or b"{}")
+            self._saved |= json.loads(self._file.read_if_present() or b"{}")
         files = list(filter(None, (*plan.files, plan.labels_file)))
         with ThreadPoolExecutor(8) as pool:
             found = list(pool.map(self._stamp_and_digest, files))

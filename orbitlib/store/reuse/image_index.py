@@ -70,7 +70,7 @@ class Index:
         """
         file = self.folder / "outlines.json"
         try:
-            known = json.loads(file.snapshot() or b"{}")
+            known = json.loads(file.read_if_present() or b"{}")
         except ValueError:
             known = {}
         found = {}

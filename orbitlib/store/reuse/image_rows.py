@@ -149,7 +149,7 @@ def _stored(
     which it has lost; and the prefixes of the damaged parts."""
     found: dict[str, list[tuple[Location, Part]]] = defaultdict(list)
     lost: set[str] = set()
-    fuller = {loss.run_id for run in earlier[-1:] for loss in run.losses}
+    fuller = {loss.run_id for run in earlier[-1:] for loss in run.missing}
     for run in reversed(earlier):
         series = [checkpoint["fingerprint"] for checkpoint in run.settings.get("checkpoints") or ()]
         matching = {run.fingerprint, *series} & {*fingerprints}

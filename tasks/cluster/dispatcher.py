@@ -1,7 +1,7 @@
-"""Drive Ray through a list of items, whatever happens to workers and nodes.
+"""Have Ray's workers finish a list of items, whatever happens to them and their nodes.
 
-The policy decides who gets which items. The driver keeps as many workers as it wants, carries its
-decisions to them, and tells it how each ended.
+The policy decides who gets which items. The dispatcher keeps as many workers as it wants, carries
+its decisions to them, and tells it how each ended.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ import ray
 
 from orbitlib.errors import OrbitError
 from orbitlib.files.locations import Location
+from tasks.cluster.broker import HEARTBEAT_SECONDS, GpuFault, Results
 from tasks.cluster.connection import is_private
 from tasks.cluster.context import Context
 from tasks.cluster.failures import Failures
-from tasks.cluster.messages import HEARTBEAT_SECONDS, GpuFault, Results
 from tasks.cluster.placement import Placement, place
 from tasks.cluster.policy import Policy
 from tasks.cluster.pool import Pool
@@ -42,10 +42,10 @@ def run_shards(
 ) -> Outcome[Item]:
     """`attempt` is the run's file in the store, which every worker must be able to see."""
     with Meter(f"{workload.title} on {placement.device}", len(items), workload.unit) as meter:
-        return _Driver(workload, items, placement, attempt).run(meter)
+        return _Dispatcher(workload, items, placement, attempt).run(meter)
 
 
-class _Driver(Generic[Item]):
+class _Dispatcher(Generic[Item]):
     def __init__(
         self,
         workload: Workload[Item],
@@ -81,7 +81,7 @@ class _Driver(Generic[Item]):
                     try:
                         ray.get(pool.workers.pop(name).task)
                     except ray.exceptions.RayError as error:
-                        self._failures.judge(name, error)
+                        self._failures.handle(name, error)
                 self._end_frozen_workers()
                 meter.show(len(self._items) - self._policy.remaining)
             self._hand_out()

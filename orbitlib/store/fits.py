@@ -1,4 +1,7 @@
-"""A folder of saved manifolds, one to a class. `classes.json` there maps each file to its label."""
+"""A fit's saved models, and a change between two surfaces as rows.
+
+Models that were fitted by class share a folder, whose `classes.json` gives each file's label.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,8 @@ from typing import Any
 
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
+from orbitlib.store.layout import Run, Store
+from orbitlib.store.summaries import run_rows
 
 _INDEX = "classes.json"
 
@@ -41,3 +46,19 @@ def list_manifolds(path: Location) -> tuple[dict[Location, str | None], bool]:
     if len(files) == 1:
         return {files[0]: None}, False
     return {file: file.name.removesuffix(".safetensors") for file in files}, True
+
+
+def models_of(store: Store, run: Run) -> list[Location]:
+    store.parts("models", run)  # raises if one is damaged
+    paths = run_rows(store, "fits", run).to_table(["model_path"])["model_path"].to_pylist()
+    return [store.root / path for path in paths if path]
+
+
+def change_rows(change: Any, since: str) -> dict[str, list[dict[str, Any]]]:
+    """The rows of `volumes` and `regions`, from a `SurfaceChange`."""
+    row = vars(change) | {
+        "since": since,
+        "regions": len(change.regions),
+        "map": change.map.tolist(),
+    }
+    return {"volumes": [row], "regions": [vars(region) for region in change.regions]}
