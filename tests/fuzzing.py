@@ -32,10 +32,12 @@ from pypcd4 import Encoding, PointCloud
 
 from flows.jobs_file import read_jobs
 from orbitlib.errors import InputError
-from orbitlib.lyapunov.models.classes import Classes
+from orbitlib.lyapunov.models.class_names import ClassNames
 from orbitlib.readers.clouds import read_cloud
+from orbitlib.readers.images.archives import list_archive
 from orbitlib.readers.images.decoding import read_image
-from orbitlib.readers.images.listing import list_archive, list_images, read_entries
+from orbitlib.readers.images.fetching import read_entries
+from orbitlib.readers.images.listing import list_images
 from tests.pictures import picture, samples, write_parquet, write_tar
 from tests.scans import write_las
 
@@ -123,7 +125,7 @@ def originals(folder):
     (folder / "jobs.toml").write_bytes(JOBS)
     (folder / "classes.txt").write_text("0 cat, lynx\n1 dog\n2 eel\n")
     (folder / "classes.json").write_text('{"0": ["n1", "cat"], "1": ["n2", "dog"]}')
-    readers |= dict.fromkeys(["classes.txt", "classes.json"], lambda p: Classes.read(str(p), 3))
+    readers |= dict.fromkeys(["classes.txt", "classes.json"], lambda p: ClassNames.read(str(p), 3))
     readers["jobs.toml"] = read_jobs
     return [(name, (folder / name).read_bytes(), read) for name, read in sorted(readers.items())]
 

@@ -22,8 +22,7 @@ from benchmarks.pipeline.processes import orbit
 from benchmarks.table import timed
 from orbitlib.files.locations import Location
 from orbitlib.lyapunov.models.networks import as_network
-from orbitlib.readers.images.listing import Entry
-from orbitlib.readers.images.tables import EntryTable, entries_table
+from orbitlib.readers.images.entries import Entry, EntryTable, entries_table
 from orbitlib.store.layout import Store
 
 _MODEL = "timm/resnet18.a1_in1k"

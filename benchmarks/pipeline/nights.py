@@ -14,7 +14,8 @@ from benchmarks.pipeline.images import trivial_model
 from benchmarks.pipeline.processes import orbit
 from orbitlib.files.columns import list_column
 from orbitlib.files.locations import Location
-from orbitlib.readers.images.listing import Entry, list_images
+from orbitlib.readers.images.entries import Entry
+from orbitlib.readers.images.listing import list_images
 from orbitlib.store.layout import Store
 from orbitlib.store.parts import read_part, write_part
 from orbitlib.store.reuse.ledger import SHARD_SCHEMA

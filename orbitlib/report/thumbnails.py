@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from orbitlib.errors import InputError
-from orbitlib.readers.images.listing import read_stored_paths
+from orbitlib.readers.images.fetching import read_stored_paths
 from orbitlib.verdict.run_tables import Row
 
 _SIDE = 176

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from orbitlib.readers.images.archives import read_members
-from orbitlib.readers.images.listing import Entry, Reject
+from orbitlib.readers.images.entries import Entry, Reject
 from orbitlib.store.parts import write_part
 from orbitlib.store.reuse.image_index import Index
 from tasks.cluster.context import Context, unreadable_on_node

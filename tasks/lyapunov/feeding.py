@@ -16,8 +16,8 @@ from orbitlib.errors import UnusableImage
 from orbitlib.lyapunov.measure.batches import Batch, sent_ahead
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.readers.images.decoding import channels_of, decode_image
+from orbitlib.readers.images.entries import Entry
 from orbitlib.readers.images.fetching import Fetched, fetch_shards
-from orbitlib.readers.images.listing import Entry
 from orbitlib.readers.prefetch import prefetched
 from tasks.cluster.context import Context
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 from orbitlib.files.patterns import is_hidden
-from orbitlib.readers.images.listing import Reject, list_images
-from orbitlib.readers.images.trial import require_an_image
+from orbitlib.readers.images.entries import Reject
+from orbitlib.readers.images.fetching import require_an_image
+from orbitlib.readers.images.listing import list_images
 from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run
 from orbitlib.store.reuse.image_index import Index, Partition, partition

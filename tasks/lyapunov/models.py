@@ -22,12 +22,12 @@ from orbitlib.lyapunov.measure.estimates import require_logits
 from orbitlib.lyapunov.measure.evaluator import require_backend
 from orbitlib.lyapunov.measure.method import Method
 from orbitlib.lyapunov.models import load_model
-from orbitlib.lyapunov.models.classes import Classes
+from orbitlib.lyapunov.models.checkpoints import Checkpoint, list_checkpoints
+from orbitlib.lyapunov.models.class_names import ClassNames
 from orbitlib.lyapunov.models.factories import own_recipe
 from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.resnets import residual_blocks
-from orbitlib.lyapunov.models.series import Checkpoint, list_checkpoints
 from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run
 from orbitlib.store.reuse.image_rows import RowSpec
@@ -182,6 +182,6 @@ def _row_spec(job: LyapunovJob, method: Method, network: Network) -> RowSpec:
     rows = RowSpec(_fingerprints(job, method), optional)
     if job.classes is None:
         return rows
-    classes = Classes.read(job.classes, max(require_logits(trajectory, "--classes").shape[1], 2))
+    classes = ClassNames.read(job.classes, max(require_logits(trajectory, "--classes").shape[1], 2))
     rows = replace(rows, annotate=classes.judged, annotation=fingerprint(classes.names))
     return replace(rows, label_outputs=classes.label_outputs)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.readers.images.listing import Entry, Listing, Reject
+from orbitlib.readers.images.entries import Entry, Listing, Reject
 from orbitlib.store.missing import InputCount
 from orbitlib.store.reuse.image_index import Partition
 from orbitlib.store.reuse.image_rows import ImageRows, reject_rows, vanished_images

@@ -18,7 +18,7 @@ from orbitlib.errors import OrbitError
 from orbitlib.files.locations import Location
 from orbitlib.lyapunov.measure.evaluator import Evaluator
 from orbitlib.lyapunov.measure.method import Method
-from orbitlib.readers.images.listing import Entry
+from orbitlib.readers.images.entries import Entry
 from orbitlib.store.parts import write_part
 from orbitlib.store.reuse.ledger import EXPONENTS, SHARD_SCHEMA, Known
 from orbitlib.store.schemas import conform

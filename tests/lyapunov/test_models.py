@@ -19,9 +19,9 @@ from torch import nn
 from orbitlib import InputError, load_model, lyapunov_exponents, prepare_images
 from orbitlib.files.locations import Location
 from orbitlib.lyapunov.jacobians.frozen import FrozenResNet
-from orbitlib.lyapunov.models.classes import Classes
+from orbitlib.lyapunov.models.checkpoints import list_checkpoints
+from orbitlib.lyapunov.models.class_names import ClassNames
 from orbitlib.lyapunov.models.networks import as_network
-from orbitlib.lyapunov.models.series import list_checkpoints
 from tests.networks import noise, randomised
 
 
@@ -233,7 +233,7 @@ def test_a_series_is_in_numeric_order_with_each_files_own_step(tmp_path, caplog)
 )
 def test_classes_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_text(text, "utf-8", newline="")
-    classes = Classes.read(str(tmp_path / name), 3)
+    classes = ClassNames.read(str(tmp_path / name), 3)
     assert [classes.outputs_of(x) for x in ("ant", "Honey_Bee", "wasp", None)] == [
         {0},
         {1},
@@ -244,7 +244,7 @@ def test_classes_as_people_save_them(tmp_path, name, text):
 
 
 def test_imagenet_takes_synsets_names_and_numbers_and_a_short_list_is_refused(tmp_path):
-    classes = Classes.read("imagenet", 1000)
+    classes = ClassNames.read("imagenet", 1000)
     found = [classes.outputs_of(x) for x in ("n01440764", "tench", "Tinca tinca", "999", "crane")]
     assert found == [{0}, {0}, {0}, {999}, {134, 517}]
     assert [classes.name_of(1, x) for x in ("n01440764", "tench", "0")] == [
@@ -254,10 +254,10 @@ def test_imagenet_takes_synsets_names_and_numbers_and_a_short_list_is_refused(tm
     ]
     (tmp_path / "two.txt").write_text("ant\nbee\n")
     with pytest.raises(InputError, match="names 2 classes, but the model has 3"):
-        Classes.read(str(tmp_path / "two.txt"), 3)
+        ClassNames.read(str(tmp_path / "two.txt"), 3)
 
 
 def test_a_class_is_found_however_its_accents_are_stored(tmp_path):
     (tmp_path / "classes.txt").write_text("caf\u00e9\nnai\u0308ve\n", "utf-8")
-    classes = Classes.read(str(tmp_path / "classes.txt"), 2)
+    classes = ClassNames.read(str(tmp_path / "classes.txt"), 2)
     assert [classes.outputs_of(label) for label in ("cafe\u0301", "na\u00efve")] == [{0}, {1}]

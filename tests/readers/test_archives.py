@@ -8,7 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from orbitlib import InputError
-from orbitlib.readers.images.listing import list_archive, list_images, read_entries
+from orbitlib.readers.images.archives import list_archive
+from orbitlib.readers.images.fetching import read_entries
+from orbitlib.readers.images.listing import list_images
 
 
 def tar(*members):

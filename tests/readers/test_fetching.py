@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.bucket import served
-from orbitlib.readers.images import embedded
-from orbitlib.readers.images.fetching import fetch_shards
-from orbitlib.readers.images.listing import list_archive, list_images, read_entries
+from orbitlib.readers.images.archives import list_archive, parquet
+from orbitlib.readers.images.fetching import fetch_shards, read_entries
+from orbitlib.readers.images.listing import list_images
 from orbitlib.readers.prefetch import prefetched
 from tests.pictures import write_folders, write_tar
 
@@ -59,8 +59,8 @@ def test_loose_files_come_in_order_and_a_missing_one_is_told_apart(counted):
 
 
 def test_a_row_group_too_large_to_hold_is_streamed(folder, monkeypatch):
-    monkeypatch.setattr(embedded, "_STREAMED_BYTES", 1000)
-    monkeypatch.setattr(embedded, "RANGE_BYTES", 250)
+    monkeypatch.setattr(parquet, "_STREAMED_BYTES", 1000)
+    monkeypatch.setattr(parquet, "RANGE_BYTES", 250)
     entries = list_archive(*list_images(folder / "100.parquet").archives).entries[5::70]
     assert list(read_entries(entries)) == [content for _, content in PAIRS[5::70]]
 

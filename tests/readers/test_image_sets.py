@@ -5,13 +5,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from orbitlib import InputError
-from orbitlib.readers.images.listing import (
-    list_archive,
-    list_images,
-    read_entries,
-    read_stored_paths,
-    sample_across_classes,
-)
+from orbitlib.readers.images.archives import list_archive
+from orbitlib.readers.images.entries import sample_across_classes
+from orbitlib.readers.images.fetching import read_entries, read_stored_paths
+from orbitlib.readers.images.listing import list_images
 from tests.pictures import picture, samples, write_folders, write_parquet, write_tar
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orbitlib.readers.images.listing import read_stored_paths
+from orbitlib.readers.images.fetching import read_stored_paths
 from tests.readers.trees import images, labels, laid_out, refusal, run_entries, tar, written, zipped
 
 forms = pytest.mark.parametrize("form", ["folder", "tar", "zip"])

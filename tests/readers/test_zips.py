@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from orbitlib import InputError
-from orbitlib.readers.images.listing import read_entries
+from orbitlib.readers.images.fetching import read_entries
 from tests.readers.trees import labels, run_entries, written, zipped
 
 

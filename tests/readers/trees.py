@@ -9,8 +9,9 @@ import pytest
 
 from orbitlib import InputError
 from orbitlib.files.locations import Location
-from orbitlib.readers.images.listing import list_images, read_entries
-from orbitlib.readers.images.tables import EntryTable
+from orbitlib.readers.images.entries import EntryTable
+from orbitlib.readers.images.fetching import read_entries
+from orbitlib.readers.images.listing import list_images
 from orbitlib.store.reuse.image_index import Index, partition
 
 

@@ -1,5 +1,5 @@
 """From a model's name and weights to a network that can be differentiated."""
 
-from orbitlib.lyapunov.models.names import load_model
+from orbitlib.lyapunov.models.loading import load_model
 
 __all__ = ["load_model"]

@@ -12,10 +12,10 @@ from typing import Any
 from torch import nn
 
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.lyapunov.models.loading import size_of_positions, take_normaliser
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.recipes import cached_first
 from orbitlib.lyapunov.models.selection import Tensors, head_alone, plain_key, select
+from orbitlib.lyapunov.models.weights import size_of_positions, take_normaliser
 
 _NEVER_READ = re.compile(r"(^|\.)(pooler\.dense\.|mask_token|position_ids|relative_position_index)")
 """What pretraining leaves in a file, and a classifier does not read."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import posixpath
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
+import numpy as np
 import pyarrow as pa
 
 from orbitlib.errors import UnusableImage
@@ -25,6 +27,14 @@ _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
     *(".avif", ".pbm", ".pgm", ".ppm", ".pnm"),
 }
+_TEXT, _INT = pa.string(), pa.int64()
+ENTRIES = pa.schema(
+    {
+        **dict.fromkeys(("path", "label", "stamp", "file", "storage", "options"), _TEXT),
+        **dict.fromkeys(("size", "offset", "group"), _INT),
+        "is_image": pa.bool_(),
+    }.items()
+)
 
 
 def has_image_name(path: str) -> bool:
@@ -130,3 +140,68 @@ MEMBERS = pa.schema(
 An image's path is the archive's followed by `member`. A null `label` is left to the rule for
 classes, which goes by `folder`; an empty one means that the image has none. A row with a `link`
 stands for that file outside the archive, and a row with a `reason` is a reject."""
+
+
+def entries_table(entries: Sequence[Entry]) -> pa.Table:
+    rows = (
+        (*e[:3], e.file.path, e.file.storage, e.file.options, *e[4:7], e.is_meant_as_image)
+        for e in entries
+    )
+    columns = list(zip(*rows, strict=True)) or [()] * len(ENTRIES)
+    return pa.table([pa.array(c, f.type) for c, f in zip(columns, ENTRIES, strict=True)], ENTRIES)
+
+
+class EntryTable(Sequence[Entry]):
+    """A table of `ENTRIES` as a sequence. A slice is a table too, and pickles only its own rows."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @overload
+    def __getitem__(self, index: int) -> Entry: ...
+    @overload
+    def __getitem__(self, index: slice) -> EntryTable: ...
+    def __getitem__(self, index: int | slice) -> Entry | EntryTable:
+        if isinstance(index, slice):
+            return EntryTable(self.table[index])
+        return next(iter(EntryTable(self.table.slice(range(len(self))[index], 1))))
+
+    def __iter__(self) -> Iterator[Entry]:
+        for batch in self.table.select(ENTRIES.names[:-1]).to_batches(4096):
+            for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                yield Entry._make((*row[:3], Location(*row[3:6]), *row[6:], ""))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        own = self.table.select(ENTRIES.names).cast(ENTRIES).take(np.arange(len(self)))
+        return EntryTable, (own,)
+
+    def row_group_starts(self) -> np.ndarray | None:
+        """Where the entries can be cut without dividing a row group; None if none is Parquet's."""
+        groups, rows = (self.table[name].fill_null(-1).to_numpy() for name in ("group", "offset"))
+        if groups.max(initial=-1) < 0:
+            return None
+        return np.flatnonzero((groups[1:] < 0) | (np.diff(groups) != 0) | (np.diff(rows) <= 0)) + 1
+
+
+def sample_across_classes(entries: list[Entry], limit: int, seed: int) -> list[Entry]:
+    """Draw `limit` images, one from each class in turn.
+
+    Each image's lot depends on its path alone, so a larger limit or set keeps most of a sample.
+    """
+
+    def lot(entry: Entry) -> bytes:
+        return hashlib.blake2b(f"{seed}\0{entry.path}".encode(), digest_size=8).digest()
+
+    classes = defaultdict(list)
+    for entry in entries:
+        classes[entry.label].append((not entry.is_meant_as_image, lot(entry), entry.path))
+    turns = sorted(
+        (stray, turn, drawn, path)
+        for members in classes.values()
+        for turn, (stray, drawn, path) in enumerate(sorted(members))
+    )
+    chosen = {path for *_, path in turns[:limit]}
+    return [entry for entry in entries if entry.path in chosen]

@@ -2,34 +2,54 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import os
-import re
-from collections import defaultdict
-from collections.abc import Iterable
+import posixpath
+from dataclasses import replace
 
 from orbitlib.errors import InputError
-from orbitlib.files.locations import Location
-from orbitlib.readers.images import archives, embedded
-from orbitlib.readers.images.archives import list_archive, read_entries
-from orbitlib.readers.images.classes import FOLDERS
-from orbitlib.readers.images.entries import Entry, Listing, Reject
-from orbitlib.readers.images.folders import list_folder
-from orbitlib.readers.images.label_tables import TABLE_SUFFIXES
-from orbitlib.readers.images.manifests import list_manifest
-
-__all__ = [
-    "Entry",
-    "Listing",
-    "Reject",
-    "list_archive",
-    "list_images",
-    "read_entries",
-    "read_stored_paths",
-    "sample_across_classes",
-]
+from orbitlib.files.locations import Location, denials
+from orbitlib.readers.images import archives
+from orbitlib.readers.images.archives import parquet
+from orbitlib.readers.images.entries import (
+    Entry,
+    Listing,
+    Reject,
+    has_image_name,
+)
+from orbitlib.readers.images.files import (
+    MISSING,
+    archive_around,
+    file_entry,
+    find_files,
+    match_files,
+    walk,
+)
+from orbitlib.readers.images.labels.declared import (
+    File,
+    Tree,
+    stated_labels,
+    table_labels,
+    table_with_labels,
+)
+from orbitlib.readers.images.labels.folders import (
+    FOLDERS,
+    ClassFolders,
+    is_container,
+    require_classes,
+)
+from orbitlib.readers.images.labels.tables import (
+    TABLE_SUFFIXES,
+    LabelTable,
+    labelled_twice,
+    named_images,
+    one_image_each,
+    read_table,
+)
 
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
+_COPIES_OF_A_BACKUP = 1000
+"""An archive that begins with this many of the loose images is not looked at further."""
 
 
 def list_images(
@@ -44,18 +64,18 @@ def list_images(
 def _list(source: Location, label_column: str | None) -> Listing:
     if source.is_folder():
         return list_folder(source, label_column)
-    if archive := _archive_around(source):
+    if archive := archive_around(source):
         files = [archive]
     elif not (info := source.info()).is_file:
-        files = archives.match_files(source)
+        files = match_files(source)
     elif source.suffix in _COMPRESSED:
         raise InputError(
             f"{source}: a compressed archive cannot be read in place. Unpack it first."
         )
-    elif source.suffix in TABLE_SUFFIXES and not embedded.holds_images(source):
+    elif source.suffix in TABLE_SUFFIXES and not parquet.holds_images(source):
         return list_manifest(source, label_column)
     else:
-        files = [archives.file_entry(source, info.size, info.mtime_ns)]
+        files = [file_entry(source, info.size, info.mtime_ns)]
     if not files:
         raise InputError(f"{source}: no such file or folder.")
     listing = Listing()
@@ -64,61 +84,174 @@ def _list(source: Location, label_column: str | None) -> Listing:
     return listing
 
 
-def _archive_around(source: Location) -> Entry | None:
-    """The archive of a source such as `photos.zip/train`, with that folder as its `within`."""
-    for found in re.finditer(r"\.(tar|zip)/", source.path, re.IGNORECASE):
-        file = source.at(source.path[: found.end() - 1])
-        if (info := file.info()).is_file:
-            archive = archives.file_entry(file, info.size, info.mtime_ns)
-            return archive._replace(within=f"{source.path[found.end() :]}/")
-    return None
-
-
-def sample_across_classes(entries: list[Entry], limit: int, seed: int) -> list[Entry]:
-    """Draw `limit` images, one from each class in turn.
-
-    Each image's lot depends on its path alone, so a larger limit or set keeps most of a sample.
-    """
-
-    def lot(entry: Entry) -> bytes:
-        return hashlib.blake2b(f"{seed}\0{entry.path}".encode(), digest_size=8).digest()
-
-    classes = defaultdict(list)
-    for entry in entries:
-        classes[entry.label].append((not entry.is_meant_as_image, lot(entry), entry.path))
-    turns = sorted(
-        (stray, turn, drawn, path)
-        for members in classes.values()
-        for turn, (stray, drawn, path) in enumerate(sorted(members))
-    )
-    chosen = {path for *_, path in turns[:limit]}
-    return [entry for entry in entries if entry.path in chosen]
-
-
-def read_stored_paths(images: str | Location, paths: Iterable[str]) -> dict[str, bytes]:
-    """The bytes behind values of a run's `path` column, leaving out what can no longer be read."""
-    source = Location.of(images)
-    source = around.file if (around := _archive_around(source)) else source
-    folder = source if source.is_folder() else source.parent
-    members: dict[str, Entry] = {}
-    opened, found = set(), {}
-    for path in paths:
-        try:
-            file = Location.of(path) if "://" in path else folder / path
-            if file.info().is_file:
-                found[path] = file.read()
-                continue
-            for name in (path[:i] for i, mark in enumerate(path) if mark == "#"):
-                if archives.is_archive(name) and name not in opened:
-                    opened.add(name)
-                    info = (folder / name).info()
-                    archive = archives.file_entry(folder / name, info.size or 0, info.mtime_ns)
-                    archive = archive._replace(path=name)
-                    members |= {
-                        entry.path: entry for entry in list_archive(archive, FOLDERS).entries
-                    }
-            if path in members:
-                found[path] = next(read_entries([members[path]]))
-        except (OSError, InputError):
+def list_folder(root: Location, label_column: str | None = None) -> Listing:
+    listing, files = Listing(), []
+    for found in walk(root):
+        if isinstance(found, Reject):
+            listing.rejects.append(found)
             continue
-    return found
+        if archives.is_archive(found.path) and not _is_metadata_table(found):
+            listing.archives.append(found)
+        else:
+            files.append(_file_of(found))
+            listing.add(found)
+    images = [entry for entry in listing.entries if entry.is_meant_as_image]
+    if len(images) > len(listing.archives) > 0 and not _hold_the_set(listing.archives, images):
+        reason = "not an image: an archive among loose images; name it to read it"
+        listing.rejects += [Reject(archive.path, reason, False) for archive in listing.archives]
+        tables = (archive for archive in listing.archives if archive.file.suffix == ".parquet")
+        with contextlib.suppress(PermissionError):
+            files += [_file_of(table) for table in tables if not parquet.holds_images(table.file)]
+        listing.archives = []
+    tree = _tree(root, files)
+    listing.entries = _labelled(root, tree, listing, label_column)
+    if listing.archives and label_column != FOLDERS:
+        require_classes((posixpath.dirname(a.path) for a in listing.archives), str(root))
+        _refuse_table_outside(tree, listing.archives, label_column)
+    return listing
+
+
+def _file_of(entry: Entry) -> File:
+    return File(entry.path, posixpath.dirname(entry.path), entry.size)
+
+
+def _is_metadata_table(entry: Entry) -> bool:
+    return entry.file.name == "metadata.parquet" and not parquet.holds_images(entry.file)
+
+
+def _tree(root: Location, files: list[File]) -> Tree:
+    def read(file: File, count: int) -> bytes:
+        with contextlib.suppress(PermissionError), denials(), (root / file.name).open() as source:
+            return bytes(source.read(min(count, file.size)))
+        return b""
+
+    return Tree(str(root), files, read)
+
+
+def _hold_the_set(packs: list[Entry], images: list[Entry]) -> bool:
+    """Whether the archives are shards beside previews, and no backup or extra beside the images.
+
+    They are if the images that they alone hold outnumber the loose ones.
+    """
+    loose = {image.file.name for image in images}
+    own = 0
+    for archive in packs:
+        copies = 0
+        with contextlib.suppress(PermissionError), denials():
+            for member in archives.first_images(archive):
+                if posixpath.basename(member.path[len(archive.path) + 1 :]) in loose:
+                    copies += 1
+                else:
+                    own += 1
+                if own > len(images):
+                    return True
+                if copies > max(own, _COPIES_OF_A_BACKUP):
+                    break
+    return False
+
+
+def _labelled(
+    root: Location, tree: Tree, listing: Listing, label_column: str | None
+) -> list[Entry]:
+    threads = 1 if root.is_local else 32
+    by_place, stated = stated_labels(tree, label_column, threads=threads)
+    own = {tree.files[place].name: label for place, label in by_place.items()}
+    # Files without an image's extension are tried too, and may be all that there is.
+    images = [entry for entry in listing.entries if entry.is_meant_as_image] or listing.entries
+    folders = {posixpath.dirname(image.path) for image in images if image.path not in own}
+    if label_column != FOLDERS and not listing.archives:
+        require_classes(folders, str(root))
+    classes = ClassFolders.of(folders)
+    by_folder = {folder: classes.label(folder) for folder in {file.folder for file in tree.files}}
+    if not (own or stated or any(map(by_folder.get, folders))) and is_container(root.name):
+        stated = _labels_from_above(root, tree, label_column)
+    stated |= own
+    return [
+        entry._replace(
+            label=stated.get(entry.path, by_folder[posixpath.dirname(entry.path)]) or None
+        )
+        for entry in listing.entries
+    ]
+
+
+def _labels_from_above(root: Location, tree: Tree, label_column: str | None) -> dict[str, str]:
+    """The table of a folder such as `images/` or `train/` lies beside that folder."""
+    tables, within = [], f"{root.name}/"
+    with contextlib.suppress(PermissionError), denials():
+        tables = [
+            File(info.base_name, "", info.size)
+            for info in root.parent.entries()
+            if info.is_file and info.base_name.lower().endswith(TABLE_SUFFIXES)
+        ]
+    images = [
+        File(within + f.name, root.name, f.size) for f in tree.files if has_image_name(f.name)
+    ]
+    found = table_labels(_tree(root.parent, tables), images, label_column, within)
+    return {name.removeprefix(within): label for name, label in found.items()}
+
+
+def _refuse_table_outside(tree: Tree, packs: list[Entry], label_column: str | None) -> None:
+    """An archive is listed on its own, so a table beside it could not give it labels."""
+    tables = [f for f in tree.files if f.name.lower().endswith((".csv", ".tsv", ".jsonl"))]
+    first = archives.labelled_by_place(packs, label_column)[0]
+    if not tables or first.label or first.file.suffix == ".parquet":
+        return
+    with contextlib.suppress(PermissionError):
+        entries = archives.list_archive(first, label_column).entries
+        if any(entry.label for entry in entries):
+            return
+        above = posixpath.dirname(first.path)
+        names = (posixpath.join(above, entry.path[len(first.path) + 1 :]) for entry in entries)
+        images = [File(name, "", 0) for name in names]
+        if table := table_with_labels(replace(tree, files=tables), images, label_column):
+            raise InputError(
+                f"{table} labels the images of {first.path}, but lies outside it. Put it in the "
+                f"archive, unpack the archive, or pass --label-column {FOLDERS} to go without."
+            )
+
+
+def list_manifest(manifest: Location, label_column: str | None = None) -> Listing:
+    with manifest.open() as source:
+        table = read_table(str(manifest), source, manifest.suffix, label_column)
+    paths = table.paths
+    has_labels = label_column != FOLDERS and (label_column or table.has_more_than_paths)
+    labels = table.labels(label_column) if has_labels else [None] * len(paths)
+    listing = Listing()
+    seen: dict[Location, str | None] = {}
+    for row, (path, label, entry) in enumerate(
+        zip(paths, labels, _files_of(manifest, table), strict=True)
+    ):
+        if isinstance(entry, str):
+            listing.rejects.append(Reject(path or manifest.name, entry, row=row))
+            continue
+        file = entry.file
+        inside = file.path.removeprefix(f"{manifest.parent.path}/")
+        name = inside if inside != file.path else entry.path.strip()
+        if file not in seen:
+            seen[file] = label
+            listing.add(entry._replace(path=name, label=label))
+        elif seen[file] == label:
+            listing.rejects.append(Reject(name, "repeated: listed more than once", False, row))
+        else:
+            raise labelled_twice(table.file, name, seen[file], label)
+    if label_column == FOLDERS:
+        folders = [posixpath.dirname(entry.path).lstrip("/") for entry in listing.entries]
+        named = zip(listing.entries, map(ClassFolders.of(folders).label, folders), strict=True)
+        listing.entries = [entry._replace(label=label) for entry, label in named]
+    return listing
+
+
+def _files_of(manifest: Location, table: LabelTable) -> list[Entry | str]:
+    """Each row's file. Ids and bare names are looked for among the images below the manifest."""
+    found = find_files(manifest, table.paths)
+    lost = [path for path, file in zip(table.paths, found, strict=True) if file == MISSING]
+    are_paths = any(isinstance(file, Entry) for file in found)
+    if not lost or (are_paths and all(has_image_name((path or "").strip()) for path in lost)):
+        return found
+    below = [file for file in walk(manifest.parent) if isinstance(file, Entry)]
+    images = {file.path: file for file in below if has_image_name(file.path)}
+    names = one_image_each(table, named_images(table, images))
+    return [
+        images[name] if name and file == MISSING else file
+        for name, file in zip(names, found, strict=True)
+    ]

@@ -24,9 +24,15 @@ from orbitlib.readers.images.archives import (
     outline_of,
     read_members,
 )
-from orbitlib.readers.images.classes import Classes
-from orbitlib.readers.images.listing import Entry, Listing, Reject, sample_across_classes
-from orbitlib.readers.images.tables import EntryTable, entries_table
+from orbitlib.readers.images.entries import (
+    Entry,
+    EntryTable,
+    Listing,
+    Reject,
+    entries_table,
+    sample_across_classes,
+)
+from orbitlib.readers.images.labels.folders import ClassFolders
 from orbitlib.settings import fingerprint
 from orbitlib.store.parts import list_parts, read_part
 
@@ -94,7 +100,7 @@ class Partition:
     """Loose files, or archives. `classes` is the rule for the folders inside the set's archives."""
 
     index: Index
-    classes: Classes
+    classes: ClassFolders
     loose: list[Entry] = field(default_factory=list)
     archives: list[Entry] = field(default_factory=list)
 

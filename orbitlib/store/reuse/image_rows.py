@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from orbitlib.errors import OrbitError
 from orbitlib.files.locations import Location
-from orbitlib.readers.images.listing import Reject
+from orbitlib.readers.images.entries import Reject
 from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Part, Run, Store
 from orbitlib.store.parts import list_parts

@@ -21,7 +21,7 @@ import pyarrow as pa
 
 from orbitlib.errors import DamagedFile
 from orbitlib.files.locations import Location
-from orbitlib.readers.images.tables import ENTRIES, EntryTable
+from orbitlib.readers.images.entries import ENTRIES, EntryTable
 from orbitlib.store.parts import read_part
 from orbitlib.store.query import database
 from orbitlib.store.schemas import SCHEMAS, Origin, conform, names_of

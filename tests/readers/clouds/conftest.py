@@ -47,4 +47,4 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr("orbitlib.readers.clouds.plan.PIECE_ROWS", 40)
     monkeypatch.setattr("orbitlib.readers.clouds.table._BLOCK_ROWS", 16)
     monkeypatch.setattr("orbitlib.readers.clouds.formats.text.stream.BLOCK_BYTES", 3000)
-    monkeypatch.setattr("orbitlib.readers.clouds.formats.text.lines._SMALL_BYTES", 500)
+    monkeypatch.setattr("orbitlib.readers.clouds.formats.text.stream._SMALL_BYTES", 500)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from orbitlib.files.locations import Location
-from orbitlib.readers.clouds.formats import e57, las, meshes, npy, parquet, pcd, ply, stl
+from orbitlib.readers.clouds.formats import e57, las, meshes, npy, parquet, pcd, ply
 from orbitlib.readers.clouds.formats.text import layout
 from orbitlib.readers.clouds.table import Table
 
@@ -24,7 +24,7 @@ FORMATS: dict[str, Callable[[Location], Table]] = {
     ".pcd": pcd.inspect,
     ".obj": meshes.inspect,
     ".off": meshes.inspect,
-    ".stl": stl.inspect,
+    ".stl": meshes.inspect_stl,
     ".e57": e57.inspect,
 }
 

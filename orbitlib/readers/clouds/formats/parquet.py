@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -13,11 +14,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from orbitlib.elevation import crs
 from orbitlib.files.locations import Location
-from orbitlib.readers.clouds.formats.geometry import Geometry, coordinates, geometry_of
 from orbitlib.readers.clouds.table import (
     SAMPLE_ROWS,
     Column,
+    FormatError,
     RawChunk,
     Request,
     Table,
@@ -25,6 +27,18 @@ from orbitlib.readers.clouds.table import (
     block_rows,
     truncated,
 )
+
+_DEFAULT_SYSTEM = "OGC:CRS84"
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A file's primary geometry. Its coordinates become the columns `axes`, unless it has shapes
+    other than points."""
+
+    column: str
+    axes: tuple[str, ...]
+    crs: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +72,7 @@ class ParquetTable(Table):
                 for name in constants.keys() & set(request.attributes):
                     values[name] = pa.repeat(pa.scalar(constants[name], pa.string()), len(batch))
                 if geometry and axes:
-                    places = coordinates(values[geometry.column], faults).T
+                    places = _coordinates(values[geometry.column], faults).T
                     values |= dict(zip(geometry.axes, map(as_arrow, places), strict=False))
                 if all(widths[name] for name in request.coordinates):
                     parts = [_matrix(values[n], widths[n], faults) for n in request.coordinates]
@@ -74,7 +88,7 @@ def inspect(location: Location) -> Table:
         schema, metadata = parquet.schema_arrow, parquet.metadata
         sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
         columns = _columns(parquet) if metadata.num_rows else []
-        geometry = geometry_of(parquet) if metadata.num_rows else None
+        geometry = _geometry_of(parquet) if metadata.num_rows else None
     if geometry:
         columns = [c for c in columns if c.name != geometry.column]
         columns = [*(Column(name, "number") for name in geometry.axes), *columns]
@@ -166,3 +180,51 @@ def _matrix(values: pa.Array, width: int, faults: dict[int, str]) -> NDArray[np.
     matrix = np.full((len(values), width), np.nan)
     matrix[fits] = _floats(values.filter(fits).flatten()).reshape(-1, width)
     return matrix
+
+
+def _geometry_of(parquet: pq.ParquetFile) -> Geometry | None:
+    names = parquet.schema_arrow.names
+    if described := (parquet.metadata.metadata or {}).get(b"geo"):
+        try:
+            column = (geo := json.loads(described))["primary_column"]
+            system = geo["columns"][column].get("crs", _DEFAULT_SYSTEM)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise FormatError("its GeoParquet metadata is damaged. Export it again.") from None
+    else:  # Parquet has geometry types of its own too
+        types = {c.path: json.loads(c.logical_type.to_json()) for c in parquet.schema}
+        column = next((n for n, t in types.items() if t["Type"] in ("Geometry", "Geography")), None)
+        system = column and types[column].get("crs", _DEFAULT_SYSTEM)
+    if column not in names:
+        return None
+    found, faults = np.empty((0, 3)), dict[int, str]()
+    for batch in parquet.iter_batches(SAMPLE_ROWS, columns=[column], use_threads=False):
+        found = _coordinates(batch[column], faults)
+        if faults or np.isfinite(found).any():
+            break
+    axes = "xyz"[: np.isfinite(found).any(axis=0).sum()]
+    is_taken = {name.casefold() for name in names} & set(axes)
+    text = system if isinstance(system, str) else json.dumps(system) if system else ""
+    return Geometry(
+        column, tuple(f"{column}.{a}" if is_taken else a for a in axes), crs.normalised(text)
+    )
+
+
+def _coordinates(shapes: pa.Array, faults: dict[int, str]) -> np.ndarray:
+    """Coordinates (n, 3), with NaN for a missing one. `faults` gets each shape but a point."""
+    import shapely
+
+    shapes = getattr(shapes, "storage", shapes)
+    found = np.full((len(shapes), 3), np.nan)
+    if pa.types.is_struct(shapes.type):
+        for field, values in zip(shapes.type, shapes.flatten(), strict=True):
+            if field.name in ("x", "y", "z"):
+                found[:, "xyz".index(field.name)] = values.to_numpy(zero_copy_only=False)
+    elif pa.types.is_nested(shapes.type) or pa.types.is_primitive(shapes.type):
+        faults |= dict.fromkeys(range(len(shapes)), "its geometry is not a point")
+    else:
+        parsed = shapely.from_wkb(shapes.to_numpy(zero_copy_only=False), on_invalid="ignore")
+        is_point = shapely.get_num_coordinates(parsed) == 1
+        found[is_point] = shapely.get_coordinates(parsed[is_point], include_z=True)
+        for row in np.flatnonzero(shapely.get_num_coordinates(parsed) > 1).tolist():
+            faults[row] = f"its geometry is a {parsed[row].geom_type}, not a point"
+    return found

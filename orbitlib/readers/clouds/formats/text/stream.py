@@ -18,14 +18,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
+from numpy.typing import NDArray
 
-from orbitlib.readers.clouds.formats.text.lines import (
-    divided,
-    has_bare_separators,
-    has_comment,
-    row_end,
-    single_spaced,
-)
 from orbitlib.readers.clouds.formats.text.spelling import (
     MISSING,
     is_missing,
@@ -33,16 +27,20 @@ from orbitlib.readers.clouds.formats.text.spelling import (
     is_word,
     to_floats,
 )
-from orbitlib.readers.clouds.formats.text.totals import Tally, closing_totals
 from orbitlib.readers.clouds.table import FormatError, RawChunk, Request, Table, as_text, truncated
 from orbitlib.readers.lines import LONGEST_LINE, LongLine, csv_fault
 
 SPACES = " "
 """As a delimiter: any run of spaces and tabs."""
-
 BLOCK_BYTES = 4 * 2**20
 _TRIAL_BYTES = 2**14
 _COMMENT = re.compile(r"\s*(#|//|%\s|```)")
+_SMALL_BYTES = 2**15
+_QUOTE_REACH = 2**16
+_TOTAL_NAME = re.compile(r"(grand |sub)?totals?:?|sum|summe|gesamt|mean|average", re.IGNORECASE)
+_MOST_TOTALS = 3
+_ROWS_WITHOUT_CHANCE = 8
+"""In a shorter table, a point may be the sum of the others by chance."""
 
 
 def records(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
@@ -51,11 +49,42 @@ def records(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> An
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
+@dataclass(frozen=True)
+class _RunningSums:
+    """The count and the sums of the complete rows so far, and the latest of those rows."""
+
+    count: int = 0
+    sums: NDArray[np.float64] | float = 0.0
+    recent: NDArray[np.float64] | None = None
+
+    def plus(self, points: NDArray[np.float64]) -> _RunningSums:
+        if not np.isfinite(points).all():
+            points = points[np.isfinite(points).all(axis=1)]
+        recent = points[-200:] if self.recent is None else np.vstack([self.recent, points[-200:]])
+        sums = self.sums + np.einsum("ij->j", points)
+        return _RunningSums(self.count + len(points), sums, recent[-200:])
+
+    def is_summed_up_by(self, point: NDArray[np.float64], is_named: bool) -> bool:
+        """A sum needs no name. A mean lies among the points, so it must also be called one."""
+        if self.recent is None or self.count < 2:
+            return False
+        low, high = self.recent.min(axis=0), self.recent.max(axis=0)
+        beyond = np.maximum(low - point, point - high)
+        is_sum = np.allclose(point, self.sums, 1e-5, (high - low) / 100)
+        if not is_named:
+            is_far = bool((beyond > high - low).any())
+            return is_sum and is_far and self.count >= _ROWS_WITHOUT_CHANCE
+        is_mean = np.allclose(point, self.sums / self.count, 0, (high - low) / 100)
+        # A spreadsheet also adds up the rows that are incomplete, or have since been removed.
+        is_large = self.count >= _ROWS_WITHOUT_CHANCE and (beyond > 2 * (high - low)).all()
+        return is_sum or is_mean or bool(is_large)
+
+
 @dataclass
 class _Progress:
     rows: int = 0
     promised: int = 0
-    tally: Tally = field(default_factory=Tally)
+    running: _RunningSums = field(default_factory=_RunningSums)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +99,7 @@ class TextTable(Table):
         """The table itself, once its first rows parse: a faulty number then shows in the plan."""
         with self.location.open() as file:
             content = file.read_at(_TRIAL_BYTES, self.offset)
-        content = content[: row_end(content, len(content))]
+        content = content[: _row_end(content, len(content))]
         self._parse(content, request, _Progress())
         return self
 
@@ -102,7 +131,7 @@ class TextTable(Table):
             held = b""
             while more := file.read(BLOCK_BYTES):
                 held += more
-                end = row_end(held, len(held.rstrip()) - 4096)
+                end = _row_end(held, len(held.rstrip()) - 4096)
                 if end:
                     yield held[:end], False
                     held = held[end:]
@@ -115,11 +144,11 @@ class TextTable(Table):
     ) -> RawChunk:
         text = content.decode()
         block = None if is_last else self._parse_tidy(content, request)
-        if block is None and not is_last and len(parts := divided(content)) > 1:
+        if block is None and not is_last and len(parts := _divided(content)) > 1:
             return RawChunk.joined([self._parse(part, request, progress) for part in parts])
         block = block or self._parse_any(text, request, progress, is_last=is_last)
         progress.rows += len(block.points)
-        progress.tally = progress.tally.plus(block.points)
+        progress.running = progress.running.plus(block.points)
         return block
 
     def _positions(self, names: Iterable[str]) -> list[int]:
@@ -131,8 +160,8 @@ class TextTable(Table):
         if self.delimiter == SPACES:
             if quoted:
                 return None
-            content = single_spaced(content)
-        if has_comment(content) or set(request.coordinates) & set(request.attributes):
+            content = _single_spaced(content)
+        if _has_comment(content) or set(request.coordinates) & set(request.attributes):
             return None
         if quoted and (self.delimiter.encode() + b' "' in content or b'\n "' in b"\n" + content):
             return None
@@ -162,7 +191,7 @@ class TextTable(Table):
         # An unclosed quote swallows the rows after it without any error.
         if quoted and len(table) != content.count(b"\n"):
             return None
-        if table[numbers[0]].null_count and has_bare_separators(content, self.delimiter):
+        if table[numbers[0]].null_count and _has_bare_separators(content, self.delimiter):
             return None
         return RawChunk(
             np.column_stack([table[name].to_numpy() for name in numbers]),
@@ -202,7 +231,7 @@ class TextTable(Table):
             for i in self._positions(request.attributes)
         }
         block = RawChunk(np.column_stack(numbers), texts, faults)
-        totals = closing_totals(progress.tally, block.points, rows) if is_last else ()
+        totals = _closing_totals(progress.running, block.points, rows) if is_last else ()
         return block.without(np.array(totals, np.intp), "a row of totals")
 
     def _rows(self, content: str, request: Request, progress: _Progress) -> Iterator[list[str]]:
@@ -245,3 +274,64 @@ def _without_blank_end(content: bytes) -> bytes:
     if len(filled := content.rstrip()) > LONGEST_LINE:
         raise LongLine
     return filled + b"\n"
+
+
+def _row_end(content: bytes, limit: int) -> int:
+    """The end of the last row before `limit`, which a line break within quotes is not."""
+
+    def line_end(before: int) -> int:
+        before = max(0, before)
+        newline = content.rfind(b"\n", 0, before)
+        return (newline if newline >= 0 else content.rfind(b"\r", 0, before)) + 1
+
+    end = last = line_end(limit)
+    quotes = content.count(b'"', 0, end)
+    while quotes % 2 and end > last - _QUOTE_REACH:
+        earlier = line_end(end - 1)
+        quotes -= content.count(b'"', earlier, end)
+        end = earlier
+    # A quote that is open for so long is an inch mark.
+    return last if quotes % 2 else end
+
+
+def _divided(content: bytes) -> list[bytes]:
+    """Smaller blocks, so that one stray line does not slow down a hundred thousand tidy ones."""
+    size = max(_SMALL_BYTES, len(content) // 16)
+    parts = []
+    while len(content) > 2 * size and (end := _row_end(content, size)):
+        parts.append(content[:end])
+        content = content[end:]
+    return [*parts, content]
+
+
+def _single_spaced(content: bytes) -> bytes:
+    """The same lines with one space between fields and none around them."""
+    codes = np.frombuffer(content.translate(bytes.maketrans(b"\t\r", b" \n")), np.uint8)
+    space, newline = ord(" "), ord("\n")
+    after_gap = np.concatenate([[True], (codes[:-1] == space) | (codes[:-1] == newline)])
+    return codes[~(after_gap & (codes == space))].tobytes().replace(b" \n", b"\n")
+
+
+def _has_comment(content: bytes) -> bool:
+    if not any(mark in content for mark in (b"#", b"//", b"%")):
+        return False
+    return re.search(rb"[\r\n][ \t]*(#|//|%\s)", b"\n" + content) is not None
+
+
+def _has_bare_separators(content: bytes, delimiter: str) -> bool:
+    gaps = b' \t"' + re.escape(delimiter).encode()
+    return re.search(rb"[\r\n][" + gaps + rb"]+[\r\n]", b"\n" + content) is not None
+
+
+def _closing_totals(
+    above: _RunningSums, points: NDArray[np.float64], rows: list[list[str]]
+) -> range:
+    """Which of a file's last rows are a spreadsheet's sums or means of the rows above."""
+    for start in range(max(len(rows) - _MOST_TOTALS, 0), len(rows)):
+        running = above.plus(points[:start])
+        earlier = {cell for row in rows[:start] for cell in row}
+        is_named = [any(map(_TOTAL_NAME.fullmatch, set(row) - earlier)) for row in rows[start:]]
+        with np.errstate(all="ignore"):
+            if all(map(running.is_summed_up_by, points[start:], is_named)):
+                return range(start, len(rows))
+    return range(0)

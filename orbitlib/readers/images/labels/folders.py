@@ -16,7 +16,6 @@ from orbitlib.errors import InputError
 
 FOLDERS = "folders"
 """As `--label-column`: the folders are the classes, whatever their names or any table say."""
-
 _SPLIT = re.compile(r"(.*[-_ ])?(train|val|test)(?:ing|id|idation)?([-_ ]?(?:set|[-_ ].*))?\d*")
 _PIECE = re.compile(r"(shard|part|chunk|batch|split|fold|data|images?)[-_ ]?\d+")
 _NUMBERED = re.compile(
@@ -31,7 +30,7 @@ _CONTAINER = re.compile(r"(jpeg)?images?|imgs?|photos|pictures|pics|data(set)?|f
 
 
 @dataclass(frozen=True)
-class Classes:
+class ClassFolders:
     """Which folder of a path is the class.
 
     `trunk` holds the folders above the classes, and `only` is the class of a set that has just
@@ -43,7 +42,7 @@ class Classes:
     apply: bool = True
 
     @classmethod
-    def of(cls, folders: Iterable[str | None]) -> Classes:
+    def of(cls, folders: Iterable[str | None]) -> ClassFolders:
         """From the folders that hold images."""
         paths = _split_up(folders)
         trunk = _trunk(paths)

@@ -23,13 +23,13 @@ _NUMBER_LAST = re.compile(r"(?P<name>.+?)\s*[\t,;:]\s*(?P<output>\d{1,9})")
 
 
 @dataclass(frozen=True)
-class Classes:
+class ClassNames:
     """`names` pairs an output with a name for it. The first of an output's names is its own."""
 
     names: tuple[tuple[int, str], ...]
 
     @classmethod
-    def read(cls, source: str, outputs: int) -> Classes:
+    def read(cls, source: str, outputs: int) -> ClassNames:
         """From a text or JSON file, or "imagenet", for a model with that many outputs."""
         names, is_list = _imagenet() if source == "imagenet" else _file(Location.of(source))
         last = max((output for output, _ in names), default=-1)

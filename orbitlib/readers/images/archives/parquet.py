@@ -18,7 +18,6 @@ import pyarrow.parquet as pq
 
 from orbitlib.errors import InputError, UnusableImage
 from orbitlib.files.locations import Location, is_storage_error
-from orbitlib.readers.images.classes import FOLDERS
 from orbitlib.readers.images.entries import (
     GAP_BYTES,
     LABEL_NAMES,
@@ -28,6 +27,7 @@ from orbitlib.readers.images.entries import (
     Read,
     read_range,
 )
+from orbitlib.readers.images.labels.folders import FOLDERS
 
 _STREAMED_BYTES = 4 * RANGE_BYTES
 """A larger row group is not held in memory whole."""

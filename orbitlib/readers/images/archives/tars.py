@@ -11,8 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from orbitlib.files.patterns import is_hidden
-from orbitlib.readers.images import packed, sidecars
-from orbitlib.readers.images.classes import FOLDERS, archive_folders
+from orbitlib.readers.images.archives import packed
 from orbitlib.readers.images.entries import (
     MAX_BYTES,
     RANGE_BYTES,
@@ -22,7 +21,8 @@ from orbitlib.readers.images.entries import (
     has_image_name,
     read_range,
 )
-from orbitlib.readers.images.stated_labels import File, Tree
+from orbitlib.readers.images.labels.declared import File, Tree, is_sidecar, read_label
+from orbitlib.readers.images.labels.folders import FOLDERS, archive_folders
 
 _METADATA_BYTES = 2**20
 _DEEPEST = 3
@@ -63,10 +63,10 @@ def _walk(
                 yield file._replace(
                     fault=fault if is_plain else f"unreadable: {kind} inside an archive"
                 )
-            elif is_plain and sidecars.is_sidecar(name, member.size, label_column):
+            elif is_plain and is_sidecar(name, member.size, label_column):
                 # Read in passing, since to come back for each would cost a request to a bucket.
                 source.seek(file.offset)
-                label = sidecars.read_label(name, source.read(file.size), label_column)
+                label = read_label(name, source.read(file.size), label_column)
                 yield file._replace(label=label or "")
             elif is_plain and name.lower().endswith(".tar") and len(outer) < _DEEPEST:
                 yield file

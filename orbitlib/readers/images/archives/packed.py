@@ -11,7 +11,6 @@ from typing import Any
 import pyarrow as pa
 
 from orbitlib.errors import UnusableImage
-from orbitlib.readers.images.classes import is_numbered, stem_of
 from orbitlib.readers.images.entries import (
     GAP_BYTES,
     MEMBERS,
@@ -21,7 +20,8 @@ from orbitlib.readers.images.entries import (
     has_image_name,
     read_range,
 )
-from orbitlib.readers.images.stated_labels import File, Tree, stated_labels
+from orbitlib.readers.images.labels.declared import File, Tree, stated_labels
+from orbitlib.readers.images.labels.folders import is_numbered, stem_of
 
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip")
 NESTED = "unreadable: a compressed or deeply nested archive"

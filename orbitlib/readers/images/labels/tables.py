@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 
 from orbitlib.errors import InputError
 from orbitlib.files.locations import is_storage_error
-from orbitlib.readers.images.classes import FOLDERS, stem_of
 from orbitlib.readers.images.entries import LABEL_NAMES, label_text
+from orbitlib.readers.images.labels.folders import FOLDERS, stem_of
 from orbitlib.readers.lines import LongLine, lines_of
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import io
+import itertools
+import json
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from orbitlib.errors import InputError
-from orbitlib.readers.images import sidecars
-from orbitlib.readers.images.classes import (
+from orbitlib.readers.images.entries import LABEL_NAMES, MAX_BYTES, has_image_name, label_text
+from orbitlib.readers.images.labels.folders import (
     FOLDERS,
-    Classes,
+    ClassFolders,
     are_other_splits,
     has_classes,
     stem_of,
 )
-from orbitlib.readers.images.entries import MAX_BYTES, has_image_name
-from orbitlib.readers.images.label_tables import (
+from orbitlib.readers.images.labels.tables import (
     TABLE_SUFFIXES,
     LabelTable,
     labelled_twice,
@@ -34,6 +36,8 @@ _ANNOTATIONS = re.compile(r"anno|label|class|truth|meta|train|val|test")
 _MOST_FILES = 32
 """How many files are looked into, to see whether they say anything of the images."""
 _GLANCE_BYTES = 4 * 2**20
+_SUFFIXES = (".cls", ".label", ".json")
+_MOST_BYTES = 2**20
 
 
 class File(NamedTuple):
@@ -66,13 +70,13 @@ class Tree:
 def sidecar_labels(tree: Tree, label_column: str | None, threads: int = 1) -> dict[int, str]:
     """The labels that sidecars give, by each image's place among the files."""
     files = tree.files
-    places = [n for n, f in enumerate(files) if sidecars.is_sidecar(f.name, f.size, label_column)]
-    pairs = sidecars.pair_up([file.name for file in files], places)
+    places = [n for n, f in enumerate(files) if is_sidecar(f.name, f.size, label_column)]
+    pairs = pair_up([file.name for file in files], places)
 
     def label(place: int) -> str | None:
         if (file := files[place]).label is not None:
             return file.label
-        return sidecars.read_label(file.name, tree.read(file, MAX_BYTES), label_column)
+        return read_label(file.name, tree.read(file, MAX_BYTES), label_column)
 
     paired = sorted({place for owners in pairs.values() for place in owners})
     # JSON beside each image is often large, and about something else. Then a sample is enough.
@@ -97,7 +101,7 @@ def table_labels(
     if label_column == FOLDERS or not images:
         return {}
     folders = {image.folder for image in images}
-    classes = Classes.of(folders)
+    classes = ClassFolders.of(folders)
     by_folder = {i.name: classes.label(i.folder) for i in images} if has_classes(folders) else {}
     labels: dict[str, str] = {}
     left_out: dict[str, str] = {}
@@ -137,7 +141,7 @@ def table_labels(
 
 def table_with_labels(tree: Tree, images: Sequence[File], label_column: str | None) -> str | None:
     """The first table that names any of the images, and has a column of labels."""
-    for file in _candidates(tree, images, Classes()):
+    for file in _candidates(tree, images, ClassFolders()):
         table, matches = _table(tree, file, images, label_column)
         if table and any(matches) and table.label_names(label_column):
             return table.file
@@ -149,7 +153,7 @@ def _is_metadata(file: File) -> bool:
     return stem == "metadata" and suffix in TABLE_SUFFIXES
 
 
-def _candidates(tree: Tree, images: Sequence[File], classes: Classes) -> list[File]:
+def _candidates(tree: Tree, images: Sequence[File], classes: ClassFolders) -> list[File]:
     """Every `metadata.*`, and the first few other files that are not one image's or class's own."""
     suffixes = (*TABLE_SUFFIXES, *_TEXT_SUFFIXES)
     texts = [file for file in tree.files if file.name.lower().endswith(suffixes) and file.size]
@@ -262,10 +266,78 @@ def _require_key(tree: Tree, images: Sequence[File], key: str) -> None:
     """A misspelt `--label-column` must not fall back on the folders."""
     stems = {posixpath.splitext(image.name)[0] for image in images}
     for file in tree.files:
-        if sidecars.is_sidecar(file.name, file.size, key) and file.name[: -len(".json")] in stems:
-            if key not in (keys := sidecars.record_of(tree.read(file, MAX_BYTES))):
+        if is_sidecar(file.name, file.size, key) and file.name[: -len(".json")] in stems:
+            if key not in (keys := record_of(tree.read(file, MAX_BYTES))):
                 raise InputError(
                     f'{posixpath.join(tree.where, file.name)}: no key "{key}"; it has '
                     f"{ascii(list(keys))[:200]}. Pass one of those to --label-column."
                 )
             return
+
+
+def is_sidecar(name: str, size: int, label_column: str | None) -> bool:
+    """Whether the file could hold an image's label. A named column can only be a JSON key."""
+    suffixes = (".json",) if label_column else _SUFFIXES
+    return label_column != FOLDERS and size < _MOST_BYTES and name.lower().endswith(suffixes)
+
+
+def read_label(name: str, content: bytes, label_column: str | None) -> str | None:
+    if not name.lower().endswith(".json"):
+        try:
+            return content.decode("utf-8-sig").strip()
+        except ValueError:
+            return None
+    values = map(record_of(content).get, [label_column] if label_column else LABEL_NAMES)
+    return label_text(next((value for value in values if value is not None), None))
+
+
+def record_of(content: bytes) -> dict[str, Any]:
+    """A JSON object, or an empty one for any other content."""
+    try:
+        record = json.loads(content.decode("utf-8-sig"))
+    except (ValueError, RecursionError):
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def pair_up(names: Sequence[str], sidecars: Sequence[int]) -> dict[int, list[int]]:
+    """For the place of each image in `names`, the places of its sidecars, the best first.
+
+    WebDataset ends a sample's name at the first dot, as in `a.left.jpg` and `a.cls`. But people
+    also write `img.001.jpg` and `img.001.cls`, so the longest name in common decides.
+    """
+    found: dict[int, list[int]] = defaultdict(list)
+    if not sidecars:
+        return found
+    stems = [posixpath.splitext(name)[0] for name in names]
+    twins = defaultdict(list)
+    for place, name in enumerate(names):
+        if has_image_name(name):
+            twins[name].append(place)
+    pictured = {stems[places[0]] for places in twins.values()}
+    changes = (a != b for a, b in itertools.pairwise(["", *stems]))
+    runs = list(itertools.accumulate(changes))
+    for suffix in _SUFFIXES:
+        exact, loose = defaultdict(list), defaultdict(list)
+        for place in sidecars:
+            if names[place].lower().endswith(suffix):
+                exact[stems[place]].append(place)
+                if stems[place] not in pictured:
+                    loose[_sample_names(stems[place])[-1]].append(place)
+        for places in twins.values() if exact else ():
+            samples = _sample_names(stems[places[0]])
+            owners = next((exact[name] for name in samples if name in exact), loose[samples[-1]])
+            for turn, place in enumerate(places):
+                # A repeated name takes the label of the same turn, or else one that lies beside it.
+                beside = (owner for owner in owners if runs[owner] == runs[place])
+                owner = owners[turn] if len(owners) == len(places) else next(beside, None)
+                if owner is not None:
+                    found[place].append(owner)
+    return found
+
+
+def _sample_names(stem: str) -> list[str]:
+    """The names that a file's sample may have, the longest first: `v1.0/a.b`, then `v1.0/a`."""
+    folder, base = posixpath.split(stem)
+    parts = base.split(".")
+    return [posixpath.join(folder, ".".join(parts[:n])) for n in range(len(parts), 0, -1)]

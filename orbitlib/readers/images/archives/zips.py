@@ -20,7 +20,7 @@ import pyarrow as pa
 from orbitlib.errors import UnusableImage
 from orbitlib.files.locations import is_storage_error
 from orbitlib.files.patterns import is_hidden
-from orbitlib.readers.images import packed
+from orbitlib.readers.images.archives import packed
 from orbitlib.readers.images.entries import (
     MAX_BYTES,
     TOO_LONG,
@@ -28,7 +28,7 @@ from orbitlib.readers.images.entries import (
     Read,
     has_image_name,
 )
-from orbitlib.readers.images.stated_labels import File, Tree
+from orbitlib.readers.images.labels.declared import File, Tree
 
 _LOCAL_HEADER = struct.Struct("<4s2xHH4xI8xHH")
 _MARGIN = _LOCAL_HEADER.size + 2 * 2**16 + 8

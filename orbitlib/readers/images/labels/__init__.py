@@ -1,0 +1,1 @@
+"""Labels of images, as folders, sidecars and tables declare them."""
