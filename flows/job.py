@@ -25,7 +25,8 @@ from orbitlib.store.publishing import open_run, record_failure
 from orbitlib.verdict.verdict import Level, Verdict
 from tasks.cluster.connection import ray_scope
 from tasks.job import GuardedJob, Job
-from tasks.runs import ActiveRun, Tally, stage
+from tasks.kinds import inputs_of, stages_of
+from tasks.runs import ActiveRun, RunRecord, stage
 
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "ray", "prefect")
 _models = contextlib.ExitStack()
@@ -42,7 +43,7 @@ def shared_by_jobs() -> Iterator[None]:
 def try_model(job: Job) -> bool:
     """False if it is refused. The job meets any fault again in its turn, and records it."""
     try:
-        _models.enter_context(job.checked())
+        _models.enter_context(inputs_of(job).model_checked(job))
     except Exception as error:
         return not isinstance(error, InputError)
     return True
@@ -111,14 +112,15 @@ def _night(job: Job) -> tuple[Run, Verdict]:
         naming_own_code(),
     ):
         _check_settings(job)
-        active, inputs = ActiveRun(draft, job.compute), job.inspect(draft.earlier)
+        active, inputs = ActiveRun(draft, job.compute), inputs_of(job)(job, draft.earlier)
         last = draft.reusable
         is_accepting = bool(draft.missing) and isinstance(job, GuardedJob) and job.accept_loss
-        if not (last and inputs.are_those_of(last)) or is_accepting:
-            run = publish(active, job, inputs.run(active))
-        else:
+        if last and not is_accepting and inputs.is_unchanged_since(last):
             _log.info("Nothing has changed since run %s.", last.run_id)
+            inputs.save_index()
             run = _repeat(active, job, last)
+        else:
+            run = publish(active, job, stages_of(job)(active, inputs))
         before = next((each for each in draft.earlier[::-1] if each.run_id != run.run_id), None)
         return run, judge(job, run, before)
 
@@ -131,9 +133,9 @@ def describe(job: Job) -> str:
     if job.depends_on and not job.store.latest(job.depends_on):
         lines = [f"would take the features of {job.depends_on}, once that has run"]
     else:
-        inputs = job.inspect(earlier := job.store.runs(job.name))
+        inputs = inputs_of(job)(job, earlier := job.store.runs(job.name))
         lines = inputs.describe()
-        if earlier and not job.recompute and inputs.are_those_of(earlier[-1]):
+        if earlier and not job.recompute and inputs.is_unchanged_since(earlier[-1]):
             lines[-1] = f"would do nothing: run {earlier[-1].run_id} had this input and settings"
     return "\n  ".join([f"Job {job.name} ({job.kind}), into {job.out}:", *lines])
 
@@ -163,16 +165,16 @@ def _check_settings(job: Job) -> None:
 
 
 @stage
-def publish(active: ActiveRun, job: Job, tally: Tally) -> Run:
+def publish(active: ActiveRun, job: Job, record: RunRecord) -> Run:
     versions = {"orbitlib": orbitlib.__version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    counts = {name: value for name, value in vars(tally).items() if name != "resolved"}
-    settings = job.model_dump(mode="json") | tally.resolved | {"job": job.name}
+    counts = {name: value for name, value in vars(record).items() if name != "resolved"}
+    settings = job.model_dump(mode="json") | record.resolved | {"job": job.name}
     _log.info("Publishing run %s.", active.draft.run_id)
     return active.draft.publish(
         **counts,
         **active.who_worked(),
-        computed=tally.rows - tally.reused,
+        computed=record.rows - record.reused,
         settings=json.dumps(settings, ensure_ascii=False),
         effects=json.dumps(job.effects()),
         versions=json.dumps(versions),
@@ -185,8 +187,7 @@ def _repeat(active: ActiveRun, job: Job, last: Run) -> Run:
         return last
     active.draft.link_all(last)
     resolved = last.settings | job.with_effect(Effect.OPERATIONAL)
-    stamps = (last.fingerprint, last.left_out, last.settings_stamp, last.input_stamp)
-    return publish(active, job, Tally(last.rows, last.rows, last.rejected, *stamps, resolved))
+    return publish(active, job, RunRecord.repeating(last, resolved=resolved))
 
 
 @stage

@@ -6,32 +6,22 @@ import contextlib
 import os
 import re
 import unicodedata
-from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Protocol, Self
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, OrbitError
 from orbitlib.files.locations import Location
 from orbitlib.settings import Effect, fingerprint, setting
 from orbitlib.store.layout import Run, Store
+from orbitlib.store.missing import InputCount, recounted
+from orbitlib.store.publishing import Draft
+from orbitlib.verdict.phrases import many
 from tasks.cluster.workload import Compute, Device
-from tasks.runs import ActiveRun, Guards, Tally
 from tasks.settings import Count, Declared, Fraction, JobName, Place, Positive
-
-
-class Inputs(Protocol):
-    """A job's inputs, once they have been looked at and found usable."""
-
-    def describe(self) -> list[str]:
-        """For a dry run: what was found, and what would be done."""
-
-    def are_those_of(self, run: Run) -> bool:
-        """Whether that run had these inputs and settings, and left nothing to try again."""
-
-    def run(self, active: ActiveRun) -> Tally:
-        """Compute, and write the run's tables."""
 
 
 def operational(about: str, default: Any = None, **limits: Any) -> Any:
@@ -94,15 +84,6 @@ class Job(Declared):
         return {}
 
     @abstractmethod
-    def inspect(self, earlier: Sequence[Run]) -> Inputs:
-        """Look at the inputs, without Ray, and raise `InputError` if they cannot be used."""
-
-    def checked(self) -> contextlib.AbstractContextManager[None]:
-        """Try the job's model ahead of its turn, and raise if it cannot be used. Within the block,
-        `inspect` may take over what was loaded."""
-        return contextlib.nullcontext()
-
-    @abstractmethod
     def _default_name(self) -> tuple[list[str], object]:
         """Words for people, and what else tells this job from others."""
 
@@ -136,10 +117,63 @@ class Job(Declared):
 
 
 class GuardedJob(Job):
+    """A job that fails, and publishes nothing, if too many inputs are unusable or gone."""
+
     max_rejected: Fraction = operational("fail if more than this share of inputs is rejected", 0.5)
     max_vanished: Fraction = operational("fail if more than this share has gone within a week", 0.4)
     accept_loss: bool = operational("take tonight's inputs as whole, whatever has vanished", False)
 
-    @property
-    def guards(self) -> Guards:
-        return Guards(self.max_rejected, self.max_vanished, self.accept_loss)
+    def check_rejected(self, rejected: int, inputs: int, example: str) -> None:
+        if rejected > self.max_rejected * inputs:
+            raise OrbitError(
+                f"{rejected:,} of {inputs:,} inputs were rejected (such as {example}), which is "
+                f"over {self.max_rejected:.0%}, so nothing was published. Repair them, or raise "
+                "--max-rejected."
+            )
+
+    def check_vanished(self, draft: Draft, counts: Mapping[str, InputCount]) -> None:
+        """Hold tonight's counts, by unit, against the last run and the past week's fuller ones, and
+        give the draft what is missing.
+
+        What an earlier run was allowed to lack, by a higher limit, fails no later one.
+        """
+        last_id, limit = draft.earlier[-1].run_id, self.max_vanished
+        allowed = {(each.unit, each.run_id) for each in draft.missing if each.share > limit}
+        draft.missing = recounted(draft.missing, last_id, counts, draft.lock.now())
+        if self.accept_loss:  # the run still tells of them, but hands none on
+            draft.missing = tuple(replace(x, accepted=True, keeps_run=False) for x in draft.missing)
+            return
+        for each in draft.missing:
+            vanished = max(each.gone, each.had - each.has - counts[each.unit].rejected)
+            if vanished > limit * each.had and (each.unit, each.run_id) not in allowed:
+                run = "the last run" if each.run_id == last_id else f"run {each.run_id}"
+                raise OrbitError(
+                    f"{vanished:,} of the {many(each.had, each.unit)} of {run} have vanished, "
+                    f"which is over {limit:.0%}, so nothing was published. Check that the storage "
+                    "is mounted, or run once with --accept-loss."
+                )
+
+
+class Inputs(ABC):
+    """A job's inputs, once they have been looked at and found usable."""
+
+    @abstractmethod
+    def __init__(self, job: Job, earlier: Sequence[Run]) -> None:
+        """Look at them, without Ray, and raise `InputError` if they cannot be used."""
+
+    @classmethod
+    def model_checked(cls, job: Any) -> contextlib.AbstractContextManager[None]:
+        """Try the job's model ahead of its turn, and raise if it cannot be used. Within the block,
+        its inputs may take over what was loaded."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def describe(self) -> list[str]:
+        """For a dry run: what was found, and what would be done."""
+
+    @abstractmethod
+    def is_unchanged_since(self, run: Run) -> bool:
+        """Whether that run had these inputs and settings, and left nothing to try again."""
+
+    def save_index(self) -> None:  # noqa: B027 (a kind need not have one)
+        """Keep under `_index/` what was learnt of the files, so that they are not read again."""

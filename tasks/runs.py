@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
-from orbitlib.errors import OrbitError
-from orbitlib.store.missing import InputCount, recounted
+from orbitlib.store.layout import Run
 from orbitlib.store.publishing import Draft
-from orbitlib.verdict.phrases import many
 from tasks.cluster.workload import Compute, Device, Item, Outcome, Workload
 
 _P = ParamSpec("_P")
@@ -76,56 +74,21 @@ def _listed(names: Iterable[str | None]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Tally:
-    """Columns of `runs`. `resolved` are settings that the inputs decided, such as `depth`."""
+class RunRecord:
+    """A kind's columns of `runs`. `resolved` are settings that the inputs decided, as `depth`."""
 
     rows: int
     reused: int
     rejected: int
     fingerprint: str
-    left_out: int | None = None
     settings_stamp: str | None = None
     input_stamp: str | None = None
+    left_out: int | None = None
+    tiles: int | None = None
     resolved: dict[str, Any] = field(default_factory=dict)
 
-
-@dataclass(frozen=True)
-class Guards:
-    """The largest shares of inputs that may be rejected, or have vanished within a week."""
-
-    rejected: float
-    vanished: float
-    accept_loss: bool = False
-
-    def check_rejected(self, rejected: int, inputs: int, example: str) -> None:
-        if rejected > self.rejected * inputs:
-            raise OrbitError(
-                f"{rejected:,} of {inputs:,} inputs were rejected (such as {example}), which is "
-                f"over {self.rejected:.0%}, so nothing was published. Repair them, or raise "
-                "--max-rejected."
-            )
-
-    def check_vanished(
-        self, vanished: int, before: int, unit: str = "input", run: str = "the last run"
-    ) -> None:
-        if vanished > self.vanished * before and not self.accept_loss:
-            raise OrbitError(
-                f"{vanished:,} of the {many(before, unit)} of {run} have vanished, which is over "
-                f"{self.vanished:.0%}, so nothing was published. Check that the storage is "
-                "mounted, or run once with --accept-loss."
-            )
-
-    def check_losses(self, draft: Draft, counts: Mapping[str, InputCount]) -> None:
-        """Hold tonight's counts, by unit, against the last run and the past week's fuller ones.
-
-        A loss that an earlier run was allowed to publish, by a higher limit, fails no later one.
-        """
-        last_id = draft.earlier[-1].run_id
-        allowed = {(each.unit, each.run_id) for each in draft.missing if each.share > self.vanished}
-        draft.missing = recounted(draft.missing, last_id, counts, draft.lock.now())
-        for loss in (each for each in draft.missing if (each.unit, each.run_id) not in allowed):
-            vanished = max(loss.gone, loss.had - loss.has - counts[loss.unit].rejected)
-            run = "the last run" if loss.run_id == last_id else f"run {loss.run_id}"
-            self.check_vanished(vanished, loss.had, loss.unit, run)
-        if self.accept_loss:  # the run still tells of them, but hands none on
-            draft.missing = tuple(replace(x, accepted=True, keeps_run=False) for x in draft.missing)
+    @classmethod
+    def repeating(cls, run: Run, **changes: Any) -> RunRecord:
+        """Of a run that takes all of that one's rows."""
+        same = {name: value for name, value in vars(run).items() if name in cls.__annotations__}
+        return cls(**same | {"reused": run.rows} | changes)

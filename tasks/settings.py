@@ -6,7 +6,6 @@ import dataclasses
 import difflib
 import posixpath
 import re
-from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import (
@@ -53,14 +52,11 @@ class Declared(Settings):
         names = {name for name, effect in self.effects().items() if effect in effects}
         return self.model_dump(mode="json", include=names)
 
-    def fingerprinted(self, always: Sequence[str]) -> dict[str, Any]:
+    def fingerprinted(self) -> dict[str, Any]:
         """The settings that a fingerprint holds: those that change the numbers, unless they have
-        their default. So a release that adds one recomputes nothing.
-
-        `always` are those that the first stores hashed in any case. That list never grows.
-        """
-        values = self.model_dump(mode="json")
-        return {name: values[name] for name in always} | {
+        their default. So a release that adds one recomputes nothing, and one that changes a
+        default must raise its method's version."""
+        return {
             name: value
             for name, value in self.with_effect(Effect.NUMBERS).items()
             if not self.declaration(name)["by_content"]

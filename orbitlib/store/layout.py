@@ -58,6 +58,8 @@ class Run:
     left_out: int | None = None
     settings_stamp: str | None = None
     input_stamp: str | None = None
+    tiles: int | None = None
+    release: str | None = None
     checkpoint: str | None = None
     effects: dict[str, str] | None = None
     missing: tuple[MissingInputs, ...] = ()
@@ -178,6 +180,7 @@ class Store:
         row |= {"job": job, "run_id": run_id, "settings": settings, "written": written}
         row["missing"] = missing_from_json(row.get("losses"))
         row["effects"] = json.loads(row.get("effects") or "null")
+        row["release"] = json.loads(row.get("versions") or "{}").get("orbitlib")
         row["checkpoint"] = (settings.get("checkpoints") or [{}])[-1].get("name")
         row["listed"] = table["parts"][0] if "parts" in table.column_names else None
         return Run(**{name: row.get(name) for name in Run.__dataclass_fields__})

@@ -61,6 +61,7 @@ COLUMNS = {
         Column("parts", _PARTS, "The run's files: `table`, `name`, `bytes` and `rows`"),
         Column("effects", _TEXT, "JSON: `numbers`, `columns` or `operational` for each setting"),
         Column("losses", _TEXT, "JSON: what it lacks of the past week's fuller runs"),
+        Column("tiles", _INT, "The files of a fit's cloud"),
     ],
     "lyapunov": [
         Column("path", _TEXT, "Below IMAGES; `shard.tar#name` or `file.parquet#row`", _INPUT),
@@ -201,7 +202,7 @@ COLUMNS = {
         Column("source", _TEXT, "The file"),
         Column("row", _INT, "The row in it, if it has rows"),
         Column("reason", _TEXT, "It starts with its kind, as in `corrupt or truncated: …`"),
-        Column("stamp", _TEXT, "Set if the verdict holds until the file changes"),
+        Column("stamp", _TEXT, "Set if the reason holds until the file changes"),
         Column("is_image", _BOOL, "False for a file that was never meant as an image"),
         Column("checkpoint", _TEXT, "In a series"),
     ],

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import logging
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orbitlib.manifold.orbit_atlas import shortfall
 from orbitlib.readers.clouds import CloudPlan
-
-if TYPE_CHECKING:
-    from tasks.fit.settings import FitJob
+from tasks.fit.settings import FitJob
 
 _log = logging.getLogger("orbitlib")
 

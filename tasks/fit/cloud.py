@@ -1,18 +1,25 @@
-"""A cloud once it has been read, and its classes."""
+"""The stage that reads a cloud into segments, and the classes that it finds there."""
 
 from __future__ import annotations
 
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from orbitlib.elevation import crs
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 from orbitlib.manifold.splits import minimum_points
-from tasks.fit.segments import Group, Segments
+from orbitlib.readers.clouds import CloudPlan, Piece
+from orbitlib.store.parts import read_part
+from tasks.cluster.workload import Workload
+from tasks.fit.segments import Group, Segments, read_pieces
 from tasks.fit.worker import ClassModel, Naming
+from tasks.job import GuardedJob
+from tasks.runs import ActiveRun, stage
 
 _Key = TypeVar("_Key")
 _log = logging.getLogger("orbitlib")
@@ -31,6 +38,46 @@ class ReadCloud:
     @property
     def points(self) -> int:
         return count_of(self.groups)
+
+    @property
+    def rows_read(self) -> int:
+        return self.points + sum(self.rejected.values()) + self.left_out
+
+
+@stage
+def read_sources(
+    active: ActiveRun, plan: CloudPlan, segments: Segments, job: GuardedJob
+) -> ReadCloud:
+    pieces = list(enumerate(plan.pieces))
+    pending = [(number, piece) for number, piece in pieces if not segments.counts(number).exists()]
+    work = Workload[tuple[int, Piece]](
+        "Reading", "pieces", read_pieces, (segments,), name_of=lambda item: item[1].file.name
+    )
+    active.run(work, pending, "cpu")
+    counts = [json.loads(segments.counts(number).read()) for number, _ in pieces]
+    left_out, withheld = (sum(r[name] for r in counts) for name in ("left_out", "withheld"))
+    cloud = ReadCloud(
+        segments,
+        Naming(plan.columns, plan.crs, plan.input_crs, _unit_of(plan)),
+        [Group(*group) for each in counts for group in each["groups"]],
+        {segment: count for each in counts for segment, count in each["rejected"].items()},
+        left_out,
+    )
+    rejected = sum(cloud.rejected.values())
+    if plan.pieces[0].where:
+        _log.info("--where left out %s of %s points.", f"{left_out:,}", f"{cloud.rows_read:,}")
+    if withheld:
+        _log.info("%s points are flagged as withheld, and go to rejects.", f"{withheld:,}")
+    if rejected > withheld:
+        (first,) = read_part(segments.rejects(min(cloud.rejected)))[:1].to_pylist()
+        example = f"{first['source']}, row {first['row']}: {first['reason']}"
+        job.check_rejected(rejected - withheld, cloud.rows_read, example)
+    return cloud
+
+
+def _unit_of(plan: CloudPlan) -> str | None:
+    """That of every length in the fit. Other columns beside x, y and z have units of their own."""
+    return crs.unit_of(plan.crs) if len(plan.pieces[0].choice.axes) == plan.dimension else None
 
 
 @dataclass(frozen=True)

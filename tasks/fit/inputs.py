@@ -1,4 +1,4 @@
-"""Look at a fit's inputs: its cloud, and any saved manifolds."""
+"""A fit's inputs: its cloud, in the reference system to work in, and any saved manifolds."""
 
 from __future__ import annotations
 
@@ -8,139 +8,87 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from orbitlib.elevation import crs
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 from orbitlib.manifold.splits import METHOD_VERSION, SURFACE_VERSION, minimum_points
 from orbitlib.readers.clouds import CloudPlan, plan_cloud, read_piece
-from orbitlib.readers.clouds.formats.text.stream import TextTable
 from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.readers.clouds.table import listing
 from orbitlib.settings import fingerprint
 from orbitlib.store.fits import SavedManifold, list_manifolds
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.missing import InputCount
 from orbitlib.store.parts import read_part
-from orbitlib.store.reuse.cloud_content import CloudContent
-from orbitlib.store.takeover import take_over_fit
-from tasks.fit.systems import in_working_system
-from tasks.runs import ActiveRun, Tally
+from orbitlib.store.reuse.clouds import CloudDigests, FitKey, Reuse
+from tasks.fit.settings import FitJob
+from tasks.job import Inputs
 
 if TYPE_CHECKING:
     from orbitlib.manifold import OrbitAtlas, OrbitManifold
-    from tasks.fit.settings import FitJob
 
-_ALWAYS_HASHED = (
-    *("seed", "features_from", "dim", "charts", "tolerance", "where", "fields", "encoder"),
-    *("columns", "label", "labels", "id", "per_class", "standardize", "stable", "bounded"),
-    *("refine", "integrator", "threshold", "max_steps", "starts"),
-)
 _log = logging.getLogger("orbitlib")
 
 
-class CloudInputs:
-    """Either `orbit` is to be fitted, or the `saved` manifolds are to be applied.
+class CloudInputs(Inputs):
+    """Either the `estimator` is to be fitted, or the `saved` manifolds are to be applied."""
 
-    `settings_stamp` is equal for equal settings, and `fingerprint` for equal content too. `files`
-    also changes when equal features come in new files, whose rows may be in another order.
-    """
-
-    def __init__(self, job: FitJob) -> None:
+    def __init__(self, job: FitJob, earlier: Sequence[Run]) -> None:
         _log.info("Looking at %s.", job.features_from or ", ".join(job.clouds[:3]))
-        self.job, content = job, None
         saved, by_class = _saved(Location.of(job.manifold)) if job.manifold else ([], job.per_class)
         if job.features_from:
             plan, content = _features(job, job.features_from)
         else:
-            plan = in_working_system(_plan(job, saved), job, saved)
+            plan = _in_working_system(_plan(job, saved), job, saved)
         _log.info("Columns: %s.", plan.description)
         _check(job, plan, saved)
-        self.plan, self.saved, self.by_class, self.files = plan, saved, by_class, stamp_of(plan)
-        self.orbit = None if saved else _unfitted(job)
-        self._models = [(hashlib.sha256(m.file.read()).hexdigest(), m.label) for m in saved]
-        self._tiles: CloudContent | None = None
-        if content is None:
-            self._tiles = CloudContent(job.store, job.name, plan, job.store.latest(job.name))
-            content = self._tiles.tonight.digest
-            if self._tiles.last and not job.dry_run:
-                self._tiles.save()
-        self._content = content
-        self.settings_stamp = self._settings_stamp(job.points)
-        self.fingerprint = fingerprint(self._content, self.settings_stamp)
-
-    def _settings_stamp(self, points: str) -> str:
-        settings = self.job.fingerprinted(_ALWAYS_HASHED) | {"points": points}
-        is_surface = self.plan.dimension == 3 and self.job.dim in (2, "auto", None)
-        version = SURFACE_VERSION if is_surface or self.job.is_atlas else METHOD_VERSION
-        return fingerprint(settings, self._models, self.plan.columns, self.plan.crs, version)
-
-    def is_fitted_like(self, run: Run) -> bool:
-        """Whether that run's settings gave the same numbers, whichever of them it stored."""
-        return run.settings_stamp == self._settings_stamp(run.settings["points"])
-
-    def has_content_of(self, run: Run) -> bool:
-        """`run` is the job's latest."""
-        if self._tiles:
-            is_same = self._tiles.last == self._tiles.tonight
+        self.job, self.plan, self.saved, self.by_class = job, plan, saved, by_class
+        if job.features_from:  # their files are the store's own, and are new with each run
+            self._digests, self.tiles, files = None, None, content
         else:
-            is_same = run.fingerprint == fingerprint(self._content, run.settings_stamp)
-        return is_same and self._was_read_alike(run)
+            self._digests = CloudDigests(job.store.root / "_index" / job.name / "clouds.json", plan)
+            content, self.tiles, files = self._digests.content, len(plan.files), stamp_of(plan)
+        settings = _settings_stamp(job, plan, saved)
+        self.key = FitKey(settings, fingerprint(settings, content), job.points, files)
 
-    def are_those_of(self, run: Run) -> bool:
-        """An export knows the files by their dates, so new dates need a run to record them."""
-        return self._has_results_of(run) and (not self._tiles or run.input_stamp == self.files)
+    def is_unchanged_since(self, run: Run) -> bool:
+        return self.key.reuse_of(run) is Reuse.RUN
 
-    def _has_results_of(self, run: Run) -> bool:
-        return run.settings_stamp == self.settings_stamp and self.has_content_of(run)
+    def save_index(self) -> None:
+        if self._digests:
+            self._digests.save()
 
-    def _was_read_alike(self, run: Run) -> bool:
-        """A run that records no `header` may have misjudged a text file's first or last row.
+    def estimator(self) -> OrbitManifold | OrbitAtlas | None:
+        """Unfitted, and with its options checked. This loads torch."""
+        if self.saved:
+            return None
+        from orbitlib.manifold import OrbitAtlas, OrbitManifold
+        from orbitlib.manifold.charts.plan import AtlasOptions
+        from orbitlib.manifold.options import FitOptions
 
-        Counting the rows again shows that, and a note saves doing so every night.
-        """
-        note, pieces = self.job.store.root / "_checked" / f"{run.job}.counted", self.plan.pieces
-        if "header" in run.settings or not any(isinstance(p.table, TextTable) for p in pieces):
-            return True
-        if note.read_if_present() == run.run_id.encode():
-            return True
-        counts = [(len(c.rows), len(c.rejects)) for piece in pieces for c in read_piece(piece)]
-        is_alike = tuple(map(sum, zip(*counts, strict=True))) == (run.rows, run.rejected)
-        if is_alike and not self.job.dry_run:
-            note.write(run.run_id.encode())
-        return is_alike
-
-    def run(self, active: ActiveRun) -> Tally:
-        draft, tiles, counts = active.draft, self._tiles, {}
-        if tiles:
-            tiles.save(draft.run_id)
-        if tiles and tiles.last:
-            counts["tile"] = InputCount(tiles.last.tiles, tiles.tonight.tiles)
-            gone = tiles.last.tiles - tiles.tonight.tiles
-            self.job.guards.check_vanished(gone, tiles.last.tiles, "tile")  # before any work
-        if (last := draft.reusable) and last.manifest and self._has_results_of(last):
-            take_over_fit(draft, last)
-            stamps = (self.fingerprint, last.left_out, self.settings_stamp, self.files)
-            tally = Tally(last.rows, last.rows, last.rejected, *stamps)
-        else:
-            from tasks.fit.stages import fit_cloud
-
-            tally = fit_cloud(active, self)
-        if draft.earlier:
-            counts["point"] = InputCount(_points_read(draft.earlier[-1]), _points_read(tally))
-            self.job.guards.check_losses(draft, counts)
-        return tally
+        job = self.job
+        kind, options = (OrbitAtlas, AtlasOptions) if job.is_atlas else (OrbitManifold, FitOptions)
+        given = job.model_dump(include=set(kind().get_params()) - {"device"}, exclude_none=True)
+        unfitted = kind(**given, random_state=job.seed)
+        options.of(unfitted.get_params())
+        return unfitted
 
     def describe(self) -> list[str]:
         job, plan = self.job, self.plan
         rows = "" if plan.rows is None else f" with {plan.rows:,} rows"
         model = "an atlas" if job.is_atlas else f"{job.fields} fields"
         action = f"fit {model}, dim {job.dim or 2}" + (", to each class" if job.per_class else "")
-        action = f"apply {len(self.saved)} saved manifolds" if self.saved else action
+        action = f"apply {len(self.saved)} saved manifolds" if self.estimator() is None else action
         found = f"found {len(plan.files):,} files{rows}"
         return [found, f"columns {plan.description}", f"would {action}"]
 
 
-def _points_read(run: Run | Tally) -> int:
-    return run.rows + run.rejected + (run.left_out or 0)
+def _settings_stamp(job: FitJob, plan: CloudPlan, saved: list[SavedManifold]) -> str:
+    models = [(hashlib.sha256(each.file.read()).hexdigest(), each.label) for each in saved]
+    is_surface = plan.dimension == 3 and job.dim in (2, "auto", None)
+    version = SURFACE_VERSION if is_surface or job.is_atlas else METHOD_VERSION
+    return fingerprint(job.fingerprinted(), models, plan.columns, plan.crs, version)
 
 
 def _check(job: FitJob, plan: CloudPlan, saved: list[SavedManifold]) -> None:
@@ -170,18 +118,6 @@ def _saved(path: Location) -> tuple[list[SavedManifold], bool]:
     return [
         SavedManifold(file, label, load_manifold(file)) for file, label in labels.items()
     ], by_class
-
-
-def _unfitted(job: FitJob) -> OrbitManifold | OrbitAtlas:
-    from orbitlib.manifold import OrbitAtlas, OrbitManifold
-    from orbitlib.manifold.charts.plan import AtlasOptions
-    from orbitlib.manifold.options import FitOptions
-
-    kind, options = (OrbitAtlas, AtlasOptions) if job.is_atlas else (OrbitManifold, FitOptions)
-    given = job.model_dump(include=set(kind().get_params()) - {"device"}, exclude_none=True)
-    orbit = kind(**given, random_state=job.seed)
-    options.of(orbit.get_params())
-    return orbit
 
 
 def _plan(job: FitJob, saved: list[SavedManifold]) -> CloudPlan:
@@ -245,3 +181,52 @@ def _require_points(plan: CloudPlan, fewest: int) -> None:
         f"{plan.files[0].location}: too few points: {found} have finite coordinates, and at least "
         f"{fewest} are needed. Give more points, or lower --dim."
     )
+
+
+def _in_working_system(plan: CloudPlan, job: FitJob, saved: list[SavedManifold]) -> CloudPlan:
+    """The cloud in one linear unit, and in the system of any `saved` fits."""
+    working = plan.linear()
+    for manifold in saved:
+        working = _as_fitted(plan, working, manifold, is_asked=bool(job.crs))
+    if working.crs != plan.input_crs:
+        names = map(crs.name_of, (plan.input_crs, working.crs))
+        _log.info("Converting from %s to %s.", *names)
+    if not (working.crs or saved or job.standardize):
+        _refuse_degrees(plan)
+    return working
+
+
+def _as_fitted(
+    plan: CloudPlan, working: CloudPlan, saved: SavedManifold, is_asked: bool
+) -> CloudPlan:
+    system, source = saved.orbit.crs_, saved.orbit.input_crs_
+    fitted = f"{saved.file} was fitted to {crs.name_of(source or system)}"
+    if plan.crs is None and source and source != system:
+        raise InputError(f"{fitted}, and the cloud states no system. State it with --crs.")
+    if plan.crs is None or not crs.parsed(system):
+        return working
+    if source is None and working.crs != plan.crs and plan.dimension > 2:
+        raise InputError(f"{fitted} without converting it to one linear unit. Fit it anew.")
+    is_other = crs.differ(plan.crs, system) and crs.differ(plan.crs, source or system)
+    if is_other and not is_asked:
+        raise InputError(
+            f"{fitted}, but the cloud is in {crs.name_of(plan.crs)}. Convert it by giving the "
+            "fit's system to --crs, or fit it anew."
+        )
+    return plan.converted(system)
+
+
+def _refuse_degrees(plan: CloudPlan) -> None:
+    """No scan of a surface is a hundred times as high as it is wide, within one unit of plan."""
+    if plan.dimension != 3 or (chunk := next(read_piece(plan.pieces[0]), None)) is None:
+        return
+    if len(chunk.points) < 20:
+        return
+    low, high = np.quantile(chunk.points, [0.05, 0.95], axis=0)
+    width, height = (high - low)[:2].max(), (high - low)[2]
+    if 0 < 100 * width < min(height, 100) and 10 * width < np.abs(low[:2]).max() <= 180:
+        raise InputError(
+            f"{plan.files[0].location}: it is {width:.2g} wide and {height:.2g} high, so it seems "
+            "to be in degrees. State its system, as in --crs EPSG:4326, with the longitude first. "
+            "For columns of other kinds, pass --standardize."
+        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
@@ -11,9 +10,8 @@ from pydantic import BeforeValidator, model_validator
 
 from orbitlib.files.locations import Location
 from orbitlib.settings import Effect, setting
-from orbitlib.store.layout import Run
 from tasks.cluster.workload import Compute
-from tasks.job import GuardedJob, Inputs
+from tasks.job import GuardedJob
 from tasks.settings import Count, JobName, Place, Positive, listed
 
 _numbers = partial(setting, Effect.NUMBERS)
@@ -128,11 +126,6 @@ class FitJob(GuardedJob):
     def compute(self) -> Compute:
         """No GPU has been measured on a fit, whose small float64 steps probably suit a CPU."""
         return super().compute.on("cuda" if self.device == "cuda" else "cpu")
-
-    def inspect(self, earlier: Sequence[Run]) -> Inputs:
-        from tasks.fit.inputs import CloudInputs
-
-        return CloudInputs(self)
 
     @property
     def depends_on(self) -> str | None:

@@ -6,68 +6,107 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orbitlib.elevation import crs
+from orbitlib.elevation.change import compare_grounds
+from orbitlib.elevation.ground import Ground
+from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
-from orbitlib.manifold import OrbitAtlas, OrbitManifold
+from orbitlib.manifold import OrbitAtlas, OrbitManifold, load_manifold
 from orbitlib.manifold.splits import status_of
-from orbitlib.readers.clouds import CloudPlan, Piece
-from orbitlib.store.fits import SavedManifold, write_index
+from orbitlib.readers.clouds.plan import stamp_of
+from orbitlib.settings import fingerprint
+from orbitlib.store.fits import SavedManifold, change_rows, models_of, write_index
 from orbitlib.store.layout import Run
+from orbitlib.store.missing import InputCount
 from orbitlib.store.parts import list_parts, read_part
+from orbitlib.store.publishing import Draft
+from orbitlib.store.reuse.clouds import FitKey, Reuse, take_over_fit
 from orbitlib.store.schemas import table_of
 from orbitlib.store.summaries import run_rows, summarise_fits, summarise_points
+from tasks.cluster.context import Context
 from tasks.cluster.placement import place
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Workload
 from tasks.fit.advice import advise
 from tasks.fit.atlases import fit_atlases
-from tasks.fit.change import measure_change
-from tasks.fit.cloud import ClassGroups, ReadCloud, count_of, grouped
-from tasks.fit.segments import Group, Segments, read_pieces
-from tasks.fit.systems import unit_of
+from tasks.fit.cloud import ClassGroups, ReadCloud, count_of, grouped, read_sources
+from tasks.fit.inputs import CloudInputs
+from tasks.fit.segments import Group, Segments
 from tasks.fit.worker import (
     ClassModel,
     Encoding,
-    Naming,
     Start,
     describe,
     encode_segments,
     fit_starts,
     measure_planes,
 )
-from tasks.runs import ActiveRun, Guards, Tally, stage
+from tasks.runs import ActiveRun, RunRecord, stage
 
-if TYPE_CHECKING:
-    from tasks.fit.inputs import CloudInputs
-
+_Pair = tuple[list[Location], list[Location]]
 _log = logging.getLogger("orbitlib")
 
 
-def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> Tally:
-    job, orbit, last = inputs.job, inputs.orbit, active.draft.reusable
-    folder, applied = active.draft.work / f"{inputs.fingerprint}-{inputs.files}", orbit is None
+def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
+    job, key, draft, estimator = inputs.job, inputs.key, active.draft, inputs.estimator()
+    last, reuse, applied = draft.reusable, key.reuse_of(draft.reusable), estimator is None
+    inputs.save_index()
+    if last and reuse >= Reuse.TABLES:
+        _check_vanished(draft, inputs, _rows_read(last))
+        take_over_fit(draft, last)
+        return RunRecord.repeating(last, input_stamp=key.input_stamp)
+
+    # Equal features may come in new files, whose rows are in another order.
+    folder = draft.work / fingerprint(key, stamp_of(inputs.plan))
     segments = Segments(folder, inputs.plan.dimension, job.per_class and not applied, job.seed)
-    cloud = read_sources(active, inputs.plan, segments, job.guards)
-    earlier = _fits_of(active, last) if last and inputs.is_fitted_like(last) else []
-    if orbit is None:
+    cloud = read_sources(active, inputs.plan, segments, job)
+    _check_vanished(draft, inputs, cloud.rows_read)
+    earlier = _fits_of(active, last) if last and reuse >= Reuse.CHARTS else []
+    if estimator is None:
         fits = copy_manifolds(cloud, inputs.saved)
-    elif last and earlier and inputs.has_content_of(last):
+    elif reuse is Reuse.MODELS:
         fits = earlier
-    elif isinstance(orbit, OrbitAtlas):
+    elif isinstance(estimator, OrbitAtlas):
         atlases = {fit.label: fit.model for fit in earlier if fit.model}
-        fits = measure_local_pca(active, cloud, fit_atlases(active, cloud, orbit, atlases))
+        fits = measure_local_pca(active, cloud, fit_atlases(active, cloud, estimator, atlases))
     else:
-        fits = measure_local_pca(active, cloud, fit_manifolds(active, cloud, orbit, job.starts))
+        fits = measure_local_pca(active, cloud, fit_manifolds(active, cloud, estimator, job.starts))
     encoding = Encoding(fits, applied, inputs.by_class, job.points == "full", job.refine)
     reused = encode_points(active, cloud, encoding)
     rows = summarise_errors(active, cloud, encoding, job.points != "none")
-    if not (applied or fits is earlier):
-        measure_change(active, fits)
+    if last and not applied and _is_new_scan(key, last):
+        measure_change(active, last, fits)
     advise(job, inputs.plan, rows)
-    stamps = (inputs.fingerprint, cloud.left_out, inputs.settings_stamp, inputs.files)
-    return Tally(cloud.points, reused, sum(cloud.rejected.values()), *stamps)
+    return RunRecord(
+        cloud.points,
+        reused,
+        sum(cloud.rejected.values()),
+        key.fingerprint,
+        key.settings_stamp,
+        key.input_stamp,
+        cloud.left_out,
+        inputs.tiles,
+    )
+
+
+def _rows_read(run: Run) -> int:
+    return run.rows + run.rejected + (run.left_out or 0)
+
+
+def _check_vanished(draft: Draft, inputs: CloudInputs, rows_read: int) -> None:
+    for last in draft.earlier[-1:]:
+        tiles = {"tile": InputCount(last.tiles or 0, inputs.tiles)} if inputs.tiles else {}
+        points = {"point": InputCount(_rows_read(last), rows_read)}
+        inputs.job.check_vanished(draft, tiles | points)
+
+
+def _is_new_scan(key: FitKey, last: Run) -> bool:
+    """Nothing can have moved between two fits of the same files, by other settings or releases."""
+    if key.settings_stamp == last.settings_stamp:
+        return key.fingerprint != last.fingerprint
+    return key.input_stamp != last.input_stamp
 
 
 def _fits_of(active: ActiveRun, run: Run) -> list[ClassModel]:
@@ -78,41 +117,6 @@ def _fits_of(active: ActiveRun, run: Run) -> list[ClassModel]:
         row["charts_reused"] = row["charts"]
         fits.append(ClassModel(row["fit_id"], row["label"], model, row))
     return fits
-
-
-@stage
-def read_sources(
-    active: ActiveRun, plan: CloudPlan, segments: Segments, guards: Guards
-) -> ReadCloud:
-    pieces = list(enumerate(plan.pieces))
-    pending = [(number, piece) for number, piece in pieces if not segments.counts(number).exists()]
-    work = Workload[tuple[int, Piece]](
-        "Reading", "pieces", read_pieces, (segments,), name_of=lambda item: item[1].file.name
-    )
-    active.run(work, pending, "cpu")
-    counts = [json.loads(segments.counts(number).read()) for number, _ in pieces]
-    left_out, withheld = (sum(r[name] for r in counts) for name in ("left_out", "withheld"))
-    cloud = ReadCloud(
-        segments,
-        Naming(plan.columns, plan.crs, plan.input_crs, unit_of(plan)),
-        [Group(*group) for each in counts for group in each["groups"]],
-        {segment: count for each in counts for segment, count in each["rejected"].items()},
-        left_out,
-    )
-    rejected = sum(cloud.rejected.values())
-    rows = cloud.points + rejected + left_out
-    if plan.pieces[0].where:
-        _log.info("--where left out %s of %s points.", f"{left_out:,}", f"{rows:,}")
-    if withheld:
-        _log.info("%s points are flagged as withheld, and go to rejects.", f"{withheld:,}")
-    if rejected > withheld:
-        (first,) = read_part(segments.rejects(min(cloud.rejected)))[:1].to_pylist()
-        example = f"{first['source']}, row {first['row']}: {first['reason']}"
-        guards.check_rejected(rejected - withheld, rows, example)
-    if earlier := active.draft.earlier:
-        before = earlier[-1].rows + earlier[-1].rejected + (earlier[-1].left_out or 0)
-        guards.check_vanished(before - rows, before)
-    return cloud
 
 
 @stage
@@ -227,3 +231,31 @@ def summarise_errors(
     for part in parts if keep_points else []:
         draft.adopt("points", part)
     return rows
+
+
+@stage
+def measure_change(active: ActiveRun, last: Run, fits: Sequence[ClassModel]) -> None:
+    """Write `volumes` and `regions`, if tonight's fit and the last are both blended surfaces."""
+    draft, tonight = active.draft, [fit for fit in fits if fit.model]
+    if any(f.description["fields"] != "spline" for f in tonight):
+        return
+    pair = (models_of(draft.store, last), [fit.model for fit in tonight if fit.model])
+    work = Workload[_Pair](
+        "Comparing", "surfaces", _compare, (last.run_id,), name_of=lambda _: "scans"
+    )
+    ((_, tables),) = active.run(work, [pair], "cpu").results
+    if isinstance(tables, str):
+        _log.warning("The change since run %s was not measured. %s", last.run_id, tables)
+        return
+    for name, rows in tables.items():
+        draft.write(name, table_of(name, rows))
+
+
+def _compare(pairs: Sequence[_Pair], context: Context, since: str) -> list[dict[str, Any] | str]:
+    """The rows of each table, or why there are none."""
+    try:
+        with context.computing():
+            before, after = (Ground.of(list(map(load_manifold, each)), "It") for each in pairs[0])
+            return [change_rows(compare_grounds(before, after), since)]
+    except InputError as error:
+        return [str(error)]

@@ -1,47 +1,43 @@
-"""Look at a Lyapunov job's inputs: its images and its model."""
+"""A Lyapunov job's inputs: its images and its model. Only loading the model needs torch."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+import orbitlib
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
-from orbitlib.files.patterns import is_hidden
+from orbitlib.files.patterns import is_hidden, is_pattern, matching
+from orbitlib.readers.images.archives import read_members
 from orbitlib.readers.images.entries import Reject
 from orbitlib.readers.images.fetching import require_an_image
-from orbitlib.readers.images.listing import list_images
-from orbitlib.settings import fingerprint
+from orbitlib.readers.images.listing import Entry, Listing, list_images
+from orbitlib.settings import Effect, fingerprint
 from orbitlib.store.layout import Run
+from orbitlib.store.parts import write_part
 from orbitlib.store.reuse.image_index import Index, Partition, partition
-from tasks.lyapunov.model_stamp import settings_stamp
-from tasks.runs import ActiveRun, Tally
+from orbitlib.store.reuse.image_rows import ImageRows, reject_rows
+from tasks.cluster.context import Context, unreadable_on_node
+from tasks.cluster.policy import Sizing
+from tasks.cluster.workload import Workload
+from tasks.job import Inputs
+from tasks.lyapunov.settings import LyapunovJob
+from tasks.runs import ActiveRun, stage
 
 if TYPE_CHECKING:
     from tasks.lyapunov.models import Weights
-    from tasks.lyapunov.settings import LyapunovJob
 
 _MOST_KEPT = 4
 """Checked models that wait in memory for their jobs. Any more are loaded again."""
 _checked: dict[tuple[str, str], tuple[str | None, list[Weights]]] = {}
 _log = logging.getLogger("orbitlib")
-
-
-@contextlib.contextmanager
-def model_checked(job: LyapunovJob) -> Iterator[None]:
-    """A model that the job's last run used, and that has not changed, is not loaded."""
-    key, stamp, latest = (job.out, job.name), settings_stamp(job), job.store.latest(job.name)
-    if not (stamp and latest and stamp == latest.settings_stamp):
-        _checked[key] = stamp, _open(job, latest)
-        if len(_checked) > _MOST_KEPT:
-            del _checked[key]
-    try:
-        yield
-    finally:
-        _checked.pop(key, None)
 
 
 def _open(job: LyapunovJob, latest: Run | None) -> list[Weights]:
@@ -51,7 +47,7 @@ def _open(job: LyapunovJob, latest: Run | None) -> list[Weights]:
     return open_models(job, latest)
 
 
-class ImageInputs:
+class ImageInputs(Inputs):
     """The model is loaded only when it is needed, since torch alone takes seconds to import."""
 
     def __init__(self, job: LyapunovJob, earlier: Sequence[Run]) -> None:
@@ -67,6 +63,20 @@ class ImageInputs:
         self._is_known = bool(earlier and self._has_model_of(earlier[-1]))
         if self._is_known:
             _log.info("Input: %s.", earlier[-1].settings["recipe"])
+
+    @classmethod
+    @contextlib.contextmanager
+    def model_checked(cls, job: LyapunovJob) -> Iterator[None]:
+        """A model that the job's last run used, and that has not changed, is not loaded."""
+        key, stamp, latest = (job.out, job.name), settings_stamp(job), job.store.latest(job.name)
+        if not (stamp and latest and stamp == latest.settings_stamp):
+            _checked[key] = stamp, _open(job, latest)
+            if len(_checked) > _MOST_KEPT:
+                del _checked[key]
+        try:
+            yield
+        finally:
+            _checked.pop(key, None)
 
     def _has_model_of(self, run: Run) -> bool:
         return bool(self.settings_stamp) and self.settings_stamp == run.settings_stamp
@@ -91,20 +101,12 @@ class ImageInputs:
         partitions, rejects = self.partitioned
         return fingerprint([each.digest for each in partitions], rejects)
 
-    def are_those_of(self, run: Run) -> bool:
+    def is_unchanged_since(self, run: Run) -> bool:
         if not self._has_model_of(run) or self.index.lacking(self.listing.archives):
             return False
         return self.input_stamp == run.input_stamp
 
-    def run(self, active: ActiveRun) -> Tally:
-        models = self.models
-        from tasks.lyapunov.stages import measure_images
-
-        return measure_images(active, self, models)
-
     def describe(self) -> list[str]:
-        from orbitlib.store.reuse.image_rows import ImageRows
-
         job, last = self.job, self.models[-1]
         whole, rejects = partition(self.listing, self.index, None, job.seed, save=False)
         images, others, labels = 0, len(rejects), set()
@@ -134,3 +136,81 @@ def _require_store_outside(images: Location, out: Location) -> None:
             f"{out} is inside {images}, where the next run would take its files for inputs. "
             "Put --out elsewhere."
         )
+
+
+def settings_stamp(job: LyapunovJob) -> str | None:
+    """A hash that tells whether the model may have changed, without loading it.
+
+    It changes with the settings, the files that they name, and the libraries that read those.
+    A factory or a transform has none, since the user's code may read anything.
+    """
+    if ":" in job.model or job.transform:
+        return None
+    files = [job.weights_file, None if job.classes == "imagenet" else job.classes]
+    library, _, name = job.model.partition("/")
+    if library == "hf" and name.startswith("/"):
+        files.append(f"{name}/*")
+    elif library in ("hf", "timm"):  # a classifier that was saved alone takes these too
+        files.append(_cached_revision(name if library == "hf" else job.model))
+    versions = [orbitlib.__version__]
+    for package in ("torch", "torchvision", "timm", "transformers"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(importlib.metadata.version(package))
+    stamps = [_stamps(Location.of(file)) for file in files if file]
+    settings = job.with_effect(Effect.NUMBERS, Effect.COLUMNS)
+    return fingerprint(settings, job.max_rejected, stamps, versions)
+
+
+def _cached_revision(repository: str) -> str | None:
+    """The files of the revision that Hugging Face's cache would load."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in ("config.json", "model.safetensors"):
+        if isinstance(file := try_to_load_from_cache(repository, name), str):
+            return f"{Path(file).parent}/*"
+    return None
+
+
+def _stamps(pattern: Location) -> list[object]:
+    found = matching(pattern) if is_pattern(pattern) else [pattern.info()]
+    files = (info for info in found if info.is_file)
+    return [(f.path, f.size, f.mtime_ns, pattern.at(f.path).changed_ns()) for f in files]
+
+
+@stage
+def list_inputs(active: ActiveRun, inputs: ImageInputs) -> tuple[list[Partition], list[Reject]]:
+    """Open the archives that are new, on Ray. Also returns those that may not be read."""
+    listing, index = inputs.listing, inputs.index
+    work = Workload[Entry](
+        "Listing",
+        "archives",
+        index_archives,
+        (index,),
+        Sizing(largest=64),
+        name_of=attrgetter("path"),
+    )
+    denied = dict(active.run(work, index.lacking(listing.archives), "cpu").results)
+    archives = [archive for archive in listing.archives if archive not in denied]
+    inputs.listing = Listing(listing.entries, archives, [*listing.rejects, *denied.values()])
+    partitions, rejects = inputs.partitioned
+    active.draft.write("rejects", reject_rows(rejects))
+    return partitions, list(denied.values())
+
+
+def index_archives(
+    archives: Sequence[Entry], context: Context, index: Index
+) -> list[Reject | None]:
+    """The result for an archive that may not be read is a reject."""
+    results: list[Reject | None] = []
+    for archive in archives:
+        try:
+            members = read_members(archive, index.label_column, context.alive)
+        except FileNotFoundError:
+            raise unreadable_on_node(archive.file) from None
+        except PermissionError:
+            results.append(Reject(archive.path, "unreadable: Permission denied"))
+        else:
+            write_part(index.part(archive), members)
+            results.append(None)
+        context.alive()
+    return results

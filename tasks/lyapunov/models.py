@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,20 +27,12 @@ from orbitlib.lyapunov.models.class_names import ClassNames
 from orbitlib.lyapunov.models.factories import own_recipe
 from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
-from orbitlib.lyapunov.models.resnets import residual_blocks
 from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run
 from orbitlib.store.reuse.image_rows import RowSpec
 from tasks.cluster.progress import time_limited
-from tasks.lyapunov.superseded import superseded
+from tasks.lyapunov.settings import LyapunovJob, ModelSettings
 
-if TYPE_CHECKING:
-    from tasks.lyapunov.settings import LyapunovJob, ModelSettings
-
-_ALWAYS_HASHED = (
-    *("model", "at", "top_k", "trials", "epsilon", "tolerance"),
-    *("max_iterations", "precision", "seed"),
-)
 _log = logging.getLogger("orbitlib")
 
 
@@ -59,14 +51,14 @@ class Weights:
 
 
 def fingerprint_of(done: Sequence[Weights]) -> str:
-    names = [weights.rows.fingerprints[0] for weights in done]
+    names = [weights.rows.fingerprint for weights in done]
     return fingerprint(names) if done[0].checkpoint else names[0]
 
 
 def resolved_by(done: Sequence[Weights]) -> dict[str, Any]:
     """What the run records of its model, besides the job's own settings."""
     series = [
-        asdict(weights.checkpoint) | {"fingerprint": weights.rows.fingerprints[0]}
+        asdict(weights.checkpoint) | {"fingerprint": weights.rows.fingerprint}
         for weights in done
         if weights.checkpoint
     ]
@@ -142,7 +134,7 @@ def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
     def weights(checkpoint: Checkpoint) -> Weights:
         method = replace(last, weights_sha256=checkpoint.sha256)
         rows = replace(shared, checkpoint=checkpoint.name, step=checkpoint.step)
-        rows = replace(rows, fingerprints=_fingerprints(job, method))
+        rows = replace(rows, fingerprint=_fingerprint(job, method))
         return Weights(method, rows, partial(load, method, checkpoint.name), checkpoint)
 
     return [weights(checkpoint) for checkpoint in series]
@@ -154,32 +146,25 @@ def _open(job: LyapunovJob, file: str | Location | None) -> tuple[Method, Networ
     with time_limited(f"Loading {job.model}") if is_own else contextlib.nullcontext():
         model, preprocessing = _load(job, file)
     with time_limited(f"A trial of {job.model}"):
-        own_input: dict[str, Any] = {"preprocessing": preprocessing, "logits": job.logits}
-        network = as_network(model, job.at, job.depth, **own_input)
-        rows, features = superseded(network, preprocessing.blank())
-    # Some stores hold the logits of anything but a ResNet as "hidden". Those must not be reused.
-    is_located = job.at == "hidden" and not residual_blocks(model)
-    parts = [getattr(model, "code_hash", None), job.weights_key, is_located]
-    parts += [rows] if rows else []
-    variant = fingerprint(parts) if any(parts) else None
-    own = (model.weights_sha256, preprocessing, network.depth, job.options, variant, features)
-    return Method(job.model, *own), network
+        network = as_network(
+            model, job.at, job.depth, preprocessing=preprocessing, logits=job.logits
+        )
+    variant = fingerprint(getattr(model, "code_hash", None), job.weights_key)
+    method = Method(
+        job.model, model.weights_sha256, preprocessing, network.depth, job.options, variant
+    )
+    return method, network
 
 
-def _fingerprints(job: LyapunovJob, method: Method) -> list[str]:
-    """The method's own, and the other under which stores hold the same numbers. Their hashes take
-    in `features` and an empty `batch_size`, although neither changes a number."""
-    numbers = job.fingerprinted(_ALWAYS_HASHED) | method.identity | {"batch_size": None}
-    stored = "pooled" if method.has_new_features else True
-    both = (stored, False) if method.options.features else (False, stored)
-    return [fingerprint(numbers | {"features": features}, METHOD_VERSION) for features in both]
+def _fingerprint(job: LyapunovJob, method: Method) -> str:
+    return fingerprint(job.fingerprinted(), method.identity, METHOD_VERSION)
 
 
 def _row_spec(job: LyapunovJob, method: Method, network: Network) -> RowSpec:
     with time_limited(f"A trial of {job.model}"):
         trajectory = method.check(network)
     optional = method.options.columns + ([] if trajectory.logits is None else ["confidence"])
-    rows = RowSpec(_fingerprints(job, method), optional)
+    rows = RowSpec(_fingerprint(job, method), optional)
     if job.classes is None:
         return rows
     classes = ClassNames.read(job.classes, max(require_logits(trajectory, "--classes").shape[1], 2))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import posixpath
 import re
@@ -15,8 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, JsonValue, ValidationInfo,
 from orbitlib.files.locations import MOST_CONNECTIONS, Location
 from orbitlib.lyapunov.measure.options import Options
 from orbitlib.settings import Effect, setting
-from orbitlib.store.layout import Run
-from tasks.job import GuardedJob, Inputs, operational
+from tasks.job import GuardedJob, operational
 from tasks.settings import Count, Declared, Place, Positive, absolute, declared_in, listed
 
 _FILLED_BY = {
@@ -154,16 +152,6 @@ class LyapunovJob(GuardedJob, declared_in(Options), ModelSettings):  # type: ign
 
     def unfilled(self) -> dict[str, Sequence[str]]:
         return {f"`{name}`": own for name, own in _FILLED_BY.items() if not getattr(self, name)}
-
-    def inspect(self, earlier: Sequence[Run]) -> Inputs:
-        from tasks.lyapunov.inputs import ImageInputs
-
-        return ImageInputs(self, earlier)
-
-    def checked(self) -> contextlib.AbstractContextManager[None]:
-        from tasks.lyapunov.inputs import model_checked
-
-        return model_checked(self)
 
     def _default_name(self) -> tuple[list[str], object]:
         words = [Location.of(self.images).name[:30], posixpath.basename(self.model)]

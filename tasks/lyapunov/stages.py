@@ -6,27 +6,24 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from operator import attrgetter
 
 from orbitlib.errors import InputError, OrbitError
-from orbitlib.readers.images.entries import Entry, Listing, Reject
+from orbitlib.readers.images.entries import Entry, Reject
 from orbitlib.store.missing import InputCount
 from orbitlib.store.reuse.image_index import Partition
-from orbitlib.store.reuse.image_rows import ImageRows, reject_rows, vanished_images
+from orbitlib.store.reuse.image_rows import ImageRows, vanished_images
 from orbitlib.store.summaries import summarise_images, summarise_rejects
 from tasks.cluster.connection import connect
 from tasks.cluster.context import Usage, unreadable_on_node
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Workload
-from tasks.lyapunov.archives import index_archives
 from tasks.lyapunov.feeding import READERS
+from tasks.lyapunov.inputs import ImageInputs, list_inputs
 from tasks.lyapunov.models import CheckpointSkipped, Weights, fingerprint_of, resolved_by
+from tasks.lyapunov.settings import LyapunovJob
 from tasks.lyapunov.worker import ImageWork, compute_images
-from tasks.runs import ActiveRun, Tally, stage
-
-if TYPE_CHECKING:
-    from tasks.lyapunov.inputs import ImageInputs
-    from tasks.lyapunov.settings import LyapunovJob
+from tasks.runs import ActiveRun, RunRecord, stage
 
 SIZING = {
     "cuda": Sizing(64, 4096, 32, per_worker=30_000, reads_ahead=True),
@@ -35,8 +32,8 @@ SIZING = {
 _log = logging.getLogger("orbitlib")
 
 
-def measure_images(active: ActiveRun, inputs: ImageInputs, models: list[Weights]) -> Tally:
-    job, draft = inputs.job, active.draft
+def measure_images(active: ActiveRun, inputs: ImageInputs) -> RunRecord:
+    job, draft, models = inputs.job, active.draft, inputs.models
     partitions, to_retry = list_inputs(active, inputs)
     done: list[Weights] = []
     total = reused = 0
@@ -45,37 +42,25 @@ def measure_images(active: ActiveRun, inputs: ImageInputs, models: list[Weights]
             job.store, job.name, draft.earlier, partitions, weights.rows, job.recompute
         )
         try:
-            late = compute_exponents(active, job, rows, weights)
+            unfinished = compute_exponents(active, job, rows, weights)
         except CheckpointSkipped as skipped:
             _log.warning("%s", skipped)
             continue
-        counts = gather_rows(active, rows, late)
+        counts = gather_rows(active, rows, unfinished)
         done, total, reused = [*done, weights], total + counts[0], reused + counts[1]
-        to_retry += late
+        to_retry += unfinished
     rejected = check_guards(active, job, partitions, total // max(len(done), 1), done)
     summarise_classes(active, job.classes is not None)
     is_final = not to_retry and len(done) == len(models)
-    stamps = (inputs.settings_stamp, inputs.input_stamp if is_final else None)
-    return Tally(total, reused, rejected, fingerprint_of(done), None, *stamps, resolved_by(done))
-
-
-@stage
-def list_inputs(active: ActiveRun, inputs: ImageInputs) -> tuple[list[Partition], list[Reject]]:
-    """Open the archives that are new, on Ray. Also returns those that may not be read."""
-    listing, index = inputs.listing, inputs.index
-    work = Workload[Entry](
-        "Listing", "archives", index_archives, (index,), Sizing(largest=64), name_of=_path
+    return RunRecord(
+        total,
+        reused,
+        rejected,
+        fingerprint_of(done),
+        settings_stamp=inputs.settings_stamp,
+        input_stamp=inputs.input_stamp if is_final else None,
+        resolved=resolved_by(done),
     )
-    denied = dict(active.run(work, index.lacking(listing.archives), "cpu").results)
-    archives = [archive for archive in listing.archives if archive not in denied]
-    inputs.listing = Listing(listing.entries, archives, [*listing.rejects, *denied.values()])
-    partitions, rejects = inputs.partitioned
-    active.draft.write("rejects", reject_rows(rejects))
-    return partitions, list(denied.values())
-
-
-def _path(entry: Entry) -> str:
-    return entry.path
 
 
 @stage
@@ -102,8 +87,8 @@ def compute_exponents(
         (images, rows.ledger.known()),
         replace(SIZING["cpu"], groups=groups),
         replace(SIZING["cuda"], groups=groups),
-        name_of=_path,
-        review=_judge_unread,
+        name_of=attrgetter("path"),
+        review=_reject_unreadable,
         may_reject=True,
     )
     outcome = active.run(work, pending, share_cores=True)
@@ -134,7 +119,7 @@ def starvation(usage: Iterable[Usage]) -> str | None:
     )
 
 
-def _judge_unread(entry: Entry, host: str) -> Reject:
+def _reject_unreadable(entry: Entry, host: str) -> Reject:
     """A file that a worker could not read is a reject only if the driver cannot read it either."""
     try:
         entry.file.probe()
@@ -151,9 +136,9 @@ def _judge_unread(entry: Entry, host: str) -> Reject:
 
 
 @stage
-def gather_rows(active: ActiveRun, rows: ImageRows, late: list[Reject]) -> tuple[int, int]:
+def gather_rows(active: ActiveRun, rows: ImageRows, to_retry: list[Reject]) -> tuple[int, int]:
     """Account for every input. Returns the rows, and how many of them were reused."""
-    return rows.write(active.draft, late)
+    return rows.write(active.draft, to_retry)
 
 
 @stage
@@ -171,7 +156,7 @@ def check_guards(
     example = kinds[0]["example"] if kinds else "there is none"
     if not images:
         raise InputError(f"No image is usable ({example}).")
-    job.guards.check_rejected(failed, failed + images, example)
+    job.check_rejected(failed, failed + images, example)
     if draft.earlier:
         last, counts = draft.earlier[-1], {}
         series = last.settings.get("checkpoints") or ()
@@ -181,7 +166,7 @@ def check_guards(
             gone = vanished_images(draft, last, partitions)
             unusable = failed - sum(kind["count"] for kind in kinds if kind["kind"] == "missing")
             counts["image"] = InputCount(last.rows // max(len(series), 1), images, gone, unusable)
-        job.guards.check_losses(draft, counts)
+        job.check_vanished(draft, counts)
     for kind in kinds:
         _log.warning("Rejected, %s: %s", kind["kind"], f"{kind['count']:,}")
     return sum(kind["count"] for kind in kinds)

@@ -209,7 +209,7 @@ def test_a_new_setting_changes_a_fingerprint_only_by_its_effect_and_off_its_defa
         threads: int = setting(Effect.OPERATIONAL, "a count", 1)
 
     def hashed(kind, **more):
-        return kind(images="in", out="out", **more).fingerprinted(["top_k"])
+        return kind(images="in", out="out", **more).fingerprinted()
 
     assert hashed(LyapunovJob) == hashed(Later, threads=2) != hashed(Later, blur=2)
 

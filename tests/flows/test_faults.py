@@ -19,7 +19,7 @@ from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.manifold import archive
 from orbitlib.store.locks import JobLock
 from orbitlib.store.parts import read_part
-from tasks.lyapunov.settings import LyapunovJob
+from tasks.lyapunov.inputs import ImageInputs
 from tests.faulty_s3 import FaultyS3
 from tests.pictures import picture, samples, write_folders, write_tar
 from tests.servers import is_running, wait_for
@@ -138,15 +138,14 @@ def test_an_image_that_hangs_its_worker_is_rejected(orbit, small, tmp_path, monk
     images, out = write_folders(tmp_path / "in", samples(3)), tmp_path / "out"
     orbit("lyapunov", images, *small, "--out", out)
     (images / "bee" / "001.png").write_bytes(b"changed")
-    inspect = LyapunovJob.inspect
+    inspect = ImageInputs.__init__
 
-    def inspect_and_replace(job, earlier):
-        inputs = inspect(job, earlier)
+    def inspect_and_replace(inputs, job, earlier):
+        inspect(inputs, job, earlier)
         (images / "bee" / "001.png").unlink()
         os.mkfifo(images / "bee" / "001.png")  # opening a pipe that nobody writes to never returns
-        return inputs
 
-    monkeypatch.setattr(LyapunovJob, "inspect", inspect_and_replace)
+    monkeypatch.setattr(ImageInputs, "__init__", inspect_and_replace)
     orbit("lyapunov", images, *small, "--out", out, "--shard-timeout", 1)
     ((source, reason),) = orbit.query(out, "SELECT source, reason FROM rejects")
     assert (source, reason[:7]) == ("bee/001.png", "crashed")

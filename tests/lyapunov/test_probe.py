@@ -11,8 +11,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from orbitlib import InputError, load_model, lyapunov_exponents
-from orbitlib.lyapunov.models.networks import as_network
-from tasks.lyapunov.superseded import superseded
 from tests.networks import noise
 
 BATCH = noise(3, 3, 5, 5) * torch.tensor([0.3, 1, 3]).view(3, 1, 1, 1)
@@ -52,7 +50,6 @@ def test_each_image_gets_its_own_value(step, is_mixed):
     result = lyapunov_exponents(model, BATCH, tolerance=1e-4)
     truth = log_growths((model if is_mixed else Net()).hidden)
     assert torch.allclose(result.log_growth, truth, atol=1e-3)
-    assert superseded(as_network(model, example=BATCH), BATCH[:1]) == (is_mixed, False)
 
 
 @pytest.mark.parametrize(
@@ -68,16 +65,16 @@ def test_a_random_model_is_refused(step):
 
 
 @pytest.mark.parametrize(
-    ("pack", "choice", "is_stored_wrong"),
+    ("pack", "choice"),
     [
-        (lambda vector, logits: (vector, logits), 1, False),
-        (lambda vector, logits: {"embedding": vector, "scores": logits}, "scores", False),
-        (lambda vector, logits: {"embedding": vector, "logits": logits}, None, False),
-        (Pair, None, True),
-        (lambda vector, logits: logits.squeeze(), None, True),
+        (lambda vector, logits: (vector, logits), 1),
+        (lambda vector, logits: {"embedding": vector, "scores": logits}, "scores"),
+        (lambda vector, logits: {"embedding": vector, "logits": logits}, None),
+        (Pair, None),
+        (lambda vector, logits: logits.squeeze(), None),
     ],
 )
-def test_the_logits_are_named_or_chosen(pack, choice, is_stored_wrong):
+def test_the_logits_are_named_or_chosen(pack, choice):
     model, plain = Net(pack=pack), Net()
     if choice is not None:
         with pytest.raises(InputError, match=r"several outputs.*--logits"):
@@ -85,8 +82,6 @@ def test_the_logits_are_named_or_chosen(pack, choice, is_stored_wrong):
     result = lyapunov_exponents(model, BATCH, logits=choice, features=True, batch_size=2)
     assert torch.equal(result.predicted, plain(BATCH).argmax(1))
     assert torch.allclose(result.features, plain.hidden(BATCH).mean((2, 3)), atol=1e-6)
-    network = as_network(model, example=BATCH, logits=choice)
-    assert superseded(network, BATCH[:1])[0] == is_stored_wrong
 
 
 def test_a_second_input_is_named():
@@ -114,8 +109,6 @@ def test_a_backbones_features_are_its_pooled_vector(kind, tmp_path):
     result = lyapunov_exponents(model, x, features=True, max_iterations=1)
     assert result.predicted is None
     assert torch.allclose(result.features, truth, atol=1e-5)
-    # A timm backbone's stored rows also took its features for logits.
-    assert superseded(as_network(model, example=x), x[:1]) == (kind == "timm", True)
 
 
 @pytest.mark.parametrize("product", [torch.nn.functional.linear, lambda x, w: x @ w.T])

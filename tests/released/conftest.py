@@ -1,1 +1,1 @@
-from tests.flows.conftest import bare_orbit, orbit, weights  # noqa: F401
+from tests.flows.conftest import bare_orbit, orbit, small, weights  # noqa: F401

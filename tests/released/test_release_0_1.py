@@ -5,24 +5,17 @@ commands' flags.
 """
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import timm
-from safetensors.torch import save_file
 
 from flows.cli import main
 from flows.cli.arguments import build_parser
 from orbitlib import OrbitManifold
-from orbitlib.lyapunov.measure.method import Method
-from orbitlib.lyapunov.models.preprocessing import Preprocessing
-from orbitlib.store.layout import Store
 from orbitlib.store.query import connect
-from tasks.lyapunov.models import _fingerprints, open_models
-from tasks.lyapunov.settings import LyapunovJob
+from tests.pictures import samples, write_folders
 
 HERE = Path(__file__).parent
 STORE = HERE / "store"
@@ -55,25 +48,13 @@ def test_the_store_is_reported_on(tmp_path):
     assert (tmp_path / "store/report.html").read_text().count('<section id="job-') == 4
 
 
-def test_its_exponents_would_be_reused():
-    run = Store.existing(STORE).find("images")
-    settings = run.settings
-    preprocessing = Preprocessing(settings["image_size"], settings["mean"], settings["std"])
-    job = LyapunovJob(**{name: settings[name] for name in settings.keys() & LyapunovJob.effects()})
-    method = Method(job.model, settings["weights_sha256"], preprocessing, job.depth, job.options)
-    assert _fingerprints(job, method)[0] == run.fingerprint
-
-
-@pytest.mark.parametrize(("model", "is_reused"), [("test_resnet", True), ("test_convnext", False)])
-def test_its_rows_at_hidden_are_reused_only_for_a_resnet(model, is_reused, tmp_path):
-    """For any other network, they were of the logits."""
-    save_file(timm.create_model(model).state_dict(), file := tmp_path / "weights.safetensors")
-    job = LyapunovJob(
-        out="out", images="in", model=f"timm/{model}", weights=str(file), depth=9, resize="stretch"
-    )
-    (weights,) = open_models(job, None)
-    released = _fingerprints(job, replace(weights.method, variant=None))[0]
-    assert (released in weights.rows.fingerprints) == is_reused
+def test_the_store_takes_a_next_night(orbit, small, tmp_path):
+    """Its inputs were not kept, so the job gets other images."""
+    store = shutil.copytree(STORE, tmp_path / "store")
+    images = write_folders(tmp_path / "in", samples(4))
+    orbit("lyapunov", images, *small, "--out", store, "--job", "images", "--accept-loss")
+    assert orbit.last_run(store, "job, rows, computed") == ("images", 4, 4)
+    assert "All 5 runs" in orbit("verify", store).out
 
 
 def test_a_saved_manifold_gives_its_stored_numbers():

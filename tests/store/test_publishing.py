@@ -18,7 +18,7 @@ from orbitlib.store.missing import InputCount
 from orbitlib.store.parts import write_part
 from orbitlib.store.publishing import open_run, unfinished_runs
 from orbitlib.store.query import connect
-from tasks.runs import Guards
+from tasks.lyapunov.settings import LyapunovJob
 from tests.store import writers
 
 processes = multiprocessing.get_context("forkserver")
@@ -161,7 +161,8 @@ def test_small_losses_add_up_for_a_week_and_spare_a_run_for_as_long(tmp_path, mo
         with open_run(store, "night", "lyapunov", keep=1, grace=0) as draft:
             if draft.earlier:
                 count = InputCount(draft.earlier[-1].rows, images)
-                Guards(1, limit).check_losses(draft, {"image": count})
+                job = LyapunovJob(images="in", out=tmp_path, max_vanished=limit)
+                job.check_vanished(draft, {"image": count})
             draft.publish(rows=images, settings="{}")
         return [run.rows for run in store.runs()]
 

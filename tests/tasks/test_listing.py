@@ -5,7 +5,7 @@ import pytest
 from orbitlib.files.locations import Location
 from orbitlib.readers.images.listing import list_images
 from orbitlib.store.reuse.image_index import Index
-from tasks.lyapunov.archives import index_archives
+from tasks.lyapunov.inputs import index_archives
 from tests.pictures import picture, write_parquet, write_tar
 
 

@@ -31,15 +31,12 @@ class Method:
     options: Options
     variant: str | None = None
     """What else tells this network from others of its name and weights, if anything does."""
-    has_new_features: bool = False
-    """Whether stores may hold another vector as this network's `features`."""
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What the model contributes to a fingerprint. Stored ones lack a usual value."""
+        """What the model contributes to a fingerprint."""
         found = {"weights_sha256": self.weights_sha256, "depth": self.depth}
-        variant = {"variant": self.variant} if self.variant else {}
-        return found | {"preprocessing": self.preprocessing.identity} | variant
+        return found | {"preprocessing": self.preprocessing.identity, "variant": self.variant}
 
     @property
     def resolved(self) -> dict[str, Any]:

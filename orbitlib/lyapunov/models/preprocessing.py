@@ -124,11 +124,9 @@ class Preprocessing:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What a fingerprint holds of it. Stored ones lack the usual values."""
-        found: dict[str, Any] = {"size": self.size, "mean": self.mean, "std": self.std}
-        found |= {"channels": self.channels} if self.channels != 3 else {}
-        found |= {"is_bgr": True} if self.is_bgr else {}
-        return found | ({"recipe": (self.recipe.name, self.recipe.source)} if self.recipe else {})
+        """What a fingerprint holds of it."""
+        found = {name: vars(self)[name] for name in ("size", "mean", "std", "channels", "is_bgr")}
+        return found | {"recipe": self.recipe and (self.recipe.name, self.recipe.source)}
 
     @property
     def description(self) -> str:

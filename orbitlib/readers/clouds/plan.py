@@ -92,7 +92,9 @@ class CloudPlan:
 
 
 @dataclass(frozen=True)
-class _Part(Tile):
+class _InspectedTile(Tile):
+    """`tested` are the columns that --where mentions."""
+
     tested: tuple[str, ...]
 
     def count_rows(self) -> int:
@@ -132,33 +134,33 @@ def plan_cloud(
     files = list_files(
         [Location.of(source) for source in sources], labels_file.location if labels_file else None
     )
-    parts = _inspect(files, _names(columns), label, id, where, header)
-    dimension = _dimension(parts)
-    first = parts[0].choice
-    counts = [part.table.rows for part in parts]
-    starts: list[Labels | None] = [None] * len(parts)
+    tiles = _inspect(files, _names(columns), label, id, where, header)
+    dimension = _dimension(tiles)
+    first = tiles[0].choice
+    counts = [tile.table.rows for tile in tiles]
+    starts: list[Labels | None] = [None] * len(tiles)
     if labels_file is not None:
-        exact = [part.count_rows() for part in parts]
+        exact = [tile.count_rows() for tile in tiles]
         aligned = Labels.aligned(labels_file, sum(exact))
-        counts, starts = list(exact), [aligned.after(sum(exact[:i])) for i in range(len(parts))]
-    systems, common = systems_of(parts, crs)
+        counts, starts = list(exact), [aligned.after(sum(exact[:i])) for i in range(len(tiles))]
+    systems, common = systems_of(tiles, crs)
     rows_per_piece = max(1, min(PIECE_ROWS, PIECE_BYTES // (8 * dimension)))
     pieces = [
         Piece(
-            part.file,
-            part.table,
-            part.choice,
+            tile.file,
+            tile.table,
+            tile.choice,
             dimension,
             span,
             start.after(span.start) if start and span else start,
-            label_by_file=label is not None and part.choice.label is None,
+            label_by_file=label is not None and tile.choice.label is None,
             where=where,
-            attributes=part.tested,
+            attributes=tile.tested,
             system=system,
             target=common,
         )
-        for part, start, system in zip(parts, starts, systems, strict=True)
-        for span in part.table.spans(rows_per_piece)
+        for tile, start, system in zip(tiles, starts, systems, strict=True)
+        for span in tile.table.spans(rows_per_piece)
     ]
     size = "" if dimension == len(first.names) else f", {dimension} numbers per row"
     return CloudPlan(
@@ -195,8 +197,8 @@ def _inspect(
     id: str | None,
     where: str | None,
     header: bool | None,
-) -> list[_Part]:
-    parts: list[_Part] = []
+) -> list[_InspectedTile]:
+    tiles: list[_InspectedTile] = []
     for file in files:
         file.require_content()
         with naming(file.location):
@@ -204,19 +206,19 @@ def _inspect(
             # Spark and tiling tools write valid parts without rows.
             if table.rows == 0:
                 continue
-            if parts and names is None:
-                choice = agree(table, parts[0].choice, label, id)
+            if tiles and names is None:
+                choice = agree(table, tiles[0].choice, label, id)
             else:
                 choice = choose(table, names, label, id)
             tested = tuple(mentioned(where, table.columns)) if where else ()
             request = replace(choice.request, attributes=choice.request.attributes + tested)
             table = table.narrowed(request)
-            if where and (not parts or table.columns != parts[-1].table.columns):
+            if where and (not tiles or table.columns != tiles[-1].table.columns):
                 _try_condition(where, table, tested)
-            parts.append(_Part(file, table, choice, tested))
-    if not parts:
+            tiles.append(_InspectedTile(file, table, choice, tested))
+    if not tiles:
         raise InputError(f"{files[0].location}: holds no points. Check how it was exported.")
-    return parts
+    return tiles
 
 
 def _try_condition(where: str, table: Table, tested: tuple[str, ...]) -> None:
@@ -224,20 +226,20 @@ def _try_condition(where: str, table: Table, tested: tuple[str, ...]) -> None:
     satisfied(where, dict.fromkeys(tested, pa.nulls(0)), 0, table.columns)
 
 
-def _dimension(parts: list[_Part]) -> int:
+def _dimension(tiles: list[_InspectedTile]) -> int:
     """The number of coordinates, on which the files that have any must agree."""
-    filled = [part for part in parts if all(column.width for column in part.choice.coordinates)]
+    filled = [tile for tile in tiles if all(column.width for column in tile.choice.coordinates)]
     if not filled:
-        empty = [column.name for column in parts[0].choice.coordinates if not column.width]
+        empty = [column.name for column in tiles[0].choice.coordinates if not column.width]
         raise InputError(
-            f'{parts[0].file.location}: column "{empty[0]}" is empty in every row. '
+            f'{tiles[0].file.location}: column "{empty[0]}" is empty in every row. '
             "Fill it, or choose others with --columns."
         )
     dimension = filled[0].choice.request.dimension
-    for part in filled:
-        if part.choice.request.dimension != dimension:
+    for tile in filled:
+        if tile.choice.request.dimension != dimension:
             raise InputError(
-                f"{part.file.location}: has {part.choice.request.dimension} coordinates per row, "
+                f"{tile.file.location}: has {tile.choice.request.dimension} coordinates per row, "
                 f"but {filled[0].file.name} has {dimension}. Fit them separately."
             )
     return dimension

@@ -137,15 +137,15 @@ def partition(
             rejects += refused
     if limit is not None and limit < len(loose):
         loose, rejects = sample_across_classes(loose, limit, seed), []
-    partitions = [Partition(index, classes, loose=run) for run in _runs(loose, _LOOSE_FILES)]
-    partitions += [Partition(index, classes, archives=run) for run in _runs(archives, _ARCHIVES)]
+    partitions = [Partition(index, classes, loose=own) for own in _cut(loose, _LOOSE_FILES)]
+    partitions += [Partition(index, classes, archives=own) for own in _cut(archives, _ARCHIVES)]
     return partitions, rejects
 
 
-def _runs(entries: list[Entry], mean: int) -> Iterator[list[Entry]]:
-    """Cut the entries into runs of about `mean`.
+def _cut(entries: list[Entry], mean: int) -> Iterator[list[Entry]]:
+    """Cut the entries into stretches of about `mean`.
 
-    A path's hash decides whether a run ends there, so a new file changes only its own run.
+    A path's hash decides whether one ends there, so a new file changes only its own.
     """
     start = 0
     for end, entry in enumerate(entries, 1):

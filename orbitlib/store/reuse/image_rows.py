@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -25,15 +27,36 @@ _PART_BYTES = 48 * 2**20
 _TABLES = ("lyapunov", "rejects")
 
 
+class PartKey(NamedTuple):
+    """Hashes of all that decides the rows of a partition's parts, which are named after them.
+
+    `numbers` is the start of the fingerprint, `images` the partition's digest, and `columns` stands
+    for all that is added to the numbers.
+    """
+
+    numbers: str
+    images: str
+    columns: str
+
+    def part_name(self, number: int) -> str:
+        return f"part-{self.numbers}-{self.images}-{self.columns}-{number}"
+
+    @classmethod
+    def of(cls, file: Location) -> PartKey | None:
+        """None for a part that belongs to no partition."""
+        found = re.fullmatch(r"part-(\w+)-(\w+)-(\w+)-\d+\.parquet", file.name)
+        return cls(*found.groups()) if found else None
+
+
 @dataclass(frozen=True)
 class RowSpec:
-    """What decides a row besides its image. Rows of any of `fingerprints` have the right numbers.
+    """What decides a row besides its image. Rows of this `fingerprint` have the right numbers.
 
     `optional` are the optional columns that are wanted. `annotate` adds those that need no
     network, and `annotation` is a hash of how it does.
     """
 
-    fingerprints: Sequence[str]
+    fingerprint: str
     optional: Sequence[str]
     checkpoint: str | None = None
     step: int | None = None
@@ -41,11 +64,10 @@ class RowSpec:
     annotation: str = ""
     label_outputs: LabelOutputs = lambda label: None
 
-    def prefix(self, partition: Partition, is_final: bool = True) -> str:
-        """Of the partition's parts. One that is not final has an image to try again next time."""
-        extras = fingerprint(self.optional, self.checkpoint, self.step, self.annotation)[:8]
-        extras += "" if is_final else "r"
-        return f"part-{self.fingerprints[0][:12]}-{partition.digest}-{extras}"
+    def key(self, partition: Partition, is_final: bool = True) -> PartKey:
+        """A partition that has an image to try again is not final, so no run takes it as it is."""
+        columns = fingerprint(self.optional, self.checkpoint, self.step, self.annotation, is_final)
+        return PartKey(self.fingerprint[:12], partition.digest, columns[:8])
 
 
 def reject_rows(rejects: Iterable[Reject], checkpoint: str | None = None) -> pa.Table:
@@ -67,16 +89,16 @@ class ImageRows:
         recompute: bool,
     ) -> None:
         # A recomputation has shards of its own, so it takes nothing over and can still be resumed.
-        name = spec.fingerprints[0]
-        self.shards = store.work(job) / (f"{name}-anew" if recompute else name)
+        folder = f"{spec.fingerprint}-recomputed" if recompute else spec.fingerprint
+        self.shards = store.work(job) / folder
         self.ledger, self._spec = Ledger(spec.optional, spec.label_outputs), spec
-        stored, lost = _stored(store, () if recompute else earlier, spec.fingerprints)
+        stored, damaged = _stored(store, () if recompute else earlier, spec.fingerprint)
         self.unchanged: list[tuple[Location, Part]] = []
         self._changed: list[Partition] = []
         self._rejects: dict[int, list[Reject]] = defaultdict(list)
         for partition in partitions:
-            if (prefix := spec.prefix(partition)) in stored and prefix not in lost:
-                self.unchanged += stored.pop(prefix)
+            if (key := spec.key(partition)) in stored and key not in damaged:
+                self.unchanged += stored.pop(key)
                 continue
             for entries, rejects in partition.read():
                 self.ledger.add(len(self._changed), entries)
@@ -91,16 +113,16 @@ class ImageRows:
     def unchanged_rows(self) -> int:
         return sum(part.rows or 0 for _, part in self.unchanged if part.table == "lyapunov")
 
-    def write(self, draft: Draft, late: Sequence[Reject]) -> tuple[int, int]:
+    def write(self, draft: Draft, to_retry: Sequence[Reject]) -> tuple[int, int]:
         """Give the run its parts, and return its rows and how many were reused.
 
-        `late` are the rejects that no shard holds, and that the next run will try again.
+        `to_retry` are the rejects that no shard holds, and that the next run will try again.
         """
         ledger, spec = self.ledger, self._spec
         for file, part in self.unchanged:
             draft.link(file, part)
         ledger.read(list_parts(self.shards) if self._changed else [])
-        reasons, retried = {reject.source: reject.reason for reject in late}, set()
+        reasons, retried = {reject.source: reject.reason for reject in to_retry}, set()
         for row in ledger.without_numbers().to_pylist():
             if not (reason := row["reason"] or reasons.get(row["path"])):
                 raise OrbitError(
@@ -111,16 +133,16 @@ class ImageRows:
                 Reject(row["path"], reason, row["is_image"], None, stamp)
             )
             retried |= set() if stamp else {row["partition"]}
-        prefixes = [spec.prefix(p, n not in retried) for n, p in enumerate(self._changed)]
+        keys = [spec.key(p, is_final=n not in retried) for n, p in enumerate(self._changed)]
         for number, rejects in self._rejects.items():
             if rejects:
                 draft.write(
-                    "rejects", reject_rows(rejects, spec.checkpoint), f"{prefixes[number]}-0"
+                    "rejects", reject_rows(rejects, spec.checkpoint), keys[number].part_name(0)
                 )
 
         total = reused = self.unchanged_rows
         for number, own in itertools.groupby(ledger.rows(), lambda piece: piece[0]):
-            names = (f"{prefixes[number]}-{turn}" for turn in itertools.count())
+            names = map(keys[number].part_name, itertools.count())
             held: list[pa.Table] = []
             size = 0
             for _, source, rows in own:
@@ -143,39 +165,36 @@ class ImageRows:
 
 
 def _stored(
-    store: Store, earlier: Sequence[Run], fingerprints: Sequence[str]
-) -> tuple[dict[str, list[tuple[Location, Part]]], set[str]]:
-    """By prefix, the sound parts of the last run with these numbers, and of those that had images
-    which it has lost; and the prefixes of the damaged parts."""
-    found: dict[str, list[tuple[Location, Part]]] = defaultdict(list)
-    lost: set[str] = set()
-    fuller = {loss.run_id for run in earlier[-1:] for loss in run.missing}
+    store: Store, earlier: Sequence[Run], wanted: str
+) -> tuple[dict[PartKey, list[tuple[Location, Part]]], set[PartKey]]:
+    """The sound parts of the last run with the `wanted` fingerprint, and of the runs that had
+    images which it is missing; and the keys of the damaged parts."""
+    sound: dict[PartKey, list[tuple[Location, Part]]] = defaultdict(list)
+    damaged: set[PartKey] = set()
+    fuller = {each.run_id for run in earlier[-1:] for each in run.missing}
     for run in reversed(earlier):
         series = [checkpoint["fingerprint"] for checkpoint in run.settings.get("checkpoints") or ()]
-        matching = {run.fingerprint, *series} & {*fingerprints}
-        if not matching or ((found or lost) and run.run_id not in fuller):
+        of_later_runs = {*sound, *damaged}
+        if wanted not in (run.fingerprint, *series) or (of_later_runs and run.run_id not in fuller):
             continue
-        starts = tuple(f"part-{name[:12]}-" for name in matching) if series else ("",)
         recorded = {(part.table, part.name): part for part in run.manifest or ()}
-        taken = {*found, *lost}
         for table in _TABLES:
             for file, fault in store.check(table, run):
-                if (prefix := file.name.rpartition("-")[0]) in taken:
+                key = PartKey.of(file)
+                if not key or not wanted.startswith(key.numbers) or key in of_later_runs:
                     continue
                 if fault:
-                    lost.add(prefix)
-                elif file.name.startswith(starts):
-                    found[prefix].append(
-                        (file, recorded.get((table, file.name), Part(table, "", 0, 0)))
-                    )
-    return found, lost
+                    damaged.add(key)
+                else:
+                    sound[key].append((file, recorded[table, file.name]))
+    return sound, damaged
 
 
 def vanished_images(draft: Draft, last: Run, partitions: Sequence[Partition]) -> int:
     """How many of the last run's images are gone, by path and by content."""
     digests = {partition.digest for partition in partitions}
     sound = [file for file, fault in draft.store.check("lyapunov", last) if not fault]
-    changed = [file for file in sound if not digests.intersection(file.name.split("-"))]
+    changed = [file for file in sound if not (key := PartKey.of(file)) or key.images not in digests]
     if not changed:
         return 0
     tables = {table: dataset(table, draft.parts(table)) for table in _TABLES}

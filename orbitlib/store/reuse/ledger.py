@@ -90,7 +90,7 @@ class Ledger:
             CREATE VIEW complete AS
                 FROM (SELECT sha256, {firsts} FROM seen GROUP BY sha256)
                 WHERE COLUMNS(* EXCLUDE sha256) IS NOT NULL;
-            CREATE VIEW verdicts AS
+            CREATE VIEW outcomes AS
                 FROM (SELECT path, stamp, min(reason) AS reason, {firsts}
                       FROM (SELECT path, stamp, sha256, reason FROM seen)
                       LEFT JOIN complete USING (sha256) GROUP BY path, stamp)
@@ -102,7 +102,7 @@ class Ledger:
             CREATE VIEW states AS
                 SELECT *, {EXPONENTS} IS NOT NULL
                           AND (label_outputs IS NULL OR label_probability IS NOT NULL) AS is_whole
-                FROM entries LEFT JOIN verdicts USING (path, stamp)
+                FROM entries LEFT JOIN outcomes USING (path, stamp)
                 LEFT JOIN by_label USING ({EXPONENTS}, label_outputs);
             """
         )

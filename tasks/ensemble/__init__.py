@@ -1,1 +1,0 @@
-"""The job that sweeps random networks."""
