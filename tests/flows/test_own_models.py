@@ -1,13 +1,16 @@
 """A user's own model and transform, through the command."""
 
+import re
 import runpy
 
 import pytest
 import torch
 import torchvision
 from PIL import Image
+from torch import nn
 
 from tests.pictures import samples, write_folders
+from tests.servers import ROOT
 
 CODE = """
 from torch import nn
@@ -56,14 +59,17 @@ def test_each_open_question_is_asked_until_the_rows_are_the_users_own(orbit, fol
     assert "and reuse 0" in orbit(*command, "--dry-run").out
 
 
-def test_a_factory_is_printed_ready_to_paste(bare_orbit, folder):
+def test_a_refused_stem_points_to_an_example_that_loads_it(bare_orbit, folder):
     model = torchvision.models.resnet18()
-    model.conv1 = torch.nn.Conv2d(3, 64, 3, bias=False)
+    model.conv1 = nn.Conv2d(3, 64, 3, bias=False)
+    model.fc = nn.Sequential(nn.Linear(512, 64), nn.ReLU(), nn.Dropout(), nn.Linear(64, 10))
     torch.save(model.state_dict(), "cifar.pt")
     command = ["lyapunov", "in", "--out", "store", "--weights", "cifar.pt", "--dry-run"]
-    said = bare_orbit(*command, "--model", "resnet18", status=2).err
-    (folder / "pasted.py").write_text(said.partition("\n\n")[2])
-    assert "depth 17" in bare_orbit(*command, "--model", "pasted.py:build", "--image-size", 32).out
+    said = bare_orbit.refuses(*command, "--model", "resnet18")
+    heading, page = re.search(r'"(.+)" in (docs/\w+\.md)', said).groups()
+    section = (ROOT / page).read_text("utf-8").partition(f"# {heading}\n")[2]
+    (folder / "net.py").write_text(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1])
+    assert "depth 17" in bare_orbit(*command, *re.search("`(--model .*?)`", section)[1].split()).out
 
 
 def test_a_jobs_files_models_are_checked_first_and_loaded_once(orbit, folder):

@@ -184,16 +184,18 @@ def test_two_networks_ask_for_a_key(tuned, tmp_path):
         ({"fc": [nn.Linear(512, 9), nn.BatchNorm1d(9), nn.ReLU(), nn.Linear(9, 4)]}, (3, 224, 224)),
     ],
 )
-def test_other_stems_and_heads_load_or_get_a_factory_that_does(tuned, tmp_path, parts, shape):
+def test_other_stems_and_heads_load_or_ask_for_a_factory(tuned, tmp_path, parts, shape):
     own = copy.deepcopy(tuned)
     for name, part in parts.items():
         setattr(own, name, nn.Sequential(*part) if isinstance(part, list) else part)
     torch.save(own.eval().state_dict(), tmp_path / "own.pt")
     name, size = "resnet18", None
     if shape[0] == 3:
-        with pytest.raises(InputError, match="does not record") as refusal:
+        with pytest.raises(InputError, match=r"does not record.*--model net.py:build"):
             load_model(name, tmp_path / "own.pt")
-        (tmp_path / "net.py").write_text(str(refusal.value).partition("\n\n")[2])
+        torch.save(own, tmp_path / "whole.pt")
+        load = f"torch.load({str(tmp_path / 'whole.pt')!r}, weights_only=False)"
+        (tmp_path / "net.py").write_text(f"import torch\ndef build(): return {load}")
         name, size = f"{tmp_path}/net.py:build", shape[-1]
     model = load_model(name, tmp_path / "own.pt")
     assert prepare_images([torch.rand(3, 40, 50)], model, image_size=size).shape[1:] == shape

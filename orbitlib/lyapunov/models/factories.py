@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,33 +18,42 @@ from torch import nn
 
 from orbitlib.errors import InputError, described, is_own, own_place
 from orbitlib.lyapunov.models import recipes
+from orbitlib.lyapunov.models.selection import head_alone
+from orbitlib.lyapunov.models.weights import WeightsFile, load_weights
 from orbitlib.settings import fingerprint
 
 _LIBRARIES = {"torch", "torchvision", "timm", "transformers", "orbitlib", "tasks", "flows"}
 
 
-def build_own(
+def load_factory(
     name: str,
+    file: WeightsFile | None,
+    is_random: bool,
     arguments: Mapping[str, Any],
     folder: str | None,
-    keeps_weights: bool,
-    except_for: Collection[str] = (),
-) -> tuple[nn.Module, str]:
-    """The factory's model, and a hash of its arguments and its code.
+) -> Any:
+    """The factory's model, whose `code_hash` covers its arguments and its code."""
 
-    If it `keeps_weights`, they must not depend on the seed, `except_for` those named.
-    """
-    seeds = (0, 1) if keeps_weights else (0,)
-    models, code = _made(name, folder, lambda f: [_seeded(f, arguments, seed) for seed in seeds])
-    if not isinstance(model := models[0], nn.Module):
+    def build(*seeds: int) -> tuple[list[Any], list[tuple[str, str]]]:
+        return _made(name, folder, lambda f: [_seeded(f, arguments, seed) for seed in seeds])
+
+    (model, *others), code = build(0) if file or is_random else build(0, 1)
+    if not isinstance(model, nn.Module):
         raise InputError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
-    for (key, first), second in zip(model.named_parameters(), models[-1].parameters(), strict=True):
-        if keeps_weights and key not in except_for and not torch.equal(first, second):
-            raise InputError(
-                f"{name} draws random weights, such as {key}. Give a checkpoint with --weights "
-                "FILE, or pass --weights random to measure those of seed 0."
-            )
-    return model, fingerprint(name.rpartition(":")[2], dict(arguments), code)
+    head = head_alone(model, file.saved.tensors) if file else None
+    # Weights that no file replaces must be the same under another seed.
+    for other in build(1)[0] if head else others:
+        for (key, first), second in zip(model.named_parameters(), other.parameters(), strict=True):
+            if key not in (head or ()) and not torch.equal(first, second):
+                raise InputError(
+                    f"{name} draws random weights, such as {key}. Give a checkpoint with --weights "
+                    "FILE, or pass --weights random to measure those of seed 0."
+                )
+    if file:
+        load_weights(model, file, head, may_adapt=False)
+    code_hash: Any = fingerprint(name.rpartition(":")[2], dict(arguments), code)
+    model.code_hash = code_hash
+    return model
 
 
 def own_recipe(name: str, folder: str | None) -> recipes.Recipe:

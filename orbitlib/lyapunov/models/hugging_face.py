@@ -11,19 +11,17 @@ from typing import Any
 
 from torch import nn
 
-from orbitlib.errors import InputError, OrbitError
+from orbitlib.errors import InputError, OrbitError, first_line
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.recipes import cached_first
-from orbitlib.lyapunov.models.selection import Tensors, head_alone, plain_key, select
-from orbitlib.lyapunov.models.weights import size_of_positions, take_normaliser
+from orbitlib.lyapunov.models.selection import head_alone, plain_key, select
+from orbitlib.lyapunov.models.weights import WeightsFile, size_of_positions, take_normaliser
 
 _NEVER_READ = re.compile(r"(^|\.)(pooler\.dense\.|mask_token|position_ids|relative_position_index)")
 """What pretraining leaves in a file, and a classifier does not read."""
 
 
-def build_hugging_face(
-    name: str, tensors: Tensors | None, key: str | None, misfit: str, is_random: bool
-) -> Any:
+def load_hugging_face(name: str, file: WeightsFile | None, is_random: bool) -> Any:
     """The model of a repository or a folder, with its own weights unless others are given."""
     try:
         import transformers
@@ -41,26 +39,14 @@ def build_hugging_face(
             )
         if is_random:
             return automatic.from_config(config).float()
-        if tensors is None:
+        if file is None:
             model, report = _fetched(name, automatic.from_pretrained, output_loading_info=True)
         else:
-            model, report = _with_tensors(automatic, config, tensors, key, misfit)
-        # transformers fills whatever a file lacks with random numbers, and drops what it has over.
-        unfilled = sorted([*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])])
-        unused = sorted(k for k in report["unexpected_keys"] if not _NEVER_READ.search(k))
-        if unfilled and tensors is None:  # a pretrained backbone comes with its own heads
-            parts = {child for m in (model, model.base_model) for child, _ in m.named_children()}
-            unused = [k for k in unused if k.partition(".")[0] in parts]
-        faults = [f"it lacks {k}" for k in unfilled if not k.startswith("classifier")]
-        faults += [f"the model has no {k}" for k in unused]
-        if faults:
-            remedy = "Merge its LoRA factors" if "lora" in faults[0].lower() else None
-            raise InputError(
-                f"{misfit}: {faults[0]}. {remedy or 'Name its architecture with --model'}."
-            )
+            model, report = _from_file(automatic, config, file)
+        _require_fit(model, report, file, name)
         model.config.name_or_path = name
         preprocessing = Preprocessing.of(model)
-    if unfilled:
+    if report["missing_keys"] or report["mismatched_keys"]:
         # A backbone without a pooler of its own is pooled as its classifier would pool it.
         model.classifier = nn.Identity()
         model = model if getattr(model.base_model, "pooler", True) is None else model.base_model
@@ -72,9 +58,26 @@ def build_hugging_face(
     return model.float()
 
 
-def _with_tensors(
-    automatic: Any, config: Any, tensors: Tensors, key: str | None, misfit: str
-) -> tuple[Any, dict[str, Any]]:
+def _require_fit(model: Any, report: dict[str, Any], file: WeightsFile | None, name: str) -> None:
+    """transformers fills whatever a file lacks with random numbers, and drops what it has over."""
+    unfilled = sorted([*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])])
+    unused = sorted(k for k in report["unexpected_keys"] if not _NEVER_READ.search(k))
+    if unfilled and file is None:  # a pretrained backbone comes with its own heads
+        parts = {child for m in (model, model.base_model) for child, _ in m.named_children()}
+        unused = [k for k in unused if k.partition(".")[0] in parts]
+    faults = [f"it lacks {k}" for k in unfilled if not k.startswith("classifier")]
+    faults += [f"the model has no {k}" for k in unused]
+    if faults:
+        misfit = file.misfit if file else f"Its weights file does not fit hf/{name}"
+        remedy = "Merge its LoRA factors" if "lora" in faults[0].lower() else None
+        raise InputError(
+            f"{misfit}: {faults[0]}. {remedy or 'Name its architecture with --model'}."
+        )
+
+
+def _from_file(automatic: Any, config: Any, file: WeightsFile) -> tuple[Any, dict[str, Any]]:
+    """The model with the file's tensors, and transformers' report of loading them."""
+    tensors, key = file.saved.tensors, file.key
     blank, name = automatic.from_config(config), config.name_or_path
     if head := head_alone(blank, tensors):
         own = _fetched(name, automatic.from_pretrained, output_loading_info=True)
@@ -82,7 +85,7 @@ def _with_tensors(
             return own
         body = {k: t for k, t in own[0].state_dict().items() if not k.startswith("classifier")}
         tensors, key = body | head, None
-    selection = select(list(map(plain_key, blank.state_dict())), tensors, misfit, key)
+    selection = select(list(map(plain_key, blank.state_dict())), tensors, file.misfit, key)
     found = dict(selection.tensors)
     take_normaliser(blank, selection, found)
     heads = [t for k, t in found.items() if k.startswith("classifier") and t.ndim == 2]
@@ -108,9 +111,9 @@ def _fetched(name: str, load: Callable[..., Any], **options: Any) -> Any:
     try:
         return cached_first(load, name, trust_remote_code=False, **options)
     except Exception as error:  # the hub's client and transformers have many kinds of error
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise OrbitError(
-            f"hf/{name} could not be loaded ({cause}). Check the name, or give hf/ and a folder."
+            f"hf/{name} could not be loaded ({first_line(error)}). Check the name, or give hf/ and "
+            "a folder."
         ) from None
 
 

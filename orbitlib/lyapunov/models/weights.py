@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from orbitlib.errors import InputError
-from orbitlib.lyapunov.models import drafts
+from orbitlib.files.locations import Location
+from orbitlib.lyapunov.models.checkpoints import Saved, read_saved
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.selection import Selection, Tensors, plain_key, select
 
@@ -19,18 +21,57 @@ _COUNTERS = ("total_ops", "total_params", "n_averaged", "num_batches_tracked")
 _AUXILIARY = ("aux1", "aux2", "AuxLogits")
 
 
-def load_weights(
-    model: nn.Module, tensors: Tensors, misfit: str, key: str | None, name: str | None
-) -> None:
-    """Fill the model from the tensors under `key`, or else from those that match it best.
+@dataclass(frozen=True)
+class WeightsFile:
+    """A file that was read for the model called `model_name`. `key` chooses among its networks."""
 
-    A library's model, which has a `name`, takes the file's number of classes and of colours. All
-    else must match exactly.
+    location: Location
+    model_name: str
+    key: str | None
+    saved: Saved
+    sha256: str
+
+    @classmethod
+    def read(cls, file: Location, model_name: str, key: str | None = None) -> WeightsFile:
+        if not file.exists() or file.is_folder():
+            raise InputError(f"{file}: no such weights file.")
+        saved = read_saved(content := file.read(), str(file))
+        return cls(file, model_name, key, saved, hashlib.sha256(content).hexdigest())
+
+    @property
+    def misfit(self) -> str:
+        """How a refusal begins."""
+        return f"{self.location} does not fit {self.model_name}"
+
+    def as_recorded(self, own: Preprocessing) -> Preprocessing:
+        """With the size, mean and deviation that the training script saved beside its weights."""
+        levels, sizes = self.saved.levels, self.saved.sizes
+        if levels.keys() == {"mean", "std"} and not own.are_saved and any(own.mean):
+            own = own.overridden(None, levels["mean"], levels["std"])
+        sides = {side for size in sizes.values() for side in size}
+        if len(sides) > 1:
+            shown = (f"{path} = {'×'.join(map(str, size))}" for path, size in sizes.items())
+            return replace(own, open_size=f"{self.location} records {' and '.join(shown)}")
+        return own.overridden(sides.pop(), None, None) if sides - {own.size} else own
+
+
+def load_weights(
+    model: Any, file: WeightsFile, head: Tensors | None = None, *, may_adapt: bool
+) -> None:
+    """Fill the model from the file, or only its classifier if the file holds just that `head`.
+
+    A library's model `may_adapt` to the file's number of classes and of colours. All else must
+    match exactly.
     """
+    tensors, key, misfit = file.saved.tensors, file.key, file.misfit
+    if head:
+        paths = tuple({f"{name.rpartition('.')[0]}." for name in head})
+        body = {k: t for k, t in model.state_dict().items() if not k.startswith(paths)}
+        tensors, key, model.saved_head = body | head, None, tuple(head)
     is_stock = type(model).__module__.startswith(("torchvision.", "timm."))
     unused = _AUXILIARY if is_stock else ()  # these heads run only in training
-    for head in (head for head in unused if hasattr(model, head)):
-        setattr(model, head, None)
+    for part in (part for part in unused if hasattr(model, part)):
+        setattr(model, part, None)
     own_keys = {plain_key(own): own for own in model.state_dict()}
     selection = select(own_keys, tensors, misfit, key)
     found = {
@@ -42,12 +83,14 @@ def load_weights(
         names = {"linear.": "fc.", "shortcut.": "downsample."}  # as CIFAR scripts name them
         found = {re.sub("|".join(names), lambda m: names[m[0]], k): t for k, t in found.items()}
     take_normaliser(model, selection, found)
-    if name:
-        drafts.refuse_open_layers(model, found, misfit, name)
-        _fit_stem(model, found)
-        _fit_head(model, found)
+    if may_adapt:
+        _fit_stem(model, found, misfit)
+        _fit_head(model, found, misfit)
+    _load_exactly(model, {own_keys.get(own, own): tensor for own, tensor in found.items()}, misfit)
+
+
+def _load_exactly(model: nn.Module, found: Tensors, misfit: str) -> None:
     wanted = model.state_dict()
-    found = {own_keys.get(own, own): tensor for own, tensor in found.items()}
     found |= {own: tensor for own, tensor in wanted.items() if own.endswith(_COUNTERS)}
     faults = [f"it lacks {own}" for own in wanted if own not in found]
     faults += [f"the model has no {own}" for own in found if own not in wanted]
@@ -99,11 +142,13 @@ def take_normaliser(model: Any, selection: Selection, found: Tensors) -> None:
         model.preprocessing = replace(Preprocessing.of(model), open_levels=why)
 
 
-def _fit_stem(model: Any, tensors: Tensors) -> None:
+def _fit_stem(model: Any, tensors: Tensors, misfit: str) -> None:
     """Give a ResNet's first convolution the file's single colour, or its bias."""
     stem, weight = getattr(model, "conv1", None), tensors.get("conv1.weight")
     if not (isinstance(stem, nn.Conv2d) and hasattr(model, "maxpool")) or weight is None:
         return
+    if weight.ndim == 4 and weight.shape[2:] != stem.kernel_size:
+        raise _unrecorded(misfit, f"the stride of its {weight.shape[2]}×{weight.shape[3]} stem")
     colours, has_bias = 1 if weight.shape[1:2] == (1,) else 3, "conv1.bias" in tensors
     if colours == 1 or has_bias:
         model.preprocessing = Preprocessing.of(model).for_channels(colours)
@@ -111,12 +156,19 @@ def _fit_stem(model: Any, tensors: Tensors) -> None:
         model.conv1 = nn.utils.skip_init(nn.Conv2d, *geometry, bias=has_bias)
 
 
-def _fit_head(model: Any, tensors: Tensors) -> None:
+def _fit_head(model: Any, tensors: Tensors, misfit: str) -> None:
     """Give the model the file's classifier, or none: never one with its initial random weights."""
-    name, head = drafts.last_linear(model)
-    if head is None:
+    linear = [(name, part) for name, part in model.named_modules() if isinstance(part, nn.Linear)]
+    if not linear:
         return
+    name, head = linear[-1]
     saved = {key: tensors.pop(key) for key in list(tensors) if key.startswith(f"{name}.")}
+    layers = {key.rpartition(".")[0] for key in saved}
+    # One linear layer is the classifier, also in a sequence or after the usual dropout.
+    if layers not in (set(), {name}, {f"{name}.0"}, {f"{name}.1"}):
+        raise _unrecorded(
+            misfit, f"the activations in its classifier ({', '.join(sorted(layers))})"
+        )
     state = {f"{name}.{key.rpartition('.')[2]}": tensor for key, tensor in saved.items()}
     tensors.update(state)
     if (weight := state.get(f"{name}.weight")) is not None:
@@ -126,5 +178,12 @@ def _fit_head(model: Any, tensors: Tensors) -> None:
         model.set_submodule(name, nn.Identity())
         model.headless = True
         warnings.warn(
-            "The weights hold no classifier, so predicted and margin are null.", stacklevel=4
+            "The weights hold no classifier, so predicted and margin are null.", stacklevel=6
         )
+
+
+def _unrecorded(misfit: str, what: str) -> InputError:
+    return InputError(
+        f"{misfit}: a checkpoint does not record {what}. Build the network as you trained it, and "
+        'give --model net.py:build; "Another stem or classifier" in docs/models.md has an example.'
+    )
