@@ -108,7 +108,10 @@ class ImageInputs(Inputs):
 
     def describe(self) -> list[str]:
         job, last = self.job, self.models[-1]
-        whole, rejects = partition(self.listing, self.index, None, job.seed, save=False)
+        sample, rejects = self.partitioned
+        whole = sample
+        if job.limit:
+            whole, rejects = partition(self.listing, self.index, None, 0, save=False, quiet=True)
         images, others, labels = 0, len(rejects), set()
         for entries, refused in (piece for part in whole for piece in part.read()):
             meant = entries.filter(entries["is_image"])
@@ -116,7 +119,6 @@ class ImageInputs(Inputs):
             labels.update(meant["label"].unique().to_pylist())
         pending = total = 0
         for weights in self.models:
-            sample = self.partitioned[0] if job.limit else whole
             rows = ImageRows(job.store, job.name, self.earlier, sample, weights.rows, job.recompute)
             pending += len(rows.ledger.unsettled())
             total += rows.ledger.entries + rows.unchanged_rows

@@ -137,7 +137,7 @@ class LyapunovJob(GuardedJob, declared_in(Options), ModelSettings):  # type: ign
         "a folder, an image, a manifest, or tar or Parquet shards", ..., positional=True
     )
     limit: Count | None = _by_content("take a seeded sample of this many images across the classes")
-    label_column: str | None = _by_content("the labels' column or JSON key, or folders")
+    label_column: str | None = _by_content("a column, JSON key, folders, sidecars or tables")
     classes: Annotated[str, BeforeValidator(str), _place_or("imagenet")] | None = setting(
         Effect.COLUMNS, "a text or JSON file that names the model's outputs, or imagenet"
     )

@@ -3,10 +3,10 @@
 import zipfile
 
 import numpy as np
-import pytest
 
 from orbitlib import OrbitManifold, read_cloud
 from tests.pictures import picture
+from tests.readers.trees import written
 
 
 def test_a_split_of_a_zip_is_labelled_by_its_table(orbit, small, tmp_path):
@@ -45,12 +45,12 @@ def test_a_manifold_is_applied_to_other_columns_only_by_their_order(bare_orbit, 
     bare_orbit("fit", tmp_path / "a.csv", *flags, "--columns", "r,g,b")
 
 
-@pytest.mark.parametrize("name", ["imagelabels.mat", "Annotations/0.xml", "0.xml", "labels/0.txt"])
-def test_annotations_that_are_not_read_are_named(bare_orbit, small, tmp_path, name):
-    for path, content in {"images/0.png": picture(0), name: b"<annotation>"}.items():
-        (tmp_path / "set" / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "set" / path).write_bytes(content)
-    assert name in bare_orbit.refuses("lyapunov", tmp_path / "set", *small, "--out", tmp_path / "o")
+def test_a_run_without_labels_says_so_once(bare_orbit, small, tmp_path):
+    files = {"images/0.png": picture(0), "images/1.png": picture(1), "Annotations/0.xml": b"<a>"}
+    flags = [*small, "--out", tmp_path / "store", "--limit", 1, "--dry-run"]
+    said = bare_orbit("lyapunov", written(tmp_path / "set", files), *flags).err
+    assert said.count("No labels were found") == 1
+    assert "Annotations/0.xml" in said
 
 
 def test_a_file_servers_bin_is_no_part_of_a_cloud(tmp_path):

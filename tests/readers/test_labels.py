@@ -22,8 +22,9 @@ def test_a_random_tree_has_the_same_labels_in_every_form(tmp_path, seed):
     wrappers = draw.sample(["images", "data", "train", "CUB_200", "my set"], draw.randrange(4))
     classes = draw.sample(CLASSES, draw.randrange(2, 6))
     wanted, clutter = {}, {"README.txt": b"notes", ".git/a.png": b"", "__MACOSX/._a.png": b""}
-    for number, label in enumerate(classes + draw.choices(classes, k=draw.randrange(12))):
-        below = draw.choices(["2024", "images", "test", "left"], k=draw.choice([0, 0, 1, 2]))
+    inside = draw.choice([[], ["2024"], ["images", "test"], ["left", "right"]])
+    for number, label in enumerate(classes * 2 + draw.choices(classes, k=draw.randrange(12))):
+        below = [*inside[number // len(classes) % 2 :][:1], *draw.choice([[], ["raw"]])]
         folder = "/".join([*wrappers, label, *below])
         name = f"{number}{draw.choice(['.jpg', '.PNG', '.left.jpeg'])}"
         wanted[f"{folder}/{name}"] = label
@@ -53,6 +54,9 @@ def test_a_random_tree_has_the_same_labels_in_every_form(tmp_path, seed):
         {"steam_train/1.jpg": "steam_train", "toy_train/2.jpg": "toy_train"},
         {"images/1.jpg": "images", "words/2.jpg": "words"},
         {"ash/train/1.jpg": "ash", "elm/val/2.jpg": "elm"},
+        {"images/ash/1.jpg": "ash", "images/elm/2024/2.jpg": "elm", "cover.jpg": None},
+        {"ash/2024/1.jpg": "ash", "ash/2025/2.jpg": "ash", "elm/2024/3.jpg": "elm"},
+        {"a/x/1.jpg": "a", "a/y/2.jpg": "a", "b/v/3.jpg": "b", "b/w/4.jpg": "b", "c/5.jpg": "c"},
         {"train/ash/1.jpg": "ash", "train/ash/2.jpg": "ash"},
         {"images/1.jpg": None, "images/2.jpg": None},
         {"val2017/1.jpg": None},
@@ -81,6 +85,24 @@ def test_folders_that_are_no_classes_name_one_to_give(tmp_path, form, first, oth
     assert labels(source, "folders")[names[0]] == first.split("/")[-1]
     path = run_entries(source / first)[0][0].path
     assert read_stored_paths(str(source / first), [path]) == {path: names[0].encode()}
+
+
+@pytest.mark.parametrize("form", ["folder", "tar", "zip", "shards"])
+@pytest.mark.parametrize(
+    "strays", [["docs/logo.png"], ["docs/img/logo.png"], [f"docs{n}/a.png" for n in range(30)]]
+)
+def test_a_stray_folder_cannot_relabel_a_set(tmp_path, form, strays):
+    wanted = {"trees/ash/1.png": "ash", "trees/elm/2.png": "elm"}
+    files = images(*wanted, *strays)
+    if form == "shards":
+        shards = {f"shard-{n}.tar": tar(dict(list(files.items())[n::2])) for n in range(2)}
+        source = written(tmp_path, shards)
+    else:
+        source = laid_out(tmp_path, form, files)
+        assert f"give {source / 'trees'};" in refusal(source)
+        assert labels(source / "trees") == wanted
+    assert "(ash, elm) may be the classes" in refusal(source)
+    assert labels(source, "folders")["trees/ash/1.png"] == "trees"
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -135,6 +157,105 @@ def test_labels_beside_the_images(tmp_path, form, beside):
     assert set(labels(source, "folders").values()) == {"top"}
 
 
+TABLE = {"metadata.csv": b"file_name,label\na.jpg,ash\nb.jpg,elm\nc.jpg,ash\n"}
+NUMBERS = {"a.cls": b"0", "b.cls": b"1", "c.cls": b"0"}
+FOLDERS = images("ash/a.jpg", "ash/c.jpg", "elm/b.jpg")
+
+
+@forms
+@pytest.mark.parametrize(
+    ("files", "choices"),
+    [
+        (
+            FLAT | TABLE | {"c.json": b'{"category": "reviewed"}'},
+            {"tables": "ash elm ash", "sidecars": "- - reviewed"},
+        ),
+        (
+            FLAT | TABLE | NUMBERS | {"c.cls": b"1"},
+            {"tables": "ash elm ash", "sidecars": "0 1 1"},
+        ),
+        (
+            FLAT | TABLE | {"a.cls": b"elm", "b.cls": b"ash", "c.cls": b"elm"},
+            {"tables": "ash elm ash", "sidecars": "elm ash elm"},
+        ),
+        (
+            FLAT | {"labels.csv": TABLE["metadata.csv"], "a.cls": b"oak"},
+            {"tables:label": "ash elm ash", "sidecars": "oak - -"},
+        ),
+        (
+            FLAT | {"a.cls": b"ash", "b.cls": b"elm", "b.json": b'{"label": "ash"}'},
+            {"sidecars": "ash elm -"},
+        ),
+        (
+            FOLDERS | {"ash/c.json": b'{"category": "reviewed"}'},
+            {"folders": "ash elm ash", "sidecars": "- - reviewed"},
+        ),
+        (
+            FOLDERS | {"metadata.csv": b"id,label\na,ash\nb,elm\nc,elm\n"},
+            {"folders": "ash elm ash", "tables": "ash elm elm"},
+        ),
+    ],
+)
+def test_sources_that_disagree_name_the_choice(tmp_path, form, files, choices):
+    source = laid_out(tmp_path, form, files)
+    for choice, wanted in choices.items():
+        assert f"--label-column {choice}" in refusal(source)
+        found = sorted(labels(source, choice).items(), key=lambda pair: pair[0][-5:])
+        assert [label or "-" for _, label in found] == wanted.split()
+
+
+@forms
+def test_a_named_column_is_held_against_the_key_of_that_name(tmp_path, form):
+    files = images("a.jpg") | {"t.csv": b"id,tree\na,ash\n", "a.json": b'{"tree": "elm"}'}
+    source = laid_out(tmp_path, form, files)
+    assert "sidecars:tree or --label-column tables:tree" in refusal(source, "tree")
+    assert labels(source, "tables:tree") == {"a.jpg": "ash"}
+    assert labels(source, "sidecars:tree") == {"a.jpg": "elm"}
+
+
+@forms
+@pytest.mark.parametrize(
+    ("files", "wanted"),
+    [
+        (FLAT | TABLE | {"a.cls": b"ash"}, "ash elm ash"),
+        (FLAT | TABLE | NUMBERS, "0 1 0"),
+        (FOLDERS | {"elm/b.cls": b"elm", "t.csv": b"id,label\na,0\nb,1\nc,0\n"}, "ash elm ash"),
+        (FOLDERS | {"elm/b.cls": b"elm", "ash/a.cls": b"ash"}, "ash elm ash"),
+        (FOLDERS | {"ash/a.cls": b"0", "elm/b.cls": b"1", "ash/c.cls": b"0"}, "0 1 0"),
+        (
+            images("x/1/a.jpg", "x/2/b.jpg", "y/c.jpg")
+            | {"metadata.csv": b"id,label\na,ash\nb,elm\nc,ash\n"},
+            "ash elm ash",
+        ),
+    ],
+)
+def test_sources_that_agree_and_folders_that_are_no_classes_are_read(tmp_path, form, files, wanted):
+    found = sorted(labels(laid_out(tmp_path, form, files)).items(), key=lambda pair: pair[0][-5:])
+    assert [label for _, label in found] == wanted.split()
+
+
+@forms
+def test_every_sidecar_and_every_table_is_read(tmp_path, form):
+    notes = {f"{n:02}.json": b"{}" for n in range(40)} | {"07.json": b'{"label": "ash"}'}
+    source = laid_out(tmp_path / "1", form, images(*(f"{n:02}.jpg" for n in range(40))) | notes)
+    assert {name for name, label in labels(source).items() if label} == {"07.jpg"}
+    wanted = {f"{n}/a.jpg": f"tree {n}" for n in range(40)}
+    tables = {f"{n}/t.csv": b"id,tree\na,tree %d\n" % n for n in range(40)}
+    assert labels(laid_out(tmp_path / "2", form, images(*wanted) | tables), "tree") == wanted
+
+
+@forms
+def test_a_set_without_labels_says_so_once_and_names_other_files(tmp_path, form, caplog):
+    others = ["Annotations/a.xml", "imagelabels.mat", "labels/a.txt", "instances.json"]
+    files = images("images/a.jpg", "images/b.jpg") | dict.fromkeys(others, b"<annotation>")
+    assert set(labels(laid_out(tmp_path / "1", form, files)).values()) == {None}
+    labels(laid_out(tmp_path / "2", form, files | {"images/a.cls": b"ash"}))
+    labels(laid_out(tmp_path / "3", form, files | images("words/c.jpg")))
+    (message,) = caplog.messages
+    assert message.startswith("No labels were found")
+    assert all(name in message for name in others)
+
+
 @forms
 def test_an_image_that_its_table_leaves_out_has_no_label(tmp_path, form):
     files = images("x/a.jpg", "y/b.jpg") | {"metadata.csv": b"file_name,label\nx/a.jpg,ash\n"}
@@ -149,8 +270,6 @@ def test_an_image_that_its_table_leaves_out_has_no_label(tmp_path, form):
         ("metadata.csv", b"file_name,tree\na.jpg,ash\nb.jpg,elm\nc.jpg,ash\n", "tree"),
         ("metadata.csv", b"image,class,target\na,ash,0\nb,elm,1\nc,ash,0\n", "class"),
         ("metadata.csv", b"file_name,label\nother.jpg,ash\n", None),
-        ("val_annotations.txt", b"a.jpg\tash\nb.jpg\telm\n", None),
-        ("annotations/instances.json", json.dumps({"images": RECORDS}).encode(), None),
     ],
 )
 def test_a_table_that_may_hold_the_labels_is_named(tmp_path, form, name, content, column):

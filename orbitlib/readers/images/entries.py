@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -39,6 +40,14 @@ ENTRIES = pa.schema(
 
 def has_image_name(path: str) -> bool:
     return posixpath.splitext(path)[1].lower() in _SUFFIXES
+
+
+def other_files(names: Iterable[str]) -> list[str]:
+    """A few of the files that are no images, for a message: the top two of each kind."""
+    kinds = defaultdict(list)
+    for name in sorted(filterfalse(has_image_name, names), key=lambda n: (n.count("/"), n)):
+        kinds[posixpath.splitext(name)[1]].append(name)
+    return [name for kind in kinds.values() for name in kind[:2]][:12]
 
 
 def label_text(value: Any) -> str | None:
@@ -87,6 +96,29 @@ class Entry(NamedTuple):
     def is_meant_as_image(self) -> bool:
         """False for such things as the notes and annotations that lie among images."""
         return self.offset is not None or any(map(has_image_name, (self.path, self.file.path)))
+
+
+class File(NamedTuple):
+    """A file of a set. `folder` is the part of its place that may name its class.
+
+    `size` and `offset` are those of its stored bytes, and `fault` says why an image cannot be read.
+    """
+
+    name: str
+    folder: str
+    size: int
+    offset: int = 0
+    fault: str | None = None
+    label: str | None = None
+    """What a sidecar says, if it was read already. Empty if it says nothing."""
+
+
+class Tree(NamedTuple):
+    """The files of a folder or an archive, which messages call `where`, and how to read one."""
+
+    where: str
+    files: Sequence[File]
+    read: Callable[[File], bytes]
 
 
 class Read(NamedTuple):
@@ -139,7 +171,8 @@ MEMBERS = pa.schema(
 
 An image's path is the archive's followed by `member`. A null `label` is left to the rule for
 classes, which goes by `folder`; an empty one means that the image has none. A row with a `link`
-stands for that file outside the archive, and a row with a `reason` is a reject."""
+stands for that file outside the archive, and a row with a `reason` is a reject. The table's
+metadata has the archive's `other_files` under "others", as JSON."""
 
 
 def entries_table(entries: Sequence[Entry]) -> pa.Table:

@@ -11,23 +11,10 @@ from typing import NamedTuple
 from orbitlib.errors import InputError, UnusableImage
 from orbitlib.files.locations import Location, denials
 from orbitlib.readers.images import archives
-from orbitlib.readers.images.archives import (
-    FORMATS,
-    first_images,
-    list_archive,
-)
-from orbitlib.readers.images.entries import (
-    MAX_BYTES,
-    TOO_LONG,
-    Entry,
-    Listing,
-    Read,
-    Reject,
-)
+from orbitlib.readers.images.archives import FORMATS, first_images, list_archive
+from orbitlib.readers.images.entries import MAX_BYTES, TOO_LONG, Entry, Listing, Read, Reject
 from orbitlib.readers.images.files import archive_around, file_entry
-from orbitlib.readers.images.labels.folders import (
-    FOLDERS,
-)
+from orbitlib.readers.images.labels import FOLDERS
 from orbitlib.readers.prefetch import prefetched
 
 _Content = bytes | UnusableImage | FileNotFoundError | PermissionError

@@ -16,12 +16,7 @@ from pathlib import Path
 from orbitlib.errors import InputError, OrbitError
 from orbitlib.files.locations import Location
 from orbitlib.files.patterns import is_hidden
-from orbitlib.readers.images.entries import (
-    Entry,
-    Reject,
-    has_image_name,
-    stamp_of,
-)
+from orbitlib.readers.images.entries import Entry, Reject, has_image_name, stamp_of
 
 _File = tuple[str, int, int | None, int | None]
 """A path, a size, and the times of modification and of change."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import posixpath
-from dataclasses import replace
+from collections.abc import Sequence
 
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location, denials
@@ -13,9 +14,12 @@ from orbitlib.readers.images import archives
 from orbitlib.readers.images.archives import parquet
 from orbitlib.readers.images.entries import (
     Entry,
+    File,
     Listing,
     Reject,
+    Tree,
     has_image_name,
+    other_files,
 )
 from orbitlib.readers.images.files import (
     MISSING,
@@ -25,17 +29,12 @@ from orbitlib.readers.images.files import (
     match_files,
     walk,
 )
-from orbitlib.readers.images.labels.declared import (
-    File,
-    Tree,
-    stated_labels,
-    table_labels,
-    table_with_labels,
-)
+from orbitlib.readers.images.labels import FOLDERS
+from orbitlib.readers.images.labels.declared import declared_labels, table_with_labels
 from orbitlib.readers.images.labels.folders import (
-    FOLDERS,
     ClassFolders,
     is_container,
+    refuse_splits,
     require_classes,
 )
 from orbitlib.readers.images.labels.tables import (
@@ -50,6 +49,7 @@ from orbitlib.readers.images.labels.tables import (
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 _COPIES_OF_A_BACKUP = 1000
 """An archive that begins with this many of the loose images is not looked at further."""
+_log = logging.getLogger("orbitlib")
 
 
 def list_images(
@@ -61,9 +61,31 @@ def list_images(
     return listing
 
 
+def log_if_unlabelled(
+    listing: Listing, outlines: Sequence[archives.Outline], classes: ClassFolders
+) -> None:
+    """Say if the set has no labels at all, and name the files that may hold some."""
+    packed = list(zip(listing.archives, outlines, strict=True))
+    images = [entry for entry in listing.entries if entry.is_meant_as_image]
+    if any(entry.label for entry in (images if images or packed else listing.entries)):
+        return
+    if any(archives.has_labels(archive, own, classes) for archive, own in packed):
+        return
+    names = [entry.path for entry in listing.entries if not entry.is_meant_as_image]
+    names += [f"{archive.path}#{name}" for archive, own in packed for name in own.other_files]
+    if not names:
+        _log.info("No labels were found.")
+        return
+    _log.warning(
+        "No labels were found. None were read from files such as %s. To give some, write "
+        "metadata.csv with the columns file_name and label.",
+        ", ".join(other_files(names)),
+    )
+
+
 def _list(source: Location, label_column: str | None) -> Listing:
     if source.is_folder():
-        return list_folder(source, label_column)
+        return _list_folder(source, label_column)
     if archive := archive_around(source):
         files = [archive]
     elif not (info := source.info()).is_file:
@@ -73,7 +95,7 @@ def _list(source: Location, label_column: str | None) -> Listing:
             f"{source}: a compressed archive cannot be read in place. Unpack it first."
         )
     elif source.suffix in TABLE_SUFFIXES and not parquet.holds_images(source):
-        return list_manifest(source, label_column)
+        return _list_manifest(source, label_column)
     else:
         files = [file_entry(source, info.size, info.mtime_ns)]
     if not files:
@@ -84,7 +106,7 @@ def _list(source: Location, label_column: str | None) -> Listing:
     return listing
 
 
-def list_folder(root: Location, label_column: str | None = None) -> Listing:
+def _list_folder(root: Location, label_column: str | None = None) -> Listing:
     listing, files = Listing(), []
     for found in walk(root):
         if isinstance(found, Reject):
@@ -96,7 +118,9 @@ def list_folder(root: Location, label_column: str | None = None) -> Listing:
             files.append(_file_of(found))
             listing.add(found)
     images = [entry for entry in listing.entries if entry.is_meant_as_image]
-    if len(images) > len(listing.archives) > 0 and not _hold_the_set(listing.archives, images):
+    if len(images) > len(listing.archives) > 0 and not _outnumber_loose_images(
+        listing.archives, images
+    ):
         reason = "not an image: an archive among loose images; name it to read it"
         listing.rejects += [Reject(archive.path, reason, False) for archive in listing.archives]
         tables = (archive for archive in listing.archives if archive.file.suffix == ".parquet")
@@ -106,7 +130,7 @@ def list_folder(root: Location, label_column: str | None = None) -> Listing:
     tree = _tree(root, files)
     listing.entries = _labelled(root, tree, listing, label_column)
     if listing.archives and label_column != FOLDERS:
-        require_classes((posixpath.dirname(a.path) for a in listing.archives), str(root))
+        refuse_splits((posixpath.dirname(a.path) for a in listing.archives), str(root))
         _refuse_table_outside(tree, listing.archives, label_column)
     return listing
 
@@ -120,22 +144,22 @@ def _is_metadata_table(entry: Entry) -> bool:
 
 
 def _tree(root: Location, files: list[File]) -> Tree:
-    def read(file: File, count: int) -> bytes:
+    def read(file: File) -> bytes:
         with contextlib.suppress(PermissionError), denials(), (root / file.name).open() as source:
-            return bytes(source.read(min(count, file.size)))
+            return bytes(source.read(file.size))
         return b""
 
     return Tree(str(root), files, read)
 
 
-def _hold_the_set(packs: list[Entry], images: list[Entry]) -> bool:
-    """Whether the archives are shards beside previews, and no backup or extra beside the images.
+def _outnumber_loose_images(packed: list[Entry], images: list[Entry]) -> bool:
+    """Whether the archives alone hold more images than lie loose beside them.
 
-    They are if the images that they alone hold outnumber the loose ones.
+    They are then shards beside previews, and no backup of the loose images.
     """
     loose = {image.file.name for image in images}
     own = 0
-    for archive in packs:
+    for archive in packed:
         copies = 0
         with contextlib.suppress(PermissionError), denials():
             for member in archives.first_images(archive):
@@ -153,47 +177,41 @@ def _hold_the_set(packs: list[Entry], images: list[Entry]) -> bool:
 def _labelled(
     root: Location, tree: Tree, listing: Listing, label_column: str | None
 ) -> list[Entry]:
-    threads = 1 if root.is_local else 32
-    by_place, stated = stated_labels(tree, label_column, threads=threads)
-    own = {tree.files[place].name: label for place, label in by_place.items()}
+    by_place = declared_labels(tree, label_column, threads=1 if root.is_local else 32)
     # Files without an image's extension are tried too, and may be all that there is.
-    images = [entry for entry in listing.entries if entry.is_meant_as_image] or listing.entries
-    folders = {posixpath.dirname(image.path) for image in images if image.path not in own}
+    images = {n: f for n, f in enumerate(tree.files) if has_image_name(f.name)}
+    images = images or dict(enumerate(tree.files))
+    folders = {image.folder for place, image in images.items() if place not in by_place}
     if label_column != FOLDERS and not listing.archives:
         require_classes(folders, str(root))
-    classes = ClassFolders.of(folders)
+    classes = ClassFolders.of(folders or (image.folder for image in images.values()))
     by_folder = {folder: classes.label(folder) for folder in {file.folder for file in tree.files}}
-    if not (own or stated or any(map(by_folder.get, folders))) and is_container(root.name):
-        stated = _labels_from_above(root, tree, label_column)
-    stated |= own
-    return [
-        entry._replace(
-            label=stated.get(entry.path, by_folder[posixpath.dirname(entry.path)]) or None
-        )
-        for entry in listing.entries
-    ]
+    if is_container(root.name) and not any([*by_place.values(), *map(by_folder.get, folders)]):
+        by_place |= _labels_from_above(root, images, label_column)
+    labels = {f.name: by_place.get(n, by_folder[f.folder]) for n, f in enumerate(tree.files)}
+    return [entry._replace(label=labels[entry.path] or None) for entry in listing.entries]
 
 
-def _labels_from_above(root: Location, tree: Tree, label_column: str | None) -> dict[str, str]:
+def _labels_from_above(
+    root: Location, images: dict[int, File], label_column: str | None
+) -> dict[int, str]:
     """The table of a folder such as `images/` or `train/` lies beside that folder."""
-    tables, within = [], f"{root.name}/"
+    within, places = f"{root.name}/", [n for n, f in images.items() if has_image_name(f.name)]
+    files = [File(within + images[place].name, "", 0) for place in places]
     with contextlib.suppress(PermissionError), denials():
-        tables = [
+        files += [
             File(info.base_name, "", info.size)
             for info in root.parent.entries()
             if info.is_file and info.base_name.lower().endswith(TABLE_SUFFIXES)
         ]
-    images = [
-        File(within + f.name, root.name, f.size) for f in tree.files if has_image_name(f.name)
-    ]
-    found = table_labels(_tree(root.parent, tables), images, label_column, within)
-    return {name.removeprefix(within): label for name, label in found.items()}
+    found = declared_labels(_tree(root.parent, files), label_column, within)
+    return {places[n]: label for n, label in found.items()}
 
 
-def _refuse_table_outside(tree: Tree, packs: list[Entry], label_column: str | None) -> None:
+def _refuse_table_outside(tree: Tree, packed: list[Entry], label_column: str | None) -> None:
     """An archive is listed on its own, so a table beside it could not give it labels."""
     tables = [f for f in tree.files if f.name.lower().endswith((".csv", ".tsv", ".jsonl"))]
-    first = archives.labelled_by_place(packs, label_column)[0]
+    first = archives.labelled_by_place(packed, label_column)[0]
     if not tables or first.label or first.file.suffix == ".parquet":
         return
     with contextlib.suppress(PermissionError):
@@ -203,14 +221,14 @@ def _refuse_table_outside(tree: Tree, packs: list[Entry], label_column: str | No
         above = posixpath.dirname(first.path)
         names = (posixpath.join(above, entry.path[len(first.path) + 1 :]) for entry in entries)
         images = [File(name, "", 0) for name in names]
-        if table := table_with_labels(replace(tree, files=tables), images, label_column):
+        if table := table_with_labels(tree._replace(files=tables), images, label_column):
             raise InputError(
                 f"{table} labels the images of {first.path}, but lies outside it. Put it in the "
                 f"archive, unpack the archive, or pass --label-column {FOLDERS} to go without."
             )
 
 
-def list_manifest(manifest: Location, label_column: str | None = None) -> Listing:
+def _list_manifest(manifest: Location, label_column: str | None = None) -> Listing:
     with manifest.open() as source:
         table = read_table(str(manifest), source, manifest.suffix, label_column)
     paths = table.paths

@@ -18,12 +18,7 @@ import pyarrow as pa
 
 from orbitlib.errors import DamagedFile
 from orbitlib.files.locations import Location
-from orbitlib.readers.images.archives import (
-    classes_inside,
-    list_members,
-    outline_of,
-    read_members,
-)
+from orbitlib.readers.images.archives import Outline, classes_inside, list_members, read_members
 from orbitlib.readers.images.entries import (
     Entry,
     EntryTable,
@@ -33,10 +28,11 @@ from orbitlib.readers.images.entries import (
     sample_across_classes,
 )
 from orbitlib.readers.images.labels.folders import ClassFolders
+from orbitlib.readers.images.listing import log_if_unlabelled
 from orbitlib.settings import fingerprint
 from orbitlib.store.parts import list_parts, read_part
 
-_LISTING_VERSION = 3
+_LISTING_VERSION = 4
 """Raised by every change to what an archive is found to hold, so that it is listed again."""
 
 _LOOSE_FILES = 16_384
@@ -68,8 +64,8 @@ class Index:
             return read_part(self.part(archive))
         return read_members(archive, self.label_column)
 
-    def outlines(self, archives: Sequence[Entry], save: bool) -> list[tuple[list[str], bool]]:
-        """For each archive, the outline of its folders, and whether it links to files.
+    def outlines(self, archives: Sequence[Entry], save: bool) -> list[Outline]:
+        """The outline of each archive.
 
         These are kept in one file, so that an unchanged archive's table is not even read. To
         `save` also deletes the tables of archives that are gone.
@@ -82,17 +78,13 @@ class Index:
         found = {}
         for archive in archives:
             name = self.part(archive).name
-            found[name] = known.get(name) or _outline(self.members(archive))
+            found[name] = known.get(name) or Outline.of(self.members(archive))
         if save and found.keys() != known.keys():
             file.write(json.dumps(found).encode())
         for part in list_parts(self.folder) if save else ():
             if part.name not in found:
                 part.remove()
-        return [found[self.part(archive).name] for archive in archives]
-
-
-def _outline(members: pa.Table) -> tuple[list[str], bool]:
-    return outline_of(members), members["link"].null_count < len(members)
+        return [Outline(*found[self.part(archive).name]) for archive in archives]
 
 
 @dataclass
@@ -121,14 +113,16 @@ class Partition:
 
 
 def partition(
-    listing: Listing, index: Index, limit: int | None, seed: int, save: bool
+    listing: Listing, index: Index, limit: int | None, seed: int, save: bool, quiet: bool = False
 ) -> tuple[list[Partition], list[Reject]]:
     """The set's partitions, or those of a sample of it, and the rejects that belong to none."""
     outlines = index.outlines(listing.archives, save)
-    classes = classes_inside(listing.archives, [own for own, _ in outlines], index.label_column)
+    classes = classes_inside(listing.archives, outlines, index.label_column)
+    if not quiet:
+        log_if_unlabelled(listing, outlines, classes)
     loose, rejects, archives = list(listing.entries), list(listing.rejects), []
-    for archive, (_, has_links) in zip(listing.archives, outlines, strict=True):
-        if not (has_links or limit):
+    for archive, outline in zip(listing.archives, outlines, strict=True):
+        if not (outline.has_links or limit):
             archives.append(archive)
             continue
         # A linked file can change while its archive does not, and a sample needs every entry.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,8 +23,8 @@ from orbitlib.readers.images.entries import (
     entries_table,
 )
 from orbitlib.readers.images.files import find_files
+from orbitlib.readers.images.labels import FOLDERS
 from orbitlib.readers.images.labels.folders import (
-    FOLDERS,
     ClassFolders,
     archive_folders,
     outline,
@@ -31,6 +33,24 @@ from orbitlib.readers.images.labels.folders import (
 )
 
 FORMATS = {".tar": tars, ".zip": zips, ".parquet": parquet}
+
+
+class Outline(NamedTuple):
+    """What its set needs to know of an archive, without reading the table of its members."""
+
+    folders: list[str]
+    has_links: bool
+    has_labels: bool
+    other_files: list[str]
+
+    @classmethod
+    def of(cls, members: pa.Table) -> Outline:
+        return cls(
+            outline(members["folder"].unique().to_pylist()),
+            members["link"].null_count < len(members),
+            any(members["label"].unique().to_pylist()),
+            json.loads((members.schema.metadata or {}).get(b"others", "[]")),
+        )
 
 
 def is_archive(path: str) -> bool:
@@ -68,24 +88,20 @@ def read_members(
 def list_archive(archive: Entry, label_column: str | None = None) -> Listing:
     """The images of an archive, as if it were the only one in its set."""
     members = read_members(archive, label_column)
-    classes = classes_inside([archive], [outline_of(members)], label_column)
+    classes = classes_inside([archive], [Outline.of(members)], label_column)
     entries, rejects = list_members(archive, members, classes)
     return Listing(list(EntryTable(entries)), rejects=rejects)
 
 
-def outline_of(members: pa.Table) -> list[str]:
-    return outline(members["folder"].unique().to_pylist())
-
-
 def classes_inside(
-    archives: Sequence[Entry], outlines: Sequence[list[str]], label_column: str | None
+    archives: Sequence[Entry], outlines: Sequence[Outline], label_column: str | None
 ) -> ClassFolders:
     """The rule for the folders inside a set's archives, as if all were unpacked in one place."""
-    folders = [folder for own in outlines for folder in own]
+    folders = [folder for own in outlines for folder in own.folders]
     classes = ClassFolders.of(folders)
     if label_column == FOLDERS or not folders:
         return classes
-    first = next(archive for archive, own in zip(archives, outlines, strict=True) if own)
+    first = next(archive for archive, own in zip(archives, outlines, strict=True) if own.folders)
     try:
         require_classes(folders, str(first.file / first.within))
     except InputError:
@@ -95,6 +111,17 @@ def classes_inside(
             raise
         return ClassFolders(apply=False)
     return classes
+
+
+def _classes_of(archive: Entry, classes: ClassFolders) -> ClassFolders:
+    """A lone folder is a class only if the archive has none, and was not just named after it."""
+    is_wrapper = archive.label or classes.only == stem_of(archive.path)
+    return replace(classes, only=None) if is_wrapper else classes
+
+
+def has_labels(archive: Entry, own: Outline, classes: ClassFolders) -> bool:
+    by_folder = map(_classes_of(archive, classes).label, own.folders)
+    return own.has_labels or bool(archive.label) or any(by_folder)
 
 
 def _other_members(archive: Entry, members: pa.Table) -> Listing:
@@ -117,9 +144,7 @@ def list_members(
     archive: Entry, members: pa.Table, classes: ClassFolders
 ) -> tuple[pa.Table, list[Reject]]:
     """An archive's entries as a table, and its rejects."""
-    # A lone folder is a class only if the archive has none, and was not just named after it.
-    if archive.label or classes.only == stem_of(archive.path):
-        classes = replace(classes, only=None)
+    classes = _classes_of(archive, classes)
     is_plain = pc.and_(members["reason"].is_null(), members["link"].is_null())
     others = _other_members(archive, members.filter(pc.invert(is_plain)))
     tables = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,11 +17,14 @@ from orbitlib.readers.images.entries import (
     MEMBERS,
     RANGE_BYTES,
     Entry,
+    File,
     Read,
+    Tree,
     has_image_name,
+    other_files,
     read_range,
 )
-from orbitlib.readers.images.labels.declared import File, Tree, stated_labels
+from orbitlib.readers.images.labels.declared import declared_labels
 from orbitlib.readers.images.labels.folders import is_numbered, stem_of
 
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip")
@@ -39,11 +43,13 @@ def image_entry(archive: Entry, file: File) -> Entry | None:
 
 def members(archive: Entry, tree: Tree, label_column: str | None) -> pa.Table:
     """A table of `MEMBERS`."""
-    from_sidecars, from_tables = stated_labels(tree, label_column, archive.within)
     # A top folder that repeats a shard's name differs from shard to shard, and is no class.
     tops = {file.folder.partition("/")[0] for file in tree.files if has_image_name(file.name)}
     is_wrapped = is_numbered(archive.path) and tops == {stem_of(archive.path)}
-    above = archive.within.count("/") or int(is_wrapped)
+    if above := archive.within.count("/") or int(is_wrapped):
+        files = [f._replace(folder="/".join(f.folder.split("/")[above:])) for f in tree.files]
+        tree = tree._replace(files=files)
+    labels = declared_labels(tree, label_column, archive.within)
     left = Counter(file.name for file in tree.files)
     rows: list[dict[str, Any]] = []
     for place, file in enumerate(tree.files):
@@ -58,11 +64,10 @@ def members(archive: Entry, tree: Tree, label_column: str | None) -> pa.Table:
         elif file.fault:
             rows.append({"member": member, "reason": file.fault, "is_meant_as_image": True})
         elif has_image_name(file.name):
-            label = from_sidecars.get(place, from_tables.get(file.name))
-            folder = None if place in from_sidecars else "/".join(file.folder.split("/")[above:])
-            span = {"size": file.size, "offset": file.offset}
-            rows.append({"member": member, "label": label, "folder": folder, **span})
-    return pa.Table.from_pylist(rows, MEMBERS)
+            label = {"label": labels[place]} if place in labels else {"folder": file.folder}
+            rows.append({"member": member, "size": file.size, "offset": file.offset, **label})
+    others = other_files(file.name for file in tree.files if not file.fault)
+    return pa.Table.from_pylist(rows, MEMBERS.with_metadata({"others": json.dumps(others)}))
 
 
 Unpack = Callable[[memoryview, int], bytes | UnusableImage]

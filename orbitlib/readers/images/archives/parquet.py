@@ -27,7 +27,7 @@ from orbitlib.readers.images.entries import (
     Read,
     read_range,
 )
-from orbitlib.readers.images.labels.folders import FOLDERS
+from orbitlib.readers.images.labels import FOLDERS
 
 _STREAMED_BYTES = 4 * RANGE_BYTES
 """A larger row group is not held in memory whole."""

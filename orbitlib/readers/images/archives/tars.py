@@ -17,12 +17,15 @@ from orbitlib.readers.images.entries import (
     RANGE_BYTES,
     TOO_LONG,
     Entry,
+    File,
     Read,
+    Tree,
     has_image_name,
     read_range,
 )
-from orbitlib.readers.images.labels.declared import File, Tree, is_sidecar, read_label
-from orbitlib.readers.images.labels.folders import FOLDERS, archive_folders
+from orbitlib.readers.images.labels import FOLDERS, Choice
+from orbitlib.readers.images.labels.folders import archive_folders
+from orbitlib.readers.images.labels.sidecars import is_sidecar, read_label
 
 _METADATA_BYTES = 2**20
 _DEEPEST = 3
@@ -38,7 +41,7 @@ class _Header(tarfile.TarInfo):
 
 
 def _walk(
-    source: Any, start: int, end: int, label_column: str | None, outer: Sequence[str] = ()
+    source: Any, start: int, end: int, choice: Choice, outer: Sequence[str] = ()
 ) -> Iterator[File]:
     """The files of the tar that lies between two bytes, inside the tars that `outer` names.
 
@@ -63,15 +66,15 @@ def _walk(
                 yield file._replace(
                     fault=fault if is_plain else f"unreadable: {kind} inside an archive"
                 )
-            elif is_plain and is_sidecar(name, member.size, label_column):
+            elif is_plain and is_sidecar(file, choice):
                 # Read in passing, since to come back for each would cost a request to a bucket.
                 source.seek(file.offset)
-                label = read_label(name, source.read(file.size), label_column)
+                label = read_label(name, source.read(file.size), choice.column)
                 yield file._replace(label=label or "")
             elif is_plain and name.lower().endswith(".tar") and len(outer) < _DEEPEST:
                 yield file
                 inner = (*outer, name)
-                yield from _walk(source, file.offset, file.offset + file.size, label_column, inner)
+                yield from _walk(source, file.offset, file.offset + file.size, choice, inner)
             elif name.lower().endswith(packed.ARCHIVE_SUFFIXES):
                 yield file._replace(fault=packed.NESTED)
             elif is_plain:
@@ -86,7 +89,7 @@ def _files(archive: Entry, label_column: str | None, buffer: int) -> Iterator[Fi
     with archive.file.open() as raw:
         source = io.BufferedReader(raw, 2**13 if archive.file.is_local else buffer)
         try:
-            yield from _walk(source, 0, raw.size(), label_column)
+            yield from _walk(source, 0, raw.size(), Choice.of(label_column))
         except (tarfile.TarError, ValueError, IndexError, RecursionError):
             yield packed.BROKEN
 
@@ -103,9 +106,8 @@ def members(archive: Entry, label_column: str | None, alive: Callable[[], None])
         if len(files) % 256 == 0:
             alive()
 
-    def read(file: File, count: int) -> bytes:
-        end = file.offset + min(count, file.size)
-        return read_range(archive.file, archive.stamp, file.offset, end)
+    def read(file: File) -> bytes:
+        return read_range(archive.file, archive.stamp, file.offset, file.offset + file.size)
 
     tree = Tree(str(archive.file), _with_tars_as_folders(files), read)
     return packed.members(archive, tree, label_column)

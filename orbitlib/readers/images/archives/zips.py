@@ -25,10 +25,11 @@ from orbitlib.readers.images.entries import (
     MAX_BYTES,
     TOO_LONG,
     Entry,
+    File,
     Read,
+    Tree,
     has_image_name,
 )
-from orbitlib.readers.images.labels.declared import File, Tree
 
 _LOCAL_HEADER = struct.Struct("<4s2xHH4xI8xHH")
 _MARGIN = _LOCAL_HEADER.size + 2 * 2**16 + 8
@@ -88,7 +89,7 @@ def members(archive: Entry, label_column: str | None, alive: Callable[[], None])
         # Sidecars are read in the order of their bytes, so a bucket is asked for long ranges.
         source = io.BufferedReader(raw, 2**13 if archive.file.is_local else 2**22)
 
-        def read(file: File, count: int) -> bytes:
+        def read(file: File) -> bytes:
             alive()
             source.seek(min(file.offset, archive.size))
             head = source.read(_LOCAL_HEADER.size)
@@ -96,7 +97,7 @@ def members(archive: Entry, label_column: str | None, alive: Callable[[], None])
             with contextlib.suppress(struct.error):
                 lengths = sum(_LOCAL_HEADER.unpack(head)[-2:])
             content = _unpack(memoryview(head + source.read(lengths + file.size + 8)), file.size)
-            return b"" if isinstance(content, UnusableImage) else content[:count]
+            return b"" if isinstance(content, UnusableImage) else content
 
         return packed.members(archive, Tree(str(archive.file), files, read), label_column)
 

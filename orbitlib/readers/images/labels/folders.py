@@ -13,9 +13,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from orbitlib.errors import InputError
+from orbitlib.readers.images.labels import FOLDERS
 
-FOLDERS = "folders"
-"""As `--label-column`: the folders are the classes, whatever their names or any table say."""
 _SPLIT = re.compile(r"(.*[-_ ])?(train|val|test)(?:ing|id|idation)?([-_ ]?(?:set|[-_ ].*))?\d*")
 _PIECE = re.compile(r"(shard|part|chunk|batch|split|fold|data|images?)[-_ ]?\d+")
 _NUMBERED = re.compile(
@@ -27,6 +26,10 @@ _SHARD_WORD = re.compile(
 _IMAGES = re.compile(r"(jpeg)?images|imgs?")
 _TARGETS = re.compile(r"(mask|annotation|label|segmentation).*")
 _CONTAINER = re.compile(r"(jpeg)?images?|imgs?|photos|pictures|pics|data(set)?|files|jpe?gs?|pngs?")
+_OUTLINED = 8
+"""How many plain folders of a level an outline keeps."""
+
+_Path = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class ClassFolders:
     one. Without `apply`, no folder is a class.
     """
 
-    trunk: tuple[str, ...] = ()
+    trunk: _Path = ()
     only: str | None = None
     apply: bool = True
 
@@ -59,44 +62,70 @@ class ClassFolders:
         return self.only if self.only in parts else None
 
 
-def _split_up(folders: Iterable[str | None]) -> list[tuple[str, ...]]:
+def _split_up(folders: Iterable[str | None]) -> list[_Path]:
     return [tuple(folder.split("/")) for folder in sorted(filter(None, set(folders)))]
 
 
-def _trunk(paths: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
-    trunk: tuple[str, ...] = ()
+def _trunk(paths: Sequence[_Path]) -> _Path:
+    trunk: _Path = ()
     while len(names := {path[len(trunk)] for path in paths if path[len(trunk) :]}) == 1:
         trunk += tuple(names)
     return trunk
 
 
-def _branches(folders: Iterable[str | None]) -> tuple[tuple[str, ...], dict[str, tuple[str, ...]]]:
-    """The trunk, and for each folder just below it, its deepest path."""
-    paths = sorted(_split_up(folders), key=len)
-    trunk = _trunk(paths)
-    return trunk, {path[len(trunk)]: path for path in paths if path[len(trunk) :]}
+def _branches(paths: Sequence[_Path]) -> dict[str, list[_Path]]:
+    """The paths by their folder just below the trunk."""
+    level, branches = len(_trunk(paths)), defaultdict(list)
+    for path in paths:
+        if path[level:]:
+            branches[path[level]].append(path)
+    return branches
 
 
-def has_classes(folders: Iterable[str | None]) -> bool:
-    """Whether the folders tell at least two classes apart."""
-    return bool(_branches(folders)[1])
-
-
-def outline(folders: Sequence[str | None]) -> list[str]:
+def outline(folders: Iterable[str | None]) -> list[str]:
     """A few of an archive's folders, which can stand for all of them in this module's functions."""
     paths = sorted(_split_up(folders), key=len)
-    branches = _branches(folders)[1]
+    branches = _branches(paths)
     patterns = (_SPLIT, _PIECE, _IMAGES, _TARGETS)
     telling = [name for name in branches if any(p.fullmatch(name.lower()) for p in patterns)]
-    plain = sorted(set(branches) - set(telling))[:2]
-    kept = [*paths[:1], *paths[-1:], *(branches[name] for name in (*telling, *plain))]
+    undivided_last = sorted(branches, key=lambda name: (not _branches(branches[name]), name))
+    kept = [*paths[:1], *paths[-1:]]
+    for name in (*telling, *undivided_last[:_OUTLINED]):
+        inner = sorted(_branches(branches[name]).values())[:_OUTLINED]
+        kept += [branches[name][-1], *(own[-1] for own in inner)]
     return sorted({"/".join(path) for path in kept})
 
 
 def require_classes(folders: Iterable[str | None], where: str) -> None:
-    """Refuse a set whose folders divide it into something else than classes."""
-    trunk, branches = _branches(folders)
-    nested = [name for name, path in branches.items() if path[len(trunk) + 1 :]]
+    """Refuse a set whose folders are no classes, or leave open which level holds them.
+
+    If just one folder divides into several, it may be the set, and `docs/logo.png` beside it a
+    stray. It is a class if the others repeat its folders, as `ash/2024` repeats `elm/2024`.
+    """
+    folders = set(folders)
+    refuse_splits(folders, where)
+    paths = _split_up(folders)
+    trunk, branches = _trunk(paths), _branches(paths)
+    divided = [name for name, own in branches.items() if _branches(own)]
+    if len(divided) != 1:
+        return
+    level = len(trunk) + 1
+    below = {name: {path[level : level + 1] for path in own} for name, own in branches.items()}
+    if strays := [name for name in branches if not (below[name] & below[divided[0]]) - {()}]:
+        inner = posixpath.join(where, *trunk, divided[0])
+        raise InputError(
+            f"{posixpath.join(where, *trunk, strays[0])} holds images beside {inner}, whose own "
+            f"folders ({', '.join(list(_branches(branches[divided[0]]))[:6])}) may be the classes. "
+            f"If they are, give {inner}; if {strays[0]} and {divided[0]} are classes, pass "
+            f"--label-column {FOLDERS}."
+        )
+
+
+def refuse_splits(folders: Iterable[str | None], where: str) -> None:
+    """Refuse a set whose folders divide it into splits, parts, or images and their masks."""
+    paths = _split_up(folders)
+    trunk, branches = _trunk(paths), _branches(paths)
+    nested = [name for name, own in branches.items() if max(map(len, own)) > len(trunk) + 1]
     images = [name for name in branches if _IMAGES.fullmatch(name.lower())]
     has_targets = any(_TARGETS.fullmatch(name.lower()) for name in branches)
     if (splits := _splits(branches)) and (len(splits) == len(branches) or _splits(nested)):

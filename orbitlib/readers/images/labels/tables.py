@@ -18,19 +18,13 @@ import pyarrow.parquet as pq
 from orbitlib.errors import InputError
 from orbitlib.files.locations import is_storage_error
 from orbitlib.readers.images.entries import LABEL_NAMES, label_text
-from orbitlib.readers.images.labels.folders import FOLDERS, stem_of
+from orbitlib.readers.images.labels import FOLDERS
+from orbitlib.readers.images.labels.folders import stem_of
 from orbitlib.readers.lines import LongLine, lines_of
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 _PATH_NAMES = (
-    *(
-        "path",
-        "file_path",
-        "image_path",
-        "img_path",
-        "file_name",
-        "image_file_name",
-    ),
+    *("path", "file_path", "image_path", "img_path", "file_name", "image_file_name"),
     *("image_file", "image_name", "img_name", "fname", "file", "image", "img", "image_id"),
     *("img_id", "id_code", "id", "name"),
 )
@@ -69,10 +63,12 @@ class LabelTable:
         return self._column(found[0])
 
     @property
-    def other_names(self) -> list[str]:
-        """The named columns that are neither paths nor ids."""
+    def may_hold_classes(self) -> bool:
+        """Whether a column's values recur, as captions do not. Unread columns of Parquet may."""
         naming = _present(_PATH_NAMES, self.names)
-        return [name for name in self.names if name.strip() and name not in naming]
+        named = zip(self.names, self.columns, strict=True)
+        others = (column for name, column in named if name.strip() and name not in naming)
+        return any(not column or 1 < len(set(column)) < len(column) for column in others)
 
     @property
     def has_more_than_paths(self) -> bool:
