@@ -1,9 +1,13 @@
 import contextlib
+import io
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ import torchvision
 from safetensors.torch import save_file
 
 from flows.cli import main
+from orbitlib.store.query import connect
 from tests import servers
 from tests.networks import randomised
 from tests.servers import started
@@ -21,6 +26,36 @@ class Ending:
     status: int
     out: str
     err: str
+
+
+@dataclass
+class Night(Ending):
+    """How a command ended, and a copy of the store as it left that.
+
+    A story of several nights is played once, by a fixture that only records them. Each of its
+    checks is then a test of its own.
+    """
+
+    store: Path
+
+    @classmethod
+    def of(cls, store, *words):
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            status = main([*map(str, words), "--out", str(store)])
+        return cls(status, out.getvalue(), err.getvalue(), copy_of(store))
+
+    def query(self, sql):
+        assert (self.status, "Traceback" in self.err) == (0, False), self.err
+        with connect(self.store) as views:
+            return views.sql(sql).fetchall()
+
+    def last_run(self, columns="rows, computed"):
+        return self.query(f"SELECT {columns} FROM runs ORDER BY finished")[-1]
+
+
+def copy_of(folder):
+    return shutil.copytree(folder, Path(tempfile.mkdtemp(dir=folder.parent), folder.name))
 
 
 class Orbit:
@@ -98,7 +133,7 @@ def weights(tmp_path_factory):
     return file
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def small(weights):
     """Flags for a model that takes milliseconds an image."""
     return ["--model", "resnet18", "--weights", weights, "--image-size", 16]

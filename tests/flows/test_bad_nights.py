@@ -8,8 +8,10 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -29,7 +31,10 @@ from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.store.locks import JobLock
 from orbitlib.store.publishing import unfinished_runs
+from orbitlib.store.query import connect
 from orbitlib.verdict.night import read_verdicts
+from tests import servers
+from tests.flows.conftest import copy_of
 from tests.servers import is_running, started, wait_for
 
 ORBIT = Path(sys.executable).with_name("orbit")
@@ -65,6 +70,7 @@ at = "logits"
 batch_size = 1
 workers = 1
 """
+CLOUD = "SELECT sum(coordinates[1]) FROM points"
 SWEEP = '[jobs.sweep]\nkind = "ensemble"\nwidths = 2\nvariances = 1\ndepth = 5\n'
 
 
@@ -89,6 +95,34 @@ def replace_unseen(file, write):
     write(file, 99)
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert file.stat().st_size == before.st_size
+
+
+@dataclass
+class Night:
+    """The `titles` of the messages that it sent, and a copy of the store as it left that."""
+
+    status: int
+    log: str
+    titles: list
+    store: Store
+
+    def check(self, status):
+        assert (self.status, "Traceback" in self.log) == (status, False), self.log
+        bad = (each for each in read_verdicts(self.store) if each.level.is_bad)
+        assert sorted(self.titles) == sorted(f"{each.job}: {each.level.words}" for each in bad)
+
+    @property
+    def news(self):
+        worst = {verdict.job: verdict.findings[0] for verdict in read_verdicts(self.store)}
+        return {job: f"{each.level}: {each.headline}. {each.detail}" for job, each in worst.items()}
+
+    def counts(self, job):
+        run = self.store.latest(job)
+        return run.rows, run.computed
+
+    def query(self, sql):
+        with connect(self.store) as views:
+            return views.sql(sql).fetchall()
 
 
 class Project:
@@ -123,19 +157,20 @@ class Project:
         with self.start("run", "jobs.toml", *flags, **variables) as command:
             return self.ending(command, status)
 
+    def record(self, *flags):
+        with self.start("run", "jobs.toml", *flags) as command:
+            return self._ended(command)
+
     def ending(self, command, status):
         """Each job's worst news, once the exit status and the messages have agreed with it."""
-        assert command.wait(400) == status, self.log.read_text()
-        assert "Traceback" not in self.log.read_text()
-        verdicts = read_verdicts(self.store)
-        bad = sorted(f"{each.job}: {each.level.words}" for each in verdicts if each.level.is_bad)
-        assert sorted(message["title"] for message in self.messages) == bad
-        worst = {verdict.job: verdict.findings[0] for verdict in verdicts}
-        return {job: f"{each.level}: {each.headline}. {each.detail}" for job, each in worst.items()}
+        (night := self._ended(command)).check(status)
+        return night.news
 
-    def counts(self, job):
-        run = self.store.latest(job)
-        return run.rows, run.computed
+    def _ended(self, command):
+        status = command.wait(400)
+        titles = [message["title"] for message in self.messages]
+        store = Store(Location.of(copy_of(self.folder / "store")))
+        return Night(status, self.log.read_text(), titles, store)
 
     def write(self, *tables):
         (self.folder / "jobs.toml").write_text("\n".join(tables))
@@ -150,118 +185,193 @@ def images(job, *lines):
     return "\n".join([f"[jobs.{job}]", 'kind = "lyapunov"', *lines, ""])
 
 
-def test_losses_and_unseen_replacements(project, cluster, bare_orbit):
-    folder, store = project.folder, project.store
-    project.variables["RAY_ADDRESS"] = cluster.address
-    shutil.copytree(folder / "val", folder / "few", ignore=shutil.ignore_patterns("??.bmp"))
-    project.write(
-        f"{TOP}keep = 1\ngrace = 0",
-        images("val"),
-        images("series", 'images = "few"', 'weights = "ckpt/*.safetensors"', "grace = 0.001"),
-        '[jobs.ground]\nkind = "fit"\nclouds = "tiles"\ncharts = 1',
-    )
-    project.night(0)
-    cloud = "SELECT sum(coordinates[1]) FROM points"
-    before = bare_orbit.query(store.root, cloud)
+@pytest.fixture(scope="module")
+def losses(cluster, tmp_path_factory):
+    """Six nights, whose inputs are replaced, vanish and come back."""
+    with servers.inbox() as inbox:
+        project, nights = Project(folder := tmp_path_factory.mktemp("losses"), inbox), {}
+        project.variables["RAY_ADDRESS"] = cluster.address
+        shutil.copytree(folder / "val", folder / "few", ignore=shutil.ignore_patterns("??.bmp"))
+        project.write(
+            f"{TOP}keep = 1\ngrace = 0",
+            images("val"),
+            images("series", 'images = "few"', 'weights = "ckpt/*.safetensors"', "grace = 0.001"),
+            '[jobs.ground]\nkind = "fit"\nclouds = "tiles"\ncharts = 1',
+        )
+        nights["first"] = project.record()
 
-    replace_unseen(folder / "val/a/0.bmp", paint)
-    replace_unseen(folder / "ckpt/2.safetensors", weigh)
-    replace_unseen(folder / "tiles/2.npy", survey)
-    (folder / "val/a/5.bmp").chmod(0o600)
-    project.night(0)
-    assert (project.counts("val"), project.counts("series")) == ((25, 1), (30, 10))
-    assert bare_orbit.query(store.root, cloud) != before
-    whole = {job: store.latest(job).run_id for job in ("val", "series", "ground")}
+        replace_unseen(folder / "val/a/0.bmp", paint)
+        replace_unseen(folder / "ckpt/2.safetensors", weigh)
+        replace_unseen(folder / "tiles/2.npy", survey)
+        (folder / "val/a/5.bmp").chmod(0o600)
+        nights["replaced"] = project.record()
 
-    # That night's clock was a month fast.
-    row = max(folder.glob("store/runs/job=series/*/*.parquet"))
-    ahead, table = datetime.now(UTC) + timedelta(days=30), pq.ParquetFile(row).read()
-    place = table.column_names.index("finished")
-    pq.write_table(table.set_column(place, "finished", pa.array([ahead])), row)
-    os.utime(row, (ahead.timestamp(),) * 2)
+        # That night's clock was a month fast.
+        row = max(folder.glob("store/runs/job=series/*/*.parquet"))
+        ahead, table = datetime.now(UTC) + timedelta(days=30), pq.ParquetFile(row).read()
+        place = table.column_names.index("finished")
+        pq.write_table(table.set_column(place, "finished", pa.array([ahead])), row)
+        os.utime(row, (ahead.timestamp(),) * 2)
 
-    shutil.copytree(folder, saved := folder.with_name(f"{folder.name}-saved"))
-    for name in ("ckpt/2.safetensors", "ckpt/3.safetensors", "tiles/2.npy", "tiles/3.npy"):
-        (folder / name).unlink()
-    for label in "ab":
-        shutil.rmtree(folder / "val" / label)
-    news = project.night(1)
-    assert "2 of the 3 checkpoints of the last run have vanished" in news["series"]
-    assert "2 of the 3 tiles of the last run have vanished" in news["ground"]
-    assert news["val"].startswith("regressed: The job has lost 10 of 25 images")
-    assert [run.rows for run in store.runs("val")] == [25, 15]
-    assert [store.latest(job).run_id == whole[job] for job in whole] == [False, True, True]
+        saved = copy_of(folder)
+        for name in ("ckpt/2.safetensors", "ckpt/3.safetensors", "tiles/2.npy", "tiles/3.npy"):
+            (folder / name).unlink()
+        for label in "ab":
+            shutil.rmtree(folder / "val" / label)
+        nights["vanished"] = project.record()
 
-    shutil.rmtree(folder / "val/c")
-    for name in ("ckpt", "tiles"):
-        shutil.copytree(saved / name, folder / name, copy_function=shutil.copy, dirs_exist_ok=True)
-    news = project.night(1)
-    assert f"15 of the 25 images of run {whole['val']} have vanished" in news["val"]
-    assert (project.counts("series"), project.counts("ground")) == ((30, 0), (440, 0))
-    assert "Ray" not in project.log.read_text().partition("Looking at")[2]
-    assert bare_orbit.query(store.root, cloud) != before
-    (model,) = bare_orbit.query(store.root, "SELECT model_path FROM fits")[0]
-    assert (store.root / model).exists()
+        shutil.rmtree(folder / "val/c")
+        for name in ("ckpt", "tiles"):
+            shutil.copytree(
+                saved / name, folder / name, copy_function=shutil.copy, dirs_exist_ok=True
+            )
+        nights["restored"] = project.record()
 
-    shutil.copytree(saved / "val", folder / "val", dirs_exist_ok=True)
-    (folder / "val/a/0.bmp").unlink()
-    (folder / "few/a").chmod(0)
-    news = project.night(1)
-    (folder / "few/a").chmod(0o700)
-    assert "few/a cannot be listed (Permission denied)" in news["series"]
-    assert news["val"].startswith("changed: The job has lost 1 of 25 images")
-    assert project.counts("val") == (24, 0)
+        shutil.copytree(saved / "val", folder / "val", dirs_exist_ok=True)
+        (folder / "val/a/0.bmp").unlink()
+        (folder / "few/a").chmod(0)
+        nights["closed"] = project.record()
+        (folder / "few/a").chmod(0o700)
 
-    for label in "abc":
-        shutil.rmtree(folder / "val" / label)
-    news = project.night(0, "--accept-loss")
-    assert re.match("changed: The job has lost 15 of 25 images.* accepted", news["val"])
-    assert [run.rows for run in store.runs("val")] == [10]
-    # Only the run that tonight's has hidden can still be within its grace.
-    on_disk = [run.name for run in folder.glob("store/lyapunov/job=series/*")]
-    assert len(on_disk) <= 2 and f"run_id={whole['series']}" not in on_disk
+        for label in "abc":
+            shutil.rmtree(folder / "val" / label)
+        nights["accepted"] = project.record("--accept-loss")
+    return nights
 
 
-def test_every_failure_is_named_and_ends_in_time_and_its_work_is_kept(project, cluster, bare_orbit):
-    project.variables["RAY_ADDRESS"] = cluster.address
-    (page := project.folder / "morning.html").write_text("All is well.")
-    project.write(
-        f'{TOP}report = "morning.html"\nschedule = "0 2 * * *"',
-        images("spins", 'model_args.fault = "spins"', "shard_timeout = 1"),
-        images("absent", 'images = "nowhere"'),
-        images("raises", 'model_args.fault = "raises"'),
-        images("hangs", 'model_args.fault = "hangs"', "shard_timeout = 3"),
-        SWEEP,
-    )
-    news = project.night(1)
-    assert "net.py:build did not end in 10 s" in news["spins"]
-    assert "nowhere: no such file or folder" in news["absent"]
+def run_id(night, job):
+    return night.store.latest(job).run_id
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    {"first": 0, "replaced": 0, "vanished": 1, "restored": 1, "closed": 1, "accepted": 0}.items(),
+)
+def test_the_status_and_the_messages_agree_with_the_verdicts(losses, name, status):
+    losses[name].check(status)
+
+
+def test_files_that_keep_their_size_and_date_are_seen_to_change(losses):
+    night = losses["replaced"]
+    assert (night.counts("val"), night.counts("series")) == ((25, 1), (30, 10))
+    assert night.query(CLOUD) != losses["first"].query(CLOUD)
+
+
+@pytest.mark.parametrize(("job", "unit"), [("series", "checkpoints"), ("ground", "tiles")])
+def test_a_large_loss_publishes_nothing(losses, job, unit):
+    assert f"2 of the 3 {unit} of the last run have vanished" in losses["vanished"].news[job]
+    assert run_id(losses["vanished"], job) == run_id(losses["replaced"], job)
+
+
+def test_a_smaller_loss_is_a_regression_and_keeps_the_run_before(losses):
+    night = losses["vanished"]
+    assert night.news["val"].startswith("regressed: The job has lost 10 of 25 images")
+    assert [run.rows for run in night.store.runs("val")] == [25, 15]
+
+
+def test_losses_add_up(losses):
+    whole = run_id(losses["replaced"], "val")
+    assert f"15 of the 25 images of run {whole} have vanished" in losses["restored"].news["val"]
+
+
+def test_restored_checkpoints_and_tiles_are_reused_without_ray(losses):
+    night = losses["restored"]
+    assert (night.counts("series"), night.counts("ground")) == ((30, 0), (440, 0))
+    assert "Ray" not in night.log.partition("Looking at")[2]
+    assert night.query(CLOUD) == [pytest.approx(*losses["replaced"].query(CLOUD))]
+    ((model,),) = night.query("SELECT model_path FROM fits")
+    assert (night.store.root / model).exists()
+
+
+def test_a_closed_folder_fails_its_job(losses):
+    assert "few/a cannot be listed (Permission denied)" in losses["closed"].news["series"]
+
+
+def test_restored_images_are_reused_and_a_small_loss_is_a_change(losses):
+    assert losses["closed"].news["val"].startswith("changed: The job has lost 1 of 25 images")
+    assert losses["closed"].counts("val") == (24, 0)
+
+
+def test_an_accepted_loss_is_told_and_keeps_no_run(losses):
+    night = losses["accepted"]
+    assert re.match("changed: The job has lost 15 of 25 images.* accepted", night.news["val"])
+    assert [run.rows for run in night.store.runs("val")] == [10]
+
+
+def test_a_fast_clock_does_not_stop_pruning(losses):
+    """Only the run that tonight's has hidden can still be within its grace."""
+    entries = losses["accepted"].store.job_folder("lyapunov", "series").entries()
+    assert len(entries) <= 2
+    assert f"run_id={run_id(losses['replaced'], 'series')}" not in [e.base_name for e in entries]
+
+
+@pytest.fixture(scope="module")
+def failures(cluster, tmp_path_factory):
+    """A night in which four jobs fail, one that meets its deadline, and one that mends a job."""
+    with servers.inbox() as inbox:
+        project, nights = Project(folder := tmp_path_factory.mktemp("failures"), inbox), {}
+        project.variables["RAY_ADDRESS"] = cluster.address
+        (page := folder / "morning.html").write_text("All is well.")
+        project.write(
+            f'{TOP}report = "morning.html"\nschedule = "0 2 * * *"',
+            images("spins", 'model_args.fault = "spins"', "shard_timeout = 1"),
+            images("absent", 'images = "nowhere"'),
+            images("raises", 'model_args.fault = "raises"'),
+            images("hangs", 'model_args.fault = "hangs"', "shard_timeout = 3"),
+            SWEEP,
+        )
+        nights["first"] = project.record()
+        project.write(TOP, images("hangs", 'model_args.fault = "hangs"'), SWEEP)
+        nights["late"] = project.record("--deadline", 10)
+        wait_for(lambda: not cluster.busy("compute_images"), 60)
+        (folder / "mended").touch()
+        nights["mended"] = project.record("--job", "hangs")
+    return SimpleNamespace(**nights, page=page)
+
+
+def test_four_failures_are_sent_and_stop_no_other_job(failures):
+    failures.first.check(1)
+    assert failures.first.news["sweep"].startswith("ok")
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [
+        ("spins", "net.py:build did not end in 10 s"),
+        ("absent", "nowhere: no such file or folder"),
+        ("raises", "{folder}/net.py, line {line}: KeyError: 'no such head'"),
+        ("hangs", "keep dying or timing out, whichever images they get"),
+    ],
+)
+def test_every_failure_is_named(failures, job, cause):
     line = NETWORK.splitlines().index('            raise KeyError("no such head")') + 1
-    assert f"{project.folder}/net.py, line {line}: KeyError: 'no such head'" in news["raises"]
-    assert "keep dying or timing out, whichever images they get" in news["hangs"]
-    assert news["sweep"].startswith("ok")
-    listed = bare_orbit("runs", project.store.root).out
-    assert (listed.count(" failed: "), "\\x1b" in listed) == (4, False)
-    levels = re.findall(r'data-level="(\w+)"', page.read_text("utf-8"))
-    assert levels == ["failed"] * 4 + ["ok"]
-    assert re.search(r'data-due="[\d-]+T03:00:00\+00:00" hidden', page.read_text("utf-8"))
+    assert cause.format(folder=failures.page.parent, line=line) in failures.first.news[job]
 
-    shards = project.folder.glob("store/_work/hangs/*/shard-*")
-    finished = sum(pq.read_metadata(shard).num_rows for shard in shards)
-    project.write(TOP, images("hangs", 'model_args.fault = "hangs"'), SWEEP)
-    with project.start("run", "jobs.toml", "--deadline", 10) as command:
-        assert command.wait(400) == 1
-    unfinished = sorted(unfinished_runs(project.store), key=lambda run: run.started)
+
+def test_failures_are_listed_without_colours(failures, bare_orbit):
+    listed = bare_orbit("runs", failures.first.store.root).out
+    assert (listed.count(" failed: "), "\\x1b" in listed) == (4, False)
+
+
+def test_the_page_shows_failures_and_when_the_next_night_is_due(failures):
+    page = failures.page.read_text("utf-8")
+    assert re.findall(r'data-level="(\w+)"', page) == ["failed"] * 4 + ["ok"]
+    assert re.search(r'data-due="[\d-]+T03:00:00\+00:00" hidden', page)
+
+
+def test_a_deadline_ends_one_job_and_skips_the_next(failures):
+    unfinished = sorted(unfinished_runs(failures.late.store), key=lambda run: run.started)
     causes = {run.job: run.error for run in unfinished}
     assert causes["hangs"].startswith("The deadline of 10 s has passed")
     assert causes["sweep"].startswith("skipped, because the deadline")
-    assert [message["title"] for message in project.messages] == ["hangs: Failed", "sweep: Failed"]
-    wait_for(lambda: not cluster.busy("compute_images"), 60)
-    (project.folder / "mended").touch()
-    with project.start("run", "jobs.toml", "--job", "hangs") as command:
-        assert command.wait(400) == 0
+    assert (failures.late.status, failures.late.titles) == (1, ["hangs: Failed", "sweep: Failed"])
+
+
+def test_a_failed_nights_work_is_kept(failures):
+    shards = Path(failures.first.store.work("hangs").path).glob("*/shard-*")
+    finished = sum(pq.read_metadata(shard).num_rows for shard in shards)
     assert finished > 0
-    assert project.counts("hangs") == (25, 25 - finished)
+    assert (failures.mended.status, failures.mended.counts("hangs")) == (0, (25, 25 - finished))
 
 
 def test_a_cluster_that_others_hold_is_awaited_aloud_and_not_for_ever(project, cluster):

@@ -18,6 +18,8 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from safetensors.torch import save_file
 
+from tests import servers
+from tests.flows.conftest import Night, copy_of
 from tests.servers import SECRET
 
 NETWORK = """
@@ -88,113 +90,224 @@ def survey(folder, count):
     np.save(folder / "ground.npy", np.column_stack([x, y, x * y + noise / 50]))
 
 
-@pytest.fixture
-def project(tmp_path):
+def write_project(folder):
     for name, text in {
         "net.py": NETWORK,
         "jobs.toml": JOBS,
         "classes.txt": "\n".join(COLOURS),
     }.items():
-        (tmp_path / name).write_text(text)
-    paint(tmp_path, range(45))
-    weigh(tmp_path, 8 * torch.eye(3))
-    survey(tmp_path, 600)
-    return tmp_path
+        (folder / name).write_text(text)
+    paint(folder, range(45))
+    weigh(folder, 8 * torch.eye(3))
+    survey(folder, 600)
+    return folder
 
 
-def test_five_nights(bare_orbit, cluster, project, inbox):
-    store, (url, messages) = project / "store", inbox
-    variables = os.environ | {"ORBIT_NOTIFY": url, "RAY_ADDRESS": cluster.address}
+@pytest.fixture
+def project(tmp_path):
+    return write_project(tmp_path)
 
-    def night(status, **levels):
-        """Each job's findings by topic, once all that tell of the night have agreed."""
-        messages.clear()
-        command = [Path(sys.executable).with_name("orbit"), "run", project / "jobs.toml"]
-        ending = subprocess.run(command, env=variables, capture_output=True, text=True)
-        assert ending.returncode == status, ending.stderr
-        assert "Traceback" not in ending.stderr
-        data = json.loads(bare_orbit("report", store, "--format", "json").out)
-        jobs = {job["job"]: job for job in data["jobs"]}
-        assert [(name, job["level"]) for name, job in jobs.items()] == list(levels.items())
-        assert data["level"] == next(iter(levels.values()))
 
-        page = (project / "morning.html").read_text("utf-8")
-        assert re.findall(r'data-job="(\w+)" data-level="(\w+)"', page) == list(levels.items())
-        headlines = [finding["headline"] for job in jobs.values() for finding in job["findings"]]
-        assert list(map(html.unescape, re.findall(r'"headline">(.*?)<', page))) == headlines
-        markdown = bare_orbit("report", store, "--format", "markdown").out
-        assert re.findall(r"^### (\w+):", markdown, re.MULTILINE) == list(levels)
-        assert markdown.count("\n- ") == len(headlines)
+STATUS_AND_LEVELS = {
+    "first": (0, {"gate": "ok", "ground": "ok", "sweep": "ok", "val": "ok"}),
+    "new inputs": (0, {"gate": "changed", "ground": "changed", "val": "changed", "sweep": "ok"}),
+    "unchanged": (0, {"gate": "ok", "ground": "ok", "sweep": "ok", "val": "ok"}),
+    "bad weights": (3, {"val": "check_failed", "gate": "regressed", "ground": "ok", "sweep": "ok"}),
+    "no images": (1, {"gate": "failed", "val": "failed", "ground": "ok", "sweep": "ok"}),
+}
+each_night = pytest.mark.parametrize("name", STATUS_AND_LEVELS)
 
-        last = " ".join(ending.stdout.rpartition("\n\n")[2].split())
-        titles = {name: f"{name}: {level.replace('_', ' ')}" for name, level in levels.items()}
-        for name, job in jobs.items():
-            assert f"{titles[name]}. {job['findings'][0]['headline']}".lower() in last.lower()
-        assert (
-            max(len(line) for line in ending.stdout.splitlines() if str(project) not in line) <= 100
-        )
-        bad = [name for name, level in levels.items() if level not in ("ok", "changed")]
-        told = {message["title"].lower(): message["message"] for message in messages}
-        assert (len(messages), set(told)) == (len(bad), {titles[name] for name in bad})
-        for name in bad:
-            first_sentences = [
-                line.split(". ")[0].rstrip(".") for line in told[titles[name]].splitlines()
-            ]
-            assert first_sentences[:-1] == [f["headline"] for f in jobs[name]["findings"]]
-            assert "@blue" not in told[titles[name]] + markdown
-        assert SECRET not in ending.stdout + ending.stderr + page
-        return {name: {f["topic"]: f for f in job["findings"][::-1]} for name, job in jobs.items()}
 
-    found = night(0, gate="ok", ground="ok", sweep="ok", val="ok")
+@pytest.fixture(scope="module")
+def nights(cluster, tmp_path_factory):
+    """Five nights of the installed command, each with the messages that it sent."""
+    project, found = write_project(tmp_path_factory.mktemp("project")), {}
+    with servers.inbox() as (url, messages):
+        variables = os.environ | {"ORBIT_NOTIFY": url, "RAY_ADDRESS": cluster.address}
+
+        def night(name):
+            messages.clear()
+            command = [Path(sys.executable).with_name("orbit"), "run", project / "jobs.toml"]
+            end = subprocess.run(command, env=variables, capture_output=True, text=True)
+            found[name] = Night(end.returncode, end.stdout, end.stderr, copy_of(project) / "store")
+            found[name].messages, found[name].project = list(messages), project
+
+        night("first")
+        paint(project, range(45, 51))
+        (project / "val/red/0.png").rename(project / "val/green/0.png")
+        (project / "val/red/cut.png").write_bytes(b"no picture")
+        survey(project, 700)
+        night("new inputs")
+        night("unchanged")
+        weigh(project, torch.tensor([[8, 0, 8], [0, 8, 0], [6, 6, 0.0]]))
+        night("bad weights")
+        shutil.rmtree(project / "val")
+        night("no images")
+    return found
+
+
+@pytest.fixture
+def night(nights, name):
+    return nights[name]
+
+
+@pytest.fixture
+def jobs(night, bare_orbit):
+    """The night's stored verdicts by job, the worst first."""
+    data = json.loads(bare_orbit("report", night.store, "--format", "json").out)
+    assert data["level"] == data["jobs"][0]["level"]
+    return {job["job"]: job for job in data["jobs"]}
+
+
+@pytest.fixture
+def found(jobs):
+    """Each job's findings by topic."""
+    return {name: {f["topic"]: f for f in job["findings"][::-1]} for name, job in jobs.items()}
+
+
+def page_of(night):
+    return (night.store.parent / "morning.html").read_text("utf-8")
+
+
+def headlines(*jobs):
+    return [finding["headline"] for job in jobs for finding in job["findings"]]
+
+
+def title(job):
+    return f"{job['job']}: {job['level'].replace('_', ' ')}"
+
+
+def on_night(name):
+    return pytest.mark.parametrize("name", [name])
+
+
+@each_night
+def test_the_status_and_the_stored_levels(name, night, jobs):
+    status, levels = STATUS_AND_LEVELS[name]
+    assert (night.status, "Traceback" in night.err) == (status, False), night.err
+    assert [(each, job["level"]) for each, job in jobs.items()] == list(levels.items())
+
+
+@each_night
+def test_the_page_shows_the_stored_verdicts(night, jobs):
+    page, levels = page_of(night), [(name, job["level"]) for name, job in jobs.items()]
+    assert re.findall(r'data-job="(\w+)" data-level="(\w+)"', page) == levels
+    shown = list(map(html.unescape, re.findall(r'"headline">(.*?)<', page)))
+    assert shown == headlines(*jobs.values())
+
+
+@each_night
+def test_markdown_shows_the_stored_verdicts(night, jobs, bare_orbit):
+    markdown = bare_orbit("report", night.store, "--format", "markdown").out
+    assert re.findall(r"^### (\w+):", markdown, re.MULTILINE) == list(jobs)
+    assert markdown.count("\n- ") == len(headlines(*jobs.values()))
+    assert "@blue" not in markdown
+
+
+@each_night
+def test_the_terminal_ends_with_each_jobs_worst_news(night, jobs):
+    last = " ".join(night.out.rpartition("\n\n")[2].split())
+    for job in jobs.values():
+        assert f"{title(job)}. {headlines(job)[0]}".lower() in last.lower()
+
+
+@each_night
+def test_the_terminals_lines_are_short(night):
+    lines = (line for line in night.out.splitlines() if str(night.project) not in line)
+    assert max(map(len, lines)) <= 100
+
+
+@each_night
+def test_each_job_with_bad_news_sends_one_message(night, jobs):
+    bad = [job for job in jobs.values() if job["level"] not in ("ok", "changed")]
+    told = {message["title"].lower(): message["message"] for message in night.messages}
+    assert (len(night.messages), set(told)) == (len(bad), set(map(title, bad)))
+    for job in bad:
+        lines = told[title(job)].splitlines()
+        assert [line.split(". ")[0].rstrip(".") for line in lines[:-1]] == headlines(job)
+        assert "@blue" not in told[title(job)]
+
+
+@each_night
+def test_the_address_for_messages_is_neither_shown_nor_stored(night):
+    assert SECRET not in night.out + night.err + page_of(night)
+    files = filter(Path.is_file, night.store.rglob("*"))
+    assert not [file for file in files if SECRET.encode() in file.read_bytes()]
+
+
+@on_night("first")
+def test_accuracy_and_passed_checks_are_told(found):
     assert found["val"]["overall_accuracy"]["numbers"] == {"accuracy": 1, "images": 45}
     assert found["val"]["check"]["headline"] == "2 checks passed"
 
-    paint(project, range(45, 51))
-    (project / "val/red/0.png").rename(project / "val/green/0.png")
-    (project / "val/red/cut.png").write_bytes(b"no picture")
-    survey(project, 700)
-    found = night(0, gate="changed", ground="changed", val="changed", sweep="ok")
+
+@on_night("new inputs")
+def test_new_images_and_new_rejects_are_told(found):
     assert found["val"]["inputs"]["numbers"] == {"new": 6, "gone": 0, "settings": []}
     assert found["val"]["rejects"]["detail"].startswith("red/cut.png (")
+
+
+@on_night("new inputs")
+def test_only_new_images_are_computed(night):
     sql = "SELECT job, computed FROM runs WHERE kind = 'lyapunov' AND rows = 51 ORDER BY job"
-    assert bare_orbit.query(store, sql) == [("gate", 6), ("val", 6)]
+    assert night.query(sql) == [("gate", 6), ("val", 6)]
+
+
+@on_night("new inputs")
+def test_probabilities_are_the_networks_own(night):
     sql = "SELECT path, label, confidence, label_probability, exponent FROM lyapunov"
-    for path, label, *numbers, exponent in bare_orbit.query(store, f"{sql} WHERE job = 'gate'"):
-        logits = 8 * np.tanh(np.asarray(Image.open(project / "val" / path)) / 255).mean((0, 1))
+    rows = night.query(f"{sql} WHERE job = 'gate'")
+    assert len(rows) == 51
+    for path, label, *numbers, exponent in rows:
+        pixels = np.asarray(Image.open(night.store.parent / "val" / path))
+        logits = 8 * np.tanh(pixels / 255).mean((0, 1))
         truth = np.exp(logits) / np.exp(logits).sum()
         assert numbers == pytest.approx([truth.max(), truth[COLOURS.index(label)]], rel=1e-4)
         assert exponent is None
-    page = (project / "morning.html").read_text("utf-8")
-    assert page.count('likely wrong?</p>\n          <p class="answer">green/0.png<') == 2
 
-    found = night(0, gate="ok", ground="ok", sweep="ok", val="ok")
+
+@on_night("new inputs")
+def test_the_page_names_a_wrong_label(night):
+    assert page_of(night).count('likely wrong?</p>\n          <p class="answer">green/0.png<') == 2
+
+
+@on_night("unchanged")
+def test_an_unchanged_night_says_so_and_runs_its_checks(night, found, bare_orbit):
     assert {job["inputs"]["headline"] for job in found.values()} == {"Nothing has changed"}
     assert found["ground"]["check"]["headline"] == "1 check passed"
-    bare_orbit("compare", store, "gate@previous", "gate", "--check")
+    bare_orbit("compare", night.store, "gate@previous", "gate", "--check")
 
-    weigh(project, torch.tensor([[8, 0, 8], [0, 8, 0], [6, 6, 0.0]]))
-    found = night(3, val="check_failed", gate="regressed", ground="ok", sweep="ok")
-    for job in ("val", "gate"):
-        assert found[job]["accuracy"]["headline"] == "Accuracy fell from 98.0% to 64.7%"
-        assert found[job]["class_accuracy"]["numbers"] == {"labels": ["@blue"]}
-        assert found[job]["boundary_distance"]["level"] == "regressed"
-    sql = "SELECT name, passed, rows FROM checks ORDER BY ALL"
-    assert bare_orbit.query(store, sql) == [
+
+@on_night("bad weights")
+@pytest.mark.parametrize("job", ["val", "gate"])
+def test_worse_weights_are_a_regression(found, job):
+    assert found[job]["accuracy"]["headline"] == "Accuracy fell from 98.0% to 64.7%"
+    assert found[job]["class_accuracy"]["numbers"] == {"labels": ["@blue"]}
+    assert found[job]["boundary_distance"]["level"] == "regressed"
+
+
+@on_night("bad weights")
+def test_failed_checks_are_stored_with_an_example(night, found, bare_orbit):
+    assert bare_orbit.query(night.store, "SELECT name, passed, rows FROM checks ORDER BY ALL") == [
         ("accurate", False, 1),
         ("close", True, 0),
         ("no_worse", False, 1),
     ]
     assert found["val"]["check"]["detail"].endswith("label = @blue, accuracy = 0")
-    command = ["compare", store, "gate@previous", "gate", "--check", "--format", "json"]
+
+
+@on_night("bad weights")
+def test_a_comparison_finds_what_the_night_did(night, found, bare_orbit):
+    command = ["compare", night.store, "gate@previous", "gate", "--check", "--format", "json"]
     said = bare_orbit(*command, status=3).out
     # Sums differ in their last digits with the order of the rows.
     compared = json.loads(said, parse_float=lambda t: pytest.approx(float(t), rel=1e-9))["findings"]
     assert compared == [found["gate"][finding["topic"]] for finding in compared] != []
 
-    shutil.rmtree(project / "val")
-    found = night(1, gate="failed", val="failed", ground="ok", sweep="ok")
+
+@on_night("no images")
+def test_a_failure_gives_its_cause(found):
     assert "no such file or folder" in found["val"]["failure"]["detail"]
-    assert not [f for f in store.rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()]
 
 
 def test_columns_follow_the_classes_and_exponents_come_later(orbit, project, monkeypatch):

@@ -1,6 +1,7 @@
 """From two scans to an elevation model, a change map and volumes, through the command."""
 
 import json
+from types import SimpleNamespace
 
 import laspy
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import rasterio
 import trimesh
 
+from tests.flows.conftest import Night
 from tests.manifold.cases import CORNER, hills, terrain
 from tests.scans import write_las
 
@@ -41,50 +43,74 @@ def cells(file):
         return bands, *(np.transpose(places) - CORNER[:2]).T, pyproj.CRS(raster.crs)
 
 
-def test_a_site_is_scanned_every_night(orbit, tmp_path):
-    scan, out, page = write_scan(tmp_path / "a.laz", 0), tmp_path / "out", tmp_path / "page.html"
-    night = ["fit", scan, "--out", out, "--job", "site", "--report", page]
-    orbit(*night)
-    ((status, unit, rmse, covered, first),) = orbit.query(
-        out, "SELECT status, unit, vertical_rmse, covered, model_path FROM fits"
+@pytest.fixture(scope="module")
+def site(cluster, tmp_path_factory):
+    """Three nights' scans: the second of the same ground, and the third with a pile on it."""
+    folder, nights = tmp_path_factory.mktemp("site"), {}
+    for name, scan in {"first": (0,), "same": (1,), "piled": (2, cone, 15)}.items():
+        file = write_scan(folder / "a.laz", *scan)
+        flags = ["--job", "site", "--report", folder / f"{name}.html"]
+        nights[name] = Night.of(folder / "out", "fit", file, *flags)
+    return SimpleNamespace(**nights, folder=folder)
+
+
+def test_a_scan_is_fitted_to_its_noise(site):
+    ((status, unit, rmse, covered),) = site.first.query(
+        "SELECT status, unit, vertical_rmse, covered FROM fits"
     )
     assert (status, unit, rmse) == ("fitted", "m", pytest.approx(0.02, rel=0.2))
     assert covered > 0.99
 
-    orbit("export", out, "--output", tmp_path / "dem.tif", "--resolution", 0.5)
+
+def test_an_elevation_model_has_the_grounds_heights(site, bare_orbit, tmp_path):
+    bare_orbit("export", site.first.store, "--output", tmp_path / "dem.tif", "--resolution", 0.5)
     (heights,), x, y, system = cells(tmp_path / "dem.tif")
     margin = np.minimum(np.minimum(x, 100 - x), np.minimum(y, 100 - y))
     assert system == pyproj.CRS(SYSTEM)
     assert heights[margin > 3] * US_FOOT == pytest.approx(hills(x, y)[margin > 3], abs=0.05)
     assert np.isnan(heights[margin < -3]).all()
     assert np.isnan(heights).any()
-    orbit("export", out, "--output", tmp_path / "ground.stl")
+
+
+def test_a_mesh_lies_on_the_ground(site, bare_orbit, tmp_path):
+    bare_orbit("export", site.first.store, "--output", tmp_path / "ground.stl")
     x, y, z = (trimesh.load(tmp_path / "ground.stl").vertices - CORNER).T
     assert np.abs(z * US_FOOT - hills(x, y)).mean() < 0.02
-    for resolution, words in [(1e-4, "the most is"), (0, "above 0"), (1e6, "Lower --resolution")]:
-        line = orbit.refuses(
-            "export", out, "--output", tmp_path / "no.tif", "--resolution", resolution
-        )
-        assert words in line
-    assert not list(tmp_path.glob("*no.tif*"))
 
-    write_scan(scan, 1)
-    assert "Nothing moved" in orbit(*night).out
-    assert "Nothing moved" in page.read_text("utf-8")
 
-    write_scan(scan, 2, cone, east=15)
-    assert "1 region changed" in orbit(*night).out
-    compare = ["compare", out, "site@previous", "site"]
-    (volumes,) = json.loads(orbit(*compare, "--show", "volumes", "--format", "json").out)
+@pytest.mark.parametrize(
+    ("resolution", "words"), [(1e-4, "the most is"), (0, "above 0"), (1e6, "Lower --resolution")]
+)
+def test_an_unusable_resolution_is_refused(site, bare_orbit, tmp_path, resolution, words):
+    flags = ["--output", tmp_path / "no.tif", "--resolution", resolution]
+    assert words in bare_orbit.refuses("export", site.first.store, *flags)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_second_scan_of_the_same_ground_shows_no_movement(site):
+    assert "Nothing moved" in site.same.out
+    assert "Nothing moved" in (site.folder / "same.html").read_text("utf-8")
+
+
+def test_a_pile_is_found_in_its_place(site):
+    assert "1 region changed" in site.piled.out
+    (place,) = site.piled.query("SELECT x, y FROM regions")
+    assert place - CORNER[:2] == pytest.approx([40, 60], abs=0.3)
+
+
+def test_a_piles_volume_is_measured(site, bare_orbit):
+    compare = ["compare", site.piled.store, "site@previous", "site"]
+    (volumes,) = json.loads(bare_orbit(*compare, "--show", "volumes", "--format", "json").out)
     assert list(volumes) == ["fill", "cut", "net", "net_uncertainty", "area", "unit"]
     assert (volumes["fill"], volumes["net"]) == pytest.approx((CONE, CONE), rel=0.02)
     assert volumes["cut"] == 0
     assert 85 * 100 < volumes["area"] < 89 * 104  # each scan has a rim of under 2 m
-    assert orbit.query(out, "SELECT net FROM volumes") == [(pytest.approx(volumes["net"]),)]
-    (place,) = orbit.query(out, "SELECT x, y FROM regions")
-    assert place - CORNER[:2] == pytest.approx([40, 60], abs=0.3)
+    assert site.piled.query("SELECT net FROM volumes") == [(pytest.approx(volumes["net"]),)]
 
-    orbit(*compare, "--output", tmp_path / "change.tif", "--resolution", 1)
+
+def test_a_change_map_shows_the_pile_and_what_noise_can_explain(site, bare_orbit, tmp_path):
+    compare = ["compare", site.piled.store, "site@previous", "site"]
+    bare_orbit(*compare, "--output", tmp_path / "change.tif", "--resolution", 1)
     (change, level), x, y, system = cells(tmp_path / "change.tif")
     assert (system, np.nansum(change)) == (pyproj.CRS(26910), pytest.approx(CONE, rel=0.02))
     assert np.nanmean(np.abs(change - cone(x, y))) < 0.03
@@ -93,7 +119,13 @@ def test_a_site_is_scanned_every_night(orbit, tmp_path):
     assert 0.005 < np.mean(np.abs(change[is_still]) > level[is_still]) < 0.1
     assert np.nanmedian(level[(y < 1) | (y > 99)]) > np.nanmedian(level[is_still])
 
-    ending = orbit("fit", scan, "--out", out, "--job", "new", "--manifold", out / first)
+
+def test_a_saved_surface_gives_a_later_scans_heights(site, orbit, tmp_path):
+    ((first,),) = site.first.query("SELECT model_path FROM fits")
+    scan, out = site.folder / "a.laz", tmp_path / "out"
+    ending = orbit(
+        "fit", scan, "--out", out, "--job", "new", "--manifold", site.first.store / first
+    )
     assert "uncovered" in ending.out
     orbit("export", out, "--job", "new", "--output", tmp_path / "dz.laz")
     exported = laspy.read(tmp_path / "dz.laz")
