@@ -58,12 +58,6 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda mark: mark[0].encode("unicode_escape").decode(), text)
 
 
-def printable_message(text: str) -> str:
-    """One line, and below it any code that the user is to paste."""
-    line, start, code = text.partition("\n\nimport ")
-    return printable(line) + start + "\n".join(map(printable, code.split("\n")))
-
-
 def _shown(value: Any, digits: int = 6) -> str:
     if isinstance(value, float):
         return f"{value:.{digits + 4 * (1e3 <= abs(value) < 1e15)}g}"
@@ -216,7 +210,7 @@ class _StandardError(logging.Handler):
     """Looks the stream up each time, so that lines appear above a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = self.format(record) if record.exc_info else printable_message(record.getMessage())
+        line = self.format(record) if record.exc_info else printable(record.getMessage())
         if not PRINTED.keys() & vars(record):
             with contextlib.suppress(OSError):  # a log whose reader has died must not end the run
                 print(line, file=sys.stderr)

@@ -13,7 +13,7 @@ from typing import cast
 
 from flows.cli import commands
 from flows.cli.arguments import build_parser
-from flows.console import log_to_stderr, printable_message
+from flows.console import log_to_stderr, printable
 from orbitlib.errors import CheckFailed, InputError, OrbitError
 
 
@@ -69,5 +69,5 @@ def main(arguments: Sequence[str] | None = None, supervised: bool = False) -> in
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"orbit: {printable_message(message)}", file=sys.stderr)
+    print(f"orbit: {printable(message)}", file=sys.stderr)
     return status

@@ -168,5 +168,5 @@ def _row_spec(job: LyapunovJob, method: Method, network: Network) -> RowSpec:
     if job.classes is None:
         return rows
     classes = ClassNames.read(job.classes, max(require_logits(trajectory, "--classes").shape[1], 2))
-    rows = replace(rows, annotate=classes.judged, annotation=fingerprint(classes.names))
+    rows = replace(rows, annotate=classes.with_correctness, annotation=fingerprint(classes.names))
     return replace(rows, label_outputs=classes.label_outputs)

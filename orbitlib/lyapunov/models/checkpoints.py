@@ -33,7 +33,7 @@ _log = logging.getLogger("orbitlib")
 
 
 @dataclass(frozen=True)
-class Saved:
+class Contents:
     """Every tensor of a file by its dotted path, the file's own step or epoch, and what it
     records of the input: `sizes` by their paths, and `levels` as its mean and std."""
 
@@ -73,8 +73,8 @@ def _unpickled(content: bytes) -> Any:
         return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
-def read_saved(content: bytes, name: str) -> Saved:
-    """Of a safetensors file or a torch checkpoint."""
+def read_checkpoint(content: bytes, name: str) -> Contents:
+    """The contents of a safetensors file or a `torch.save` file."""
     try:
         if content[8:9] == b"{":
             tensors = safetensors.torch.load(content)
@@ -90,8 +90,8 @@ def read_saved(content: bytes, name: str) -> Saved:
             f"{name} is damaged, or holds Python objects, which are not safe to load. "
             "Save the model's state_dict() with torch.save or safetensors."
         )
-    steps = (_whole(beside.get(key)) for key in _STEP_KEYS if isinstance(beside, Mapping))
-    saved = Saved(tensors, next((step for step in steps if step is not None), None))
+    steps = (_as_integer(beside.get(key)) for key in _STEP_KEYS if isinstance(beside, Mapping))
+    saved = Contents(tensors, next((step for step in steps if step is not None), None))
     for path, key, values in _settings(beside):
         if _SIZE_KEY.fullmatch(key) and all(8 <= value <= 2048 for value in values[-2:]):
             saved.sizes[path] = tuple(map(int, values[-2:]))
@@ -105,7 +105,7 @@ def _settings(saved: Any, prefix: str = "") -> Iterator[tuple[str, str, tuple[fl
     saved = vars(saved) if isinstance(saved, argparse.Namespace) else saved
     for key, value in saved.items() if isinstance(saved, Mapping) and prefix.count(".") < 5 else ():
         values = value if isinstance(value, list | tuple) else [value]
-        values = [_whole(v) if isinstance(v, str) else v for v in values[:4]]
+        values = [_as_integer(v) if isinstance(v, str) else v for v in values[:4]]
         if 0 < len(values) < 4 and all(isinstance(v, Real) for v in values):
             yield f"{prefix}{key}", str(key).lower(), tuple(map(float, values))
         else:
@@ -121,7 +121,7 @@ def _flattened(saved: Any, prefix: str = "") -> Tensors:
     return {k: t for key, inner in items for k, t in _flattened(inner, f"{prefix}{key}.").items()}
 
 
-def _whole(value: Any) -> int | None:
+def _as_integer(value: Any) -> int | None:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if isinstance(value, str) and re.fullmatch(r"-?\d{1,18}", value):
@@ -141,7 +141,7 @@ class Checkpoint:
 
 
 def list_checkpoints(pattern: Location, known: Iterable[Checkpoint] = ()) -> list[Checkpoint]:
-    """Those that are whole, in numeric order. One that is `known` and unchanged is not read."""
+    """The complete checkpoints, by step. One that is `known` and unchanged is not read again."""
     stamps, found = {checkpoint.stamp: checkpoint for checkpoint in known}, []
     files = [info for info in matching(pattern) if info.is_file]
     if not files:
@@ -161,7 +161,7 @@ def list_checkpoints(pattern: Location, known: Iterable[Checkpoint] = ()) -> lis
 
 def _read(file: Location, name: str, stamp: str) -> Checkpoint:
     content = file.read()
-    step = read_saved(content, name).step
+    step = read_checkpoint(content, name).step
     if step is None:
         step = next(reversed(_numbers(name.removesuffix(file.suffix))), None)
     return Checkpoint(name, stamp, hashlib.sha256(content).hexdigest(), step)

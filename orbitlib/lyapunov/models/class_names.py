@@ -45,7 +45,7 @@ class ClassNames:
         found = defaultdict(set)
         for output, name in self.names:
             found[True, name].add(output)
-            found[False, _loosely(name)].add(output)
+            found[False, _normalised_name(name)].add(output)
         return dict(found)
 
     @cached_property
@@ -56,8 +56,8 @@ class ClassNames:
         return dict(found)
 
     def outputs_of(self, label: str | None) -> set[int]:
-        """None if the label is unknown; several for a name such as ImageNet's "crane"."""
-        keys = [] if label is None else [(True, label), (False, _loosely(label))]
+        """Empty if the label is unknown; several for a name such as ImageNet's "crane"."""
+        keys = [] if label is None else [(True, label), (False, _normalised_name(label))]
         return next((self._outputs[key] for key in keys if key in self._outputs), set())
 
     def label_outputs(self, label: str | None) -> list[int] | None:
@@ -72,7 +72,7 @@ class ClassNames:
         alike = (name for name in names if _spelling(name) == _spelling(like or ""))
         return next(alike, names[0] if names else None)
 
-    def judged(self, rows: pa.Table) -> pa.Table:
+    def with_correctness(self, rows: pa.Table) -> pa.Table:
         """The rows, with `predicted_label` and `correct`."""
         pairs = list(zip(rows["label"].to_pylist(), rows["predicted"].to_pylist(), strict=True))
         names = {(label, output): self.name_of(output, label) for label, output in set(pairs)}
@@ -82,7 +82,7 @@ class ClassNames:
         return rows.append_column("correct", pa.array(correct, pa.bool_()))
 
 
-def _loosely(name: str) -> str:
+def _normalised_name(name: str) -> str:
     """macOS writes a folder's accents as separate characters."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 

@@ -31,16 +31,16 @@ def load_factory(
     is_random: bool,
     arguments: Mapping[str, Any],
     folder: str | None,
-) -> Any:
-    """The factory's model, whose `code_hash` covers its arguments and its code."""
+) -> tuple[Any, str]:
+    """The factory's model, and a hash of its arguments and its code."""
 
     def build(*seeds: int) -> tuple[list[Any], list[tuple[str, str]]]:
-        return _made(name, folder, lambda f: [_seeded(f, arguments, seed) for seed in seeds])
+        return _with_own_code(name, folder, lambda f: [_seeded(f, arguments, n) for n in seeds])
 
     (model, *others), code = build(0) if file or is_random else build(0, 1)
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module.")
-    head = head_alone(model, file.saved.tensors) if file else None
+    head = head_alone(model, file.contents.tensors) if file else None
     # Weights that no file replaces must be the same under another seed.
     for other in build(1)[0] if head else others:
         for (key, first), second in zip(model.named_parameters(), other.parameters(), strict=True):
@@ -51,9 +51,7 @@ def load_factory(
                 )
     if file:
         load_weights(model, file, head, may_adapt=False)
-    code_hash: Any = fingerprint(name.rpartition(":")[2], dict(arguments), code)
-    model.code_hash = code_hash
-    return model
+    return model, fingerprint(name.rpartition(":")[2], dict(arguments), code)
 
 
 def own_recipe(name: str, folder: str | None) -> recipes.Recipe:
@@ -65,15 +63,15 @@ def own_recipe(name: str, folder: str | None) -> recipes.Recipe:
             return found if any(p.default is p.empty for p in parameters) else found()
         return found() if inspect.isclass(found) else found
 
-    made, code = _made(name, folder, transform)
+    made, code = _with_own_code(name, folder, transform)
     source = fingerprint(code)
     return recipes.of_user(f"{name} (code {source[:8]})", made, source)
 
 
-def _made(
+def _with_own_code(
     name: str, folder: str | None, make: Callable[[Any], Any]
 ) -> tuple[Any, list[tuple[str, str]]]:
-    """What `make` makes of the named object, and the text of the user's modules that it imported.
+    """`make` applied to the named object, and the source of the user's modules that it imported.
 
     Those modules are forgotten afterwards. So the next call sees an edit, and pickling the result
     for a worker takes its classes along instead of their names.
@@ -82,7 +80,7 @@ def _made(
     file = Path(source).expanduser().absolute() if source.endswith(".py") else None
     if file and not file.is_file():
         raise InputError(f"{file}: no such file. Give FILE.py:NAME.")
-    root, module = _place(file) if file else (Path(folder or Path.cwd()), source)
+    root, module = _import_root(file) if file else (Path(folder or Path.cwd()), source)
     with _own_modules(root, module.partition(".")[0], file) as imported:
         try:
             code = _run_file(file, module) if file else importlib.import_module(module)
@@ -97,7 +95,7 @@ def _seeded(factory: Any, arguments: Mapping[str, Any], seed: int) -> Any:
     return factory(**arguments)
 
 
-def _place(file: Path) -> tuple[Path, str]:
+def _import_root(file: Path) -> tuple[Path, str]:
     """The folder that a file is imported from, which is above its packages, and its name there."""
     root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     return root, ".".join(file.relative_to(root).with_suffix("").parts)

@@ -15,7 +15,7 @@ from orbitlib.errors import InputError, OrbitError, first_line
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.recipes import cached_first
 from orbitlib.lyapunov.models.selection import head_alone, plain_key, select
-from orbitlib.lyapunov.models.weights import WeightsFile, size_of_positions, take_normaliser
+from orbitlib.lyapunov.models.weights import WeightsFile, adopt_normaliser, size_of_positions
 
 _NEVER_READ = re.compile(r"(^|\.)(pooler\.dense\.|mask_token|position_ids|relative_position_index)")
 """What pretraining leaves in a file, and a classifier does not read."""
@@ -29,7 +29,7 @@ def load_hugging_face(name: str, file: WeightsFile | None, is_random: bool) -> A
         raise InputError(f"hf/{name} needs transformers: pip install 'orbitlib[hf]'.") from None
     automatic: Any = transformers.AutoModelForImageClassification
     with _quiet(transformers.logging):
-        config = _fetched(name, transformers.AutoConfig.from_pretrained)
+        config = _from_hub(name, transformers.AutoConfig.from_pretrained)
         if type(config) not in automatic._model_mapping:
             raise InputError(f"hf/{name} is a {config.model_type} model, and no image classifier.")
         if Path(name, "adapter_config.json").exists():
@@ -40,7 +40,7 @@ def load_hugging_face(name: str, file: WeightsFile | None, is_random: bool) -> A
         if is_random:
             return automatic.from_config(config).float()
         if file is None:
-            model, report = _fetched(name, automatic.from_pretrained, output_loading_info=True)
+            model, report = _from_hub(name, automatic.from_pretrained, output_loading_info=True)
         else:
             model, report = _from_file(automatic, config, file)
         _require_fit(model, report, file, name)
@@ -77,17 +77,17 @@ def _require_fit(model: Any, report: dict[str, Any], file: WeightsFile | None, n
 
 def _from_file(automatic: Any, config: Any, file: WeightsFile) -> tuple[Any, dict[str, Any]]:
     """The model with the file's tensors, and transformers' report of loading them."""
-    tensors, key = file.saved.tensors, file.key
+    tensors, key = file.contents.tensors, file.key
     blank, name = automatic.from_config(config), config.name_or_path
     if head := head_alone(blank, tensors):
-        own = _fetched(name, automatic.from_pretrained, output_loading_info=True)
+        own = _from_hub(name, automatic.from_pretrained, output_loading_info=True)
         if any(not k.startswith("classifier") for k in own[1]["missing_keys"]):
             return own
         body = {k: t for k, t in own[0].state_dict().items() if not k.startswith("classifier")}
         tensors, key = body | head, None
     selection = select(list(map(plain_key, blank.state_dict())), tensors, file.misfit, key)
     found = dict(selection.tensors)
-    take_normaliser(blank, selection, found)
+    adopt_normaliser(blank, selection, found)
     heads = [t for k, t in found.items() if k.startswith("classifier") and t.ndim == 2]
     config.num_labels = len(heads[-1]) if heads else config.num_labels
     stated = getattr(config, "image_size", None)
@@ -107,7 +107,7 @@ def _from_file(automatic: Any, config: Any, file: WeightsFile) -> tuple[Any, dic
     return model, report
 
 
-def _fetched(name: str, load: Callable[..., Any], **options: Any) -> Any:
+def _from_hub(name: str, load: Callable[..., Any], **options: Any) -> Any:
     try:
         return cached_first(load, name, trust_remote_code=False, **options)
     except Exception as error:  # the hub's client and transformers have many kinds of error

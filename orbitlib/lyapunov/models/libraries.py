@@ -37,7 +37,7 @@ def _load(
 ) -> Any:
     """With the file's weights, or the pretrained ones, or the file's classifier on top of those."""
     model = _built_for(file, build)
-    head = head_alone(model, file.saved.tensors) if file else None
+    head = head_alone(model, file.contents.tensors) if file else None
     if head or not (file or is_random):
         model = _built_for(None, build) if head else model
         try:
@@ -61,7 +61,7 @@ def _built_for(file: WeightsFile | None, build: Callable[..., Any]) -> Any:
     model = build()
     own = Preprocessing.of(model)
     built_for = getattr(model, "image_size", own.size)
-    size = file and size_of_positions(model, file.saved.tensors, built_for)
+    size = file and size_of_positions(model, file.contents.tensors, built_for)
     if file and not size and getattr(model, "pretrained_cfg", {}).get("fixed_input_size"):
         size = file.as_recorded(own).size
     if size and size != built_for:

@@ -54,27 +54,28 @@ def load_model(
     elif weights_key:
         raise InputError("--weights-key chooses within a file. Give that with --weights.")
 
+    code_hash = downloaded = None
     # Building a model draws initial weights, which must not disturb the caller's random numbers.
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         torch.default_generator.manual_seed(0)
         if is_factory:
-            model = load_factory(name, file, is_random, arguments or {}, folder)
-            downloaded = None
+            model, code_hash = load_factory(name, file, is_random, arguments or {}, folder)
         else:
             load = _LOADERS.get(prefix, load_torchvision)
             model = load(name.removeprefix(prefix), file, is_random)
-            model.code_hash, downloaded = None, getattr(model, "weights_sha256", None)
+            downloaded = getattr(model, "weights_sha256", None)
 
     own = Preprocessing.of(model)
     model.preprocessing = file.as_recorded(own) if file else own
-    if is_factory and not model.preprocessing.open_size:
+    if is_factory and not model.preprocessing.why_no_size:
         why = f"{name} is your own code, so nothing says what input it takes"
-        model.preprocessing = replace(model.preprocessing, open_size=why)
+        model.preprocessing = replace(model.preprocessing, why_no_size=why)
     if saved_head := getattr(model, "saved_head", ()):
-        model.code_hash = f"{model.code_hash or ''}{_state_hash(model, saved_head)}"
+        code_hash = f"{code_hash or ''}{_state_hash(model, saved_head)}"
         warnings.warn(f"{weights} holds only a classifier. The rest is {name}'s own.", stacklevel=2)
     model.weights_sha256 = file.sha256 if file else downloaded or _state_hash(model)
+    model.code_hash = code_hash
     return model.eval().requires_grad_(False)
 
 

@@ -27,9 +27,9 @@ _MOST_OBLONG = 500
 class Preprocessing:
     """The defaults are ImageNet's. A network of one channel is given each image's luma.
 
-    Without a `recipe`, images are stretched. `open_size` and `open_levels` say why the user must
-    give the size, or the mean and deviation. Those `are_saved` if they stand for a checkpoint's
-    first layer.
+    Without a `recipe`, images are stretched. `why_no_size` and `why_no_normalisation` say why the
+    user must give the size, or the mean and deviation. `replaces_normaliser` says that those two
+    come from a normalising layer in the checkpoint, which was left out of the model.
     """
 
     size: int = 224
@@ -38,9 +38,9 @@ class Preprocessing:
     channels: int = 3
     recipe: Recipe | None = None
     is_bgr: bool = False
-    are_saved: bool = False
-    open_size: str = ""
-    open_levels: str = ""
+    replaces_normaliser: bool = False
+    why_no_size: str = ""
+    why_no_normalisation: str = ""
 
     @classmethod
     def of(cls, model: nn.Module | None) -> Preprocessing:
@@ -80,10 +80,10 @@ class Preprocessing:
         found, order = self, -1 if self.is_bgr else 1
         if size:
             at_size = self.recipe and self.recipe.at_size
-            found = replace(found, size=size, open_size="")
+            found = replace(found, size=size, why_no_size="")
             found = replace(found, recipe=at_size(size)) if at_size else found
         if mean and std:
-            found = replace(found, open_levels="")
+            found = replace(found, why_no_normalisation="")
         mean, std = (tuple(values or ())[::order] for values in (mean, std))
         found = replace(found, mean=mean or self.mean, std=std or self.std)
         return found.for_channels(self.channels)
@@ -96,7 +96,7 @@ class Preprocessing:
         resize: Resize = "crop",
         own: Recipe | None = None,
     ) -> Preprocessing:
-        """With what the user said, who may give their `own` recipe. Refuses what is still open."""
+        """With the user's settings, or their `own` recipe. Refuses if a setting is still needed."""
         if resize not in ("crop", "stretch"):
             raise InputError(f"resize={resize!r}: choose one of crop, stretch.")
         if own:
@@ -106,19 +106,17 @@ class Preprocessing:
                     "--resize."
                 )
             found = Preprocessing.by(own)
-            if not self.are_saved:
+            if not self.replaces_normaliser:
                 return found
             shifted = np.add(own.mean, np.multiply(self.mean, own.std))
             scaled = np.multiply(self.std, own.std)
             return replace(found, mean=tuple(shifted.tolist()), std=tuple(scaled.tolist()))
         found = self.overridden(size, mean, std)
-        if found.open_size or found.open_levels:
-            flags = ["--image-size"] if found.open_size else []
-            flags += ["--mean and --std"] if found.open_levels else []
-            raise InputError(
-                f"{found.open_size or found.open_levels}. Give --transform FILE.py:NAME, or "
-                f"{', '.join(flags)}."
-            )
+        if found.why_no_size or found.why_no_normalisation:
+            flags = ["--image-size"] if found.why_no_size else []
+            flags += ["--mean and --std"] if found.why_no_normalisation else []
+            why = found.why_no_size or found.why_no_normalisation
+            raise InputError(f"{why}. Give --transform FILE.py:NAME, or {', '.join(flags)}.")
         recipe = None if resize == "stretch" else found.recipe or recipes.plain(found.size)
         return replace(found, recipe=recipe)
 
@@ -135,7 +133,8 @@ class Preprocessing:
         mean, std = (",".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
         how = self.recipe.name if self.recipe else "the whole picture, stretched (bilinear)"
         is_linear = not self.recipe or self.recipe.is_linear
-        return f"{how}; {width}×{height} {colours}" + (f", mean {mean}, std {std}" * is_linear)
+        normalisation = f", mean {mean}, std {std}" if is_linear else ""
+        return f"{how}; {width}×{height} {colours}{normalisation}"
 
     def blank(self) -> Tensor:
         """A batch of one input."""
@@ -232,8 +231,8 @@ def _recorded(part: Any) -> Preprocessing | None:
         return Preprocessing.by(recipe)
     why = f"{name or type(part).__name__} has no usable image processor (preprocessor_config.json)"
     if isinstance(size, int):
-        return Preprocessing(size, open_levels=why)
-    return Preprocessing(open_size=why, open_levels=why)
+        return Preprocessing(size, why_no_normalisation=why)
+    return Preprocessing(why_no_size=why, why_no_normalisation=why)
 
 
 def prepare_images(

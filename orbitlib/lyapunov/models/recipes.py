@@ -46,7 +46,10 @@ class Recipe:
 
 
 def _measured(name: str, transform: Transform, *stated: Any) -> Recipe:
-    """`stated` are the mean and deviation as their owner spells them, which stay if true."""
+    """The recipe, with its mean, deviation and channel order measured on plain colours.
+
+    `stated` are the library's own mean and deviation, which are kept if the measurement agrees.
+    """
     colours = ["black", "white", "#333333", "red"]
     inputs = [transform(Image.new("RGB", (64, 48), colour)) for colour in colours]
     black, white, grey, red = (x[:, x.shape[1] // 2, x.shape[2] // 2].double() for x in inputs)
@@ -141,7 +144,7 @@ def cached_first(load: Callable[..., Any], name: str, **options: Any) -> Any:
 
 
 def of_user(name: str, transform: Transform, source: str = "") -> Recipe:
-    """The user's own transform, once it has given one shape for any picture, and drawn no lots."""
+    """The user's own transform. One that is random, or gives different shapes, is refused."""
     noise = np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)
     pictures = [Image.fromarray(noise[:, :170]), *[Image.fromarray(noise)] * _REPEATS]
     wanted = "It must take a PIL image, and return a float tensor (channels, height, width)."

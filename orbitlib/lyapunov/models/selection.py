@@ -43,10 +43,10 @@ def select(wanted: Collection[str], tensors: Tensors, misfit: str, key: str | No
     every = {plain_key(name): tensor for name, tensor in tensors.items()}
     if not any(name.endswith("_orig") for name in wanted):
         every = _unpruned(every)
-    prefix, others = _chosen(wanted, every, misfit, key)
+    prefix, others = _network_prefix(wanted, every, misfit, key)
     found = {k.removeprefix(prefix): t for k, t in every.items() if k.startswith(prefix)}
     found = {k: t for k, t in found.items() if prefix or not k.startswith(others)}
-    # A key says that nothing outside it is meant.
+    # With --weights-key, tensors outside that key need no accounting for.
     end = f".{prefix}".find(inside := plain_key(f".{key.removesuffix('.')}.")) if key else -1
     meant = prefix[: end + len(inside) - 1] if end >= 0 else ""
     beside = {
@@ -79,7 +79,7 @@ def _unpruned(tensors: Tensors) -> Tensors:
     return found
 
 
-def _chosen(
+def _network_prefix(
     wanted: Collection[str], every: Tensors, misfit: str, key: str | None
 ) -> tuple[str, tuple[str, ...]]:
     """The path under which the model lies, and those of the file's other networks."""

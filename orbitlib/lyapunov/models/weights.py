@@ -1,4 +1,4 @@
-"""Put a checkpoint's tensors in a model. Whatever the tensors do not settle is refused."""
+"""Put a checkpoint's tensors in a model. What they leave ambiguous is refused."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
-from orbitlib.lyapunov.models.checkpoints import Saved, read_saved
+from orbitlib.lyapunov.models.checkpoints import Contents, read_checkpoint
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.selection import Selection, Tensors, plain_key, select
 
@@ -28,15 +28,16 @@ class WeightsFile:
     location: Location
     model_name: str
     key: str | None
-    saved: Saved
+    contents: Contents
     sha256: str
 
     @classmethod
     def read(cls, file: Location, model_name: str, key: str | None = None) -> WeightsFile:
         if not file.exists() or file.is_folder():
             raise InputError(f"{file}: no such weights file.")
-        saved = read_saved(content := file.read(), str(file))
-        return cls(file, model_name, key, saved, hashlib.sha256(content).hexdigest())
+        raw = file.read()
+        contents = read_checkpoint(raw, str(file))
+        return cls(file, model_name, key, contents, hashlib.sha256(raw).hexdigest())
 
     @property
     def misfit(self) -> str:
@@ -45,13 +46,13 @@ class WeightsFile:
 
     def as_recorded(self, own: Preprocessing) -> Preprocessing:
         """With the size, mean and deviation that the training script saved beside its weights."""
-        levels, sizes = self.saved.levels, self.saved.sizes
-        if levels.keys() == {"mean", "std"} and not own.are_saved and any(own.mean):
+        levels, sizes = self.contents.levels, self.contents.sizes
+        if levels.keys() == {"mean", "std"} and not own.replaces_normaliser and any(own.mean):
             own = own.overridden(None, levels["mean"], levels["std"])
         sides = {side for size in sizes.values() for side in size}
         if len(sides) > 1:
             shown = (f"{path} = {'×'.join(map(str, size))}" for path, size in sizes.items())
-            return replace(own, open_size=f"{self.location} records {' and '.join(shown)}")
+            return replace(own, why_no_size=f"{self.location} records {' and '.join(shown)}")
         return own.overridden(sides.pop(), None, None) if sides - {own.size} else own
 
 
@@ -63,7 +64,7 @@ def load_weights(
     A library's model `may_adapt` to the file's number of classes and of colours. All else must
     match exactly.
     """
-    tensors, key, misfit = file.saved.tensors, file.key, file.misfit
+    tensors, key, misfit = file.contents.tensors, file.key, file.misfit
     if head:
         paths = tuple({f"{name.rpartition('.')[0]}." for name in head})
         body = {k: t for k, t in model.state_dict().items() if not k.startswith(paths)}
@@ -82,7 +83,7 @@ def load_weights(
     if "fc.weight" in own_keys and "linear.weight" in found and "linear.weight" not in own_keys:
         names = {"linear.": "fc.", "shortcut.": "downsample."}  # as CIFAR scripts name them
         found = {re.sub("|".join(names), lambda m: names[m[0]], k): t for k, t in found.items()}
-    take_normaliser(model, selection, found)
+    adopt_normaliser(model, selection, found)
     if may_adapt:
         _fit_stem(model, found, misfit)
         _fit_head(model, found, misfit)
@@ -122,8 +123,8 @@ def size_of_positions(model: nn.Module, tensors: Tensors, size: int) -> int | No
     return None
 
 
-def take_normaliser(model: Any, selection: Selection, found: Tensors) -> None:
-    """A normaliser that was saved beside the network, as in `Sequential(Normalize, resnet)`."""
+def adopt_normaliser(model: Any, selection: Selection, found: Tensors) -> None:
+    """Take the mean and deviation of a layer before the network: `Sequential(Normalize, net)`."""
     own, around = model.state_dict(), selection.prefix.removesuffix(".").rpartition(".")[0]
     spare = {k: t for k, t in selection.beside.items() if k.startswith(around)}
     spare |= {k: t for k, t in found.items() if k not in own}
@@ -133,13 +134,13 @@ def take_normaliser(model: Any, selection: Selection, found: Tensors) -> None:
             top = 255 if mean.max() > 2 else 1  # some normalise levels from 0 to 255
             values = (tuple((t.double().flatten().expand(3) / top).tolist()) for t in (mean, std))
             taken = Preprocessing.of(model).overridden(None, *values)
-            model.preprocessing = replace(taken, are_saved=True)
+            model.preprocessing = replace(taken, replaces_normaliser=True)
             found.pop(name, None)
             found.pop(other, None)
             return
     if re.search(r"(^|\.)[1-9]\.$", selection.prefix):
         why = "The checkpoint's network follows a layer that saved nothing, as a normaliser may"
-        model.preprocessing = replace(Preprocessing.of(model), open_levels=why)
+        model.preprocessing = replace(Preprocessing.of(model), why_no_normalisation=why)
 
 
 def _fit_stem(model: Any, tensors: Tensors, misfit: str) -> None:

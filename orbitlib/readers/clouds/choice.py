@@ -85,10 +85,10 @@ def choose(table: Table, names: Sequence[str] | None, label: str | None, id: str
                 else f"has no x, y and z, but {_inventory(table)}. "
                 "Name the coordinates with --columns."
             )
-        doubtful = [table.columns.index(column) for column in taken if column.may_count]
-        if doubtful and (table.numbered or reason != _AXES):
+        ambiguous = [table.columns.index(column) for column in taken if column.may_count]
+        if ambiguous and (table.numbered or reason != _AXES):
             raise FormatError(
-                f'column "{doubtful[0] if table.numbered else table.columns[doubtful[0]].name}" '
+                f'column "{ambiguous[0] if table.numbered else table.columns[ambiguous[0]].name}" '
                 "may hold point numbers or a coordinate; it has "
                 f"{_inventory(table)}. Name the coordinates with --columns."
             )

@@ -222,19 +222,19 @@ class EntryTable(Sequence[Entry]):
 def sample_across_classes(entries: list[Entry], limit: int, seed: int) -> list[Entry]:
     """Draw `limit` images, one from each class in turn.
 
-    Each image's lot depends on its path alone, so a larger limit or set keeps most of a sample.
+    An image's rank depends on its path alone, so a larger limit or set keeps most of a sample.
     """
 
-    def lot(entry: Entry) -> bytes:
+    def random_key(entry: Entry) -> bytes:
         return hashlib.blake2b(f"{seed}\0{entry.path}".encode(), digest_size=8).digest()
 
     classes = defaultdict(list)
     for entry in entries:
-        classes[entry.label].append((not entry.is_meant_as_image, lot(entry), entry.path))
+        classes[entry.label].append((not entry.is_meant_as_image, random_key(entry), entry.path))
     turns = sorted(
-        (stray, turn, drawn, path)
+        (stray, turn, key, path)
         for members in classes.values()
-        for turn, (stray, drawn, path) in enumerate(sorted(members))
+        for turn, (stray, key, path) in enumerate(sorted(members))
     )
     chosen = {path for *_, path in turns[:limit]}
     return [entry for entry in entries if entry.path in chosen]

@@ -136,7 +136,8 @@ def extras_of(records: Records, start: int, end: int, taken: set[str]) -> Iterat
         scales = numbers[:width] if options & 8 else [1.0] * width
         offsets = numbers[3 : 3 + width] if options & 16 else [0.0] * width
         scaling = (tuple(scales), tuple(offsets)) if kind and options & 24 else None
-        yield from [Extra(name, start, dtype, width, scaling)] * bool(width)
+        if width:
+            yield Extra(name, start, dtype, width, scaling)
         start += size
     if start < end and "ExtraBytes" not in taken:
         yield Extra("ExtraBytes", start, "u1", end - start)

@@ -75,7 +75,7 @@ def inspect(location: Location) -> Table:
             "read. Correct the header, or export fewer fields."
         )
     if not all(count for _, _, count in fields):
-        fields = _settled(location, fields, encoding, offset, rows)
+        fields = _with_counts_resolved(location, fields, encoding, offset, rows)
     if encoding == "ascii":
         table = records.lines(location, _record(fields), offset, rows)
     elif encoding == "binary" or not rows:
@@ -103,7 +103,7 @@ def _fields(header: dict[str, list[str]]) -> list[tuple[str, str, int]]:
     return [(n, f"<{t}", int(c)) for n, t, c in zip(named, types, counts, strict=True)]
 
 
-def _settled(
+def _with_counts_resolved(
     location: Location, fields: list[tuple[str, str, int]], encoding: str, offset: int, rows: int
 ) -> list[tuple[str, str, int]]:
     """The fields, with each COUNT 0 as the size of the data shows it to be meant.

@@ -73,14 +73,14 @@ def labelled_by_place(archives: list[Entry], label_column: str | None) -> list[E
 
 
 def first_images(archive: Entry) -> Iterator[Entry]:
-    """An archive's images one by one, without labels, for a look that reads little."""
+    """An archive's images one by one, without labels, reading as little as it can."""
     return FORMATS[archive.file.suffix].first_images(archive)
 
 
 def read_members(
     archive: Entry, label_column: str | None = None, alive: Callable[[], None] = lambda: None
 ) -> pa.Table:
-    """A table of `MEMBERS`. `alive` is called as the work goes on."""
+    """A table of `MEMBERS`. `alive` is called now and then, as a heartbeat."""
     with denials():
         return FORMATS[archive.file.suffix].members(archive, label_column, alive)
 
@@ -109,7 +109,7 @@ def classes_inside(
         are_last = all(folder.count("/") <= len(classes.trunk) for folder in folders)
         if not (are_last and all(archive.label for archive in archives)):
             raise
-        return ClassFolders(apply=False)
+        return ClassFolders(are_classes=False)
     return classes
 
 

@@ -23,7 +23,7 @@ from orbitlib.readers.images.entries import (
     has_image_name,
     read_range,
 )
-from orbitlib.readers.images.labels import FOLDERS, Choice
+from orbitlib.readers.images.labels import FOLDERS, LabelChoice
 from orbitlib.readers.images.labels.folders import archive_folders
 from orbitlib.readers.images.labels.sidecars import is_sidecar, read_label
 
@@ -41,7 +41,7 @@ class _Header(tarfile.TarInfo):
 
 
 def _walk(
-    source: Any, start: int, end: int, choice: Choice, outer: Sequence[str] = ()
+    source: Any, start: int, end: int, choice: LabelChoice, outer: Sequence[str] = ()
 ) -> Iterator[File]:
     """The files of the tar that lies between two bytes, inside the tars that `outer` names.
 
@@ -89,13 +89,13 @@ def _files(archive: Entry, label_column: str | None, buffer: int) -> Iterator[Fi
     with archive.file.open() as raw:
         source = io.BufferedReader(raw, 2**13 if archive.file.is_local else buffer)
         try:
-            yield from _walk(source, 0, raw.size(), Choice.of(label_column))
+            yield from _walk(source, 0, raw.size(), LabelChoice.of(label_column))
         except (tarfile.TarError, ValueError, IndexError, RecursionError):
             yield packed.BROKEN
 
 
 def first_images(archive: Entry) -> Iterator[Entry]:
-    """Its images one by one, without labels, for a look that reads little."""
+    """Its images one by one, without labels, reading as little as it can."""
     return filter(None, (packed.image_entry(archive, f) for f in _files(archive, FOLDERS, 2**16)))
 
 

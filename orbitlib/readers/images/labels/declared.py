@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from orbitlib.errors import InputError
 from orbitlib.readers.images.entries import MAX_BYTES, File, Tree, has_image_name
-from orbitlib.readers.images.labels import FOLDERS, SIDECARS, TABLES, Choice
+from orbitlib.readers.images.labels import FOLDERS, SIDECARS, TABLES, LabelChoice
 from orbitlib.readers.images.labels.folders import (
     ClassFolders,
     are_other_splits,
@@ -59,7 +59,7 @@ def declared_labels(
 
     An empty label means that the image has none. An image that is left out goes by its folder.
     """
-    choice = Choice.of(label_column)
+    choice = LabelChoice.of(label_column)
     if choice.source == FOLDERS:
         return {}
     images = {
@@ -105,7 +105,7 @@ def _sidecar_labels(sidecars: Mapping[int, list[File]], rank: int) -> _Labels:
 
 
 def _table_labels(
-    found: Sequence[_Description], images: Mapping[int, File], choice: Choice
+    found: Sequence[_Description], images: Mapping[int, File], choice: LabelChoice
 ) -> _Labels:
     """What `metadata.*` says, and any other table once the user has asked for a column or tables.
 
@@ -136,7 +136,7 @@ def _is_one_to_one(pairs: Collection[tuple[str | None, str | None]]) -> bool:
     return len(pairs) == len({a for a, _ in pairs}) == len({b for _, b in pairs})
 
 
-def _joined(tree: Tree, by_sidecar: _Labels, by_table: _Labels, choice: Choice) -> _Labels:
+def _joined(tree: Tree, by_sidecar: _Labels, by_table: _Labels, choice: LabelChoice) -> _Labels:
     """The labels of both. They agree if they are equal, or if one numbers what the other names."""
     rows = {place: label for place, label in by_table.items() if label.text}
     are_numbers = {all(map(str.isdecimal, _names(labels))) for labels in (rows, by_sidecar)}
@@ -167,11 +167,11 @@ def _partly_labelled(labels: _Labels, by_folder: _Labels) -> _Labels:
     return {place: label for place, label in by_folder.items() if label.text in names}
 
 
-def _require_agreement(tree: Tree, first: _Labels, second: _Labels, choice: Choice) -> None:
+def _require_agreement(tree: Tree, first: _Labels, second: _Labels, choice: LabelChoice) -> None:
     for place, one in first.items():
         if one.text and (other := second.get(place, one)).text != one.text:
-            column = f":{choice.column}" if choice.column else ""
-            flags = dict.fromkeys(f"--label-column {each.source}{column}" for each in (one, other))
+            sources = dict.fromkeys([one.source, other.source])
+            flags = (f"--label-column {choice.of_source(source)}" for source in sources)
             raise InputError(
                 f'{posixpath.join(tree.where, tree.files[place].name)} is labelled "{one.text}" by '
                 f'{one.origin}, but "{other.text}" by {other.origin}. Correct one, or choose with '
@@ -180,7 +180,7 @@ def _require_agreement(tree: Tree, first: _Labels, second: _Labels, choice: Choi
 
 
 def _refuse_unread_labels(
-    description: _Description, known: Mapping[str, _Label], choice: Choice, within: str
+    description: _Description, known: Mapping[str, _Label], choice: LabelChoice, within: str
 ) -> None:
     """Refuse a table that gave no labels and seems to hold some, unless it repeats those `known`.
 
@@ -215,7 +215,7 @@ def _refuse_unread_labels(
 
 def table_with_labels(tree: Tree, images: Sequence[File], label_column: str | None) -> str | None:
     """The first table that names any of the images, and has a column of labels."""
-    choice = Choice.of(label_column)
+    choice = LabelChoice.of(label_column)
     found = _descriptions(tree, dict(enumerate(images)), choice, "")
     tables = (each.table for each in found if any(each.rows))
     return next((table.file for table in tables if table.label_names(choice.column)), None)
@@ -226,7 +226,7 @@ def _is_metadata(file: File) -> bool:
 
 
 def _descriptions(
-    tree: Tree, images: Mapping[int, File], choice: Choice, within: str
+    tree: Tree, images: Mapping[int, File], choice: LabelChoice, within: str
 ) -> Iterator[_Description]:
     """Every table above any of the images, except one image's own, and another split's.
 

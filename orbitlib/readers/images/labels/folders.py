@@ -37,12 +37,12 @@ class ClassFolders:
     """Which folder of a path is the class.
 
     `trunk` holds the folders above the classes, and `only` is the class of a set that has just
-    one. Without `apply`, no folder is a class.
+    one. Without `are_classes`, no folder is a class.
     """
 
     trunk: _Path = ()
     only: str | None = None
-    apply: bool = True
+    are_classes: bool = True
 
     @classmethod
     def of(cls, folders: Iterable[str | None]) -> ClassFolders:
@@ -55,7 +55,7 @@ class ClassFolders:
         return cls(trunk, next(names, None))
 
     def label(self, folder: str | None) -> str | None:
-        parts = folder.split("/") if folder and self.apply else []
+        parts = folder.split("/") if folder and self.are_classes else []
         for level, part in enumerate(parts):
             if (part,) != self.trunk[level : level + 1]:
                 return part
@@ -87,10 +87,10 @@ def outline(folders: Iterable[str | None]) -> list[str]:
     paths = sorted(_split_up(folders), key=len)
     branches = _branches(paths)
     patterns = (_SPLIT, _PIECE, _IMAGES, _TARGETS)
-    telling = [name for name in branches if any(p.fullmatch(name.lower()) for p in patterns)]
+    suspect = [name for name in branches if any(p.fullmatch(name.lower()) for p in patterns)]
     undivided_last = sorted(branches, key=lambda name: (not _branches(branches[name]), name))
     kept = [*paths[:1], *paths[-1:]]
-    for name in (*telling, *undivided_last[:_OUTLINED]):
+    for name in (*suspect, *undivided_last[:_OUTLINED]):
         inner = sorted(_branches(branches[name]).values())[:_OUTLINED]
         kept += [branches[name][-1], *(own[-1] for own in inner)]
     return sorted({"/".join(path) for path in kept})
@@ -164,7 +164,7 @@ def _is_split(name: str) -> bool:
 
 
 def is_container(name: str) -> bool:
-    """Whether a folder is called after what it holds, as `images` and `val2017` are."""
+    """Whether a folder's name says only that it holds data, as `images` and `val2017` do."""
     words = re.findall("[a-z]+", name.lower())
     return _is_split(name) or any(map(_CONTAINER.fullmatch, words))
 

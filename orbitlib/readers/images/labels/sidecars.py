@@ -12,13 +12,13 @@ from typing import Any
 
 from orbitlib.errors import InputError
 from orbitlib.readers.images.entries import LABEL_NAMES, File, Tree, has_image_name, label_text
-from orbitlib.readers.images.labels import SIDECARS, Choice
+from orbitlib.readers.images.labels import SIDECARS, LabelChoice
 
 _SUFFIXES = (".cls", ".label", ".json")
 _MOST_BYTES = 2**20
 
 
-def is_sidecar(file: File, choice: Choice) -> bool:
+def is_sidecar(file: File, choice: LabelChoice) -> bool:
     """Whether the file could hold an image's label. A named column can only be a JSON key."""
     has_suffix = file.name.lower().endswith(".json" if choice.column else _SUFFIXES)
     return choice.source in (None, SIDECARS) and has_suffix and file.size < _MOST_BYTES
@@ -43,7 +43,7 @@ def _record(content: bytes) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
-def read_sidecars(tree: Tree, choice: Choice, threads: int) -> dict[int, list[File]]:
+def read_sidecars(tree: Tree, choice: LabelChoice, threads: int) -> dict[int, list[File]]:
     """For each image's place among the files, its sidecars that hold a label, the best first."""
     places = [place for place, file in enumerate(tree.files) if is_sidecar(file, choice)]
     pairs = _pair_up([file.name for file in tree.files], places)
@@ -60,7 +60,7 @@ def read_sidecars(tree: Tree, choice: Choice, threads: int) -> dict[int, list[Fi
     return {image: own for image, own in found.items() if own}
 
 
-def require_key(tree: Tree, choice: Choice) -> None:
+def require_key(tree: Tree, choice: LabelChoice) -> None:
     """Refuse a key that the JSON sidecars lack, so that a typo does not fall back on folders."""
     stems = {posixpath.splitext(f.name)[0] for f in tree.files if has_image_name(f.name)}
     sidecars = (f for f in tree.files if is_sidecar(f, choice) and f.name[: -len(".json")] in stems)

@@ -122,20 +122,20 @@ def _find_header(
     """The column names, if the file has any, and the line at which the data starts.
 
     In a scan (XYZ or PTS), a comment names the columns only if it says x, y and z. `header`
-    is the user's word on whether the first row of numbers is their names.
+    is the user's setting: whether a first row of numbers names the columns.
     """
 
     def count(row: Row, test: Callable[[str], bool]) -> int:
         return sum(test(row.cells[i]) for i in numeric)
 
     first = next((r for r in sample.body if 2 * count(r, is_number) > len(numeric)), sample.body[0])
-    above = [_fitted(row, sample) for row in sample.rows if row.start < first.start]
+    above = [_at_data_width(row, sample) for row in sample.rows if row.start < first.start]
     full = [row for row in above if len(row.cells) == sample.width]
     if not full and (_names_columns(first, sample, numeric) if header is None else header):
         return first.cells, first.stop
     wordy = [row for row in full if 2 * count(row, is_word) >= max(1, len(numeric))]
     if wordy:
-        best = max(reversed(wordy), key=_header_merit)
+        best = max(reversed(wordy), key=_header_score)
         start = max(r.stop for r in full if r is best or (r.start > best.start and _is_units(r)))
         if is_scan and best.cells[0].startswith("#") and not _has_axes(best.cells):
             return None, start
@@ -148,9 +148,9 @@ def _find_header(
         cells = _comment_cells(line, sample)
         if cells and (_has_axes(cells) or not is_scan):
             return cells, start
-    misfits = [row for row in above if row.start < start and len(row.cells) != sample.width]
-    if misfits:
-        _refuse_misfit(misfits[-1], sample)
+    uneven = [row for row in above if row.start < start and len(row.cells) != sample.width]
+    if uneven:
+        _refuse_other_width(uneven[-1], sample)
     return None, start
 
 
@@ -158,7 +158,7 @@ def _has_axes(cells: list[str]) -> bool:
     return {"x", "y", "z"} <= {re.split(r"[\s(\[]", c.casefold().lstrip("#"))[0] for c in cells}
 
 
-def _fitted(row: Row, sample: Sample) -> Row:
+def _at_data_width(row: Row, sample: Sample) -> Row:
     """A header as wide as the data, where a known habit made it wider or narrower."""
     cells = row.cells
     if sample.delimiter == SPACES and len(cells) > sample.width:
@@ -179,7 +179,7 @@ def _is_units(row: Row) -> bool:
     return bool(named) and all(_UNIT.fullmatch(cell) for cell in named)
 
 
-def _header_merit(row: Row) -> tuple[bool, int]:
+def _header_score(row: Row) -> tuple[bool, int]:
     """How like a header a row is. Rows of units and of group names have repeats and gaps."""
     return _has_axes(row.cells), len({c for c in row.cells if c and not _UNIT.fullmatch(c)})
 
@@ -195,7 +195,7 @@ def _comment_cells(line: str, sample: Sample) -> list[str]:
     return []
 
 
-def _refuse_misfit(row: Row, sample: Sample) -> None:
+def _refuse_other_width(row: Row, sample: Sample) -> None:
     """Refuse a line of another width that looks like a header or like data, and not a title."""
     filled = [cell for cell in row.cells if cell]
     like_header = _has_axes(filled) or (sample.delimiter != SPACES and len(filled) > 2)
@@ -218,19 +218,19 @@ def _names_columns(first: Row, sample: Sample, numeric: list[int]) -> bool:
     wholes = np.array([list(map(is_whole, row)) for row in spelt])
     if sample.delimiter != SPACES and spelt[0] == [str(n) for n in range(len(held))]:
         is_rounded = all(len(cell.lstrip("-0.")) <= 7 for row in spelt for cell in row)
-        verdict = not first.cells[0] or _are_positions(values, wholes, is_rounded)
+        is_header = not first.cells[0] or _are_positions(values, wholes, is_rounded)
     else:
         words = {cell for cell in first.cells if cell.casefold() in _TEXT_NAMES}
-        verdict = _are_names(values, wholes, bool(words.difference(*below)))
-    if verdict is None:
+        is_header = _are_names(values, wholes, bool(words.difference(*below)))
+    if is_header is None:
         raise FormatError(
             f'line {first.start + 1}, "{" ".join(",".join(first.cells).split())[:40]}", may name '
             "the columns or be a point. Pass --header or --no-header."
         )
-    return verdict
+    return is_header
 
 
-def _lies_apart(values: np.ndarray, spreads: float) -> np.ndarray:
+def _is_outlying(values: np.ndarray, spreads: float) -> np.ndarray:
     """For each column, whether the first row lies that many spreads beyond the others."""
     low, high = values[1:].min(axis=0), values[1:].max(axis=0)
     return np.maximum(low - values[0], values[0] - high) > spreads * (high - low)
@@ -250,7 +250,7 @@ def _are_positions(values: np.ndarray, wholes: np.ndarray, is_rounded: bool) -> 
     if is_ordered and (np.abs(values[1] - values[0]) <= 2 * step).all():
         return False if is_rounded else None
     is_unlike = with_points.any() and (values.shape[1] > 2 or not is_rounded)
-    return True if is_unlike or (len(values) > 8 and _lies_apart(values, 1).any()) else None
+    return True if is_unlike or (len(values) > 8 and _is_outlying(values, 1).any()) else None
 
 
 def _are_names(values: np.ndarray, wholes: np.ndarray, has_heading: bool) -> bool | None:
@@ -260,7 +260,7 @@ def _are_names(values: np.ndarray, wholes: np.ndarray, has_heading: bool) -> boo
     """
     steps = np.diff(values[0])
     is_ordered = (steps > 0).all() or (steps < 0).all()
-    is_apart = len(values) > 2 and _lies_apart(values, 10).all()
+    is_apart = len(values) > 2 and _is_outlying(values, 10).all()
     is_unlike = wholes[0].all() and not wholes[1:].all(axis=0).any()
     if not has_heading:
         return None if is_ordered and is_apart and (is_unlike or len(steps) > 6) else False
