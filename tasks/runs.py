@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar
 
 from orbitlib.store.layout import Run
@@ -90,5 +90,6 @@ class RunRecord:
     @classmethod
     def repeating(cls, run: Run, **changes: Any) -> RunRecord:
         """Of a run that takes all of that one's rows."""
-        same = {name: value for name, value in vars(run).items() if name in cls.__annotations__}
-        return cls(**same | {"reused": run.rows} | changes)
+        stamps = (run.fingerprint, run.settings_stamp, run.input_stamp)
+        same = cls(run.rows, run.rows, run.rejected, *stamps, run.left_out, run.tiles)
+        return replace(same, **changes)

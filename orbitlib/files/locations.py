@@ -65,7 +65,8 @@ def _split_uri(scheme: str, rest: str) -> tuple[str, str]:
             path = fs.FileSystem.from_uri(f"{scheme}://{rest}")[1]
         except (ValueError, ImportError) as error:
             raise InputError(f"{scheme}://{rest}: {error}") from None
-        return path, f"{scheme}://{rest.removesuffix(path) * rest.endswith(path)}{_BUCKET}"
+        start = rest.removesuffix(path) if rest.endswith(path) else ""
+        return path, f"{scheme}://{start}{_BUCKET}"
     return f"{host}{slash}{below}", f"{scheme}://{user}{at}{_BUCKET}"
 
 

@@ -46,8 +46,9 @@ def validate_check(name: str, sql: str, kind: str, unfilled: Mapping[str, Collec
             return None
 
         if found := fault(()):
-            known = f". Its job's tables are {', '.join(tables)}" * ("Table with name" in found)
-            raise InputError(f'"{name}": {found.rstrip(".?") if known else found}{known}')
+            if "Table with name" in found:
+                found = f"{found.rstrip('.?')}. Its job's tables are {', '.join(tables)}"
+            raise InputError(f'"{name}": {found}')
         for setting, columns in unfilled.items():
             if fault(columns):
                 raise InputError(f'"{name}" reads a column that is null without {setting}')

@@ -71,18 +71,18 @@ class JobLock:
 
     def __init__(self, folder: Location, run_id: str, lease: float = LEASE_SECONDS) -> None:
         self._folder, self._run_id, self._lease = folder, run_id, lease
-        self.has_waited = False
         self._clock_offset = 0.0
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> JobLock:
+        has_waited = False
         try:
             while rival := self._try():
-                if not self.has_waited:
+                if not has_waited:
                     host = rival.machine.split()[0]
                     _log.warning("Waiting for run %s of this job, on %s.", rival.run_id, host)
-                self.has_waited = True
+                has_waited = True
                 self._withdraw(self._run_id)
                 time.sleep(random.uniform(0.2, min(2.0, self._lease)))
         except BaseException:

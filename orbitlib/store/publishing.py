@@ -159,11 +159,13 @@ def open_run(
                     (draft.work / "pending").remove()
                     draft.record(str(error) if isinstance(error, Exception) else "")
                     if not is_named:
-                        _forget_if_idle(draft, error)
+                        _forget_if_never_begun(draft, error)
                 raise
             try:
                 draft.lock.confirm()
-                _clear(draft, but={"lock"})
+                for entry in draft.work.entries():
+                    if entry.base_name != "lock":
+                        draft.work.at(entry.path).remove()
                 if is_unsound:
                     set_damaged_aside(store, job, recheck)
                 prune(store, job, keep, grace, draft.lock.now())
@@ -174,18 +176,12 @@ def open_run(
         _remove_if_empty(folders if was_there else [*folders, store.root])
 
 
-def _forget_if_idle(draft: Draft, error: BaseException) -> None:
+def _forget_if_never_begun(draft: Draft, error: BaseException) -> None:
     """A new job whose input was refused before any work was done leaves no trace. Its name came
     from that input, such as a mistyped path, so no later run would ever clear it."""
     names = {entry.base_name for entry in draft.work.entries()}
     if isinstance(error, InputError) and not draft.earlier and names <= {"lock", "attempts"}:
         draft.attempt.remove()
-
-
-def _clear(draft: Draft, but: set[str]) -> None:
-    for entry in draft.work.entries():
-        if entry.base_name not in but:
-            draft.work.at(entry.path).remove()
 
 
 def _remove_if_empty(folders: list[Location]) -> None:
@@ -236,14 +232,8 @@ def unfinished_runs(store: Store) -> list[UnfinishedRun]:
                 continue
             if (content := work.at(entry.path).read_if_present()) is not None:
                 attempt = json.loads(content)
-                state = (
-                    "running"
-                    if run_id in alive
-                    else "failed"
-                    if attempt["error"]
-                    else "interrupted"
-                )
-                started = datetime.fromisoformat(attempt["started"])
-                error = attempt["error"] or ""
+                started, error = datetime.fromisoformat(attempt["started"]), attempt["error"] or ""
+                ending = "failed" if error else "interrupted"
+                state = "running" if run_id in alive else ending
                 found.append(UnfinishedRun(job, run_id, attempt["kind"], started, state, error))
     return found

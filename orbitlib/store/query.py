@@ -108,7 +108,8 @@ def connect(
     def files(table: str, run: Run) -> list[tuple[str, str, str]]:
         # A name that no file has makes the scan fail, if it comes to this part.
         found = store.check(table, run) if _may_have(run, table) else ()
-        return [(run.job, run.run_id, f.path + _UNUSABLE * bool(fault)) for f, fault in found]
+        paths = (file.path + _UNUSABLE if fault else file.path for file, fault in found)
+        return [(run.job, run.run_id, path) for path in paths]
 
     unreadable = [(*names, file.path + _UNUSABLE) for names, file in snapshot.unreadable.items()]
     connection = database()

@@ -138,4 +138,6 @@ class FitJob(GuardedJob):
         words += ["per-class"] if self.per_class else []
         identity = (self.clouds, words, self.features_from, self.manifold, self.max_steps)
         choices = (self.charts, self.tolerance, self.where)
-        return words, identity + choices * any(choices) + ((self.crs,) if self.crs else ())
+        # A choice that is not made adds nothing, so that jobs keep their names across releases.
+        made = [*(choices if any(choices) else ()), *([self.crs] if self.crs else ())]
+        return words, [*identity, *made]

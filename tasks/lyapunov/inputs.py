@@ -15,6 +15,7 @@ import orbitlib
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 from orbitlib.files.patterns import is_hidden, is_pattern, matching
+from orbitlib.lyapunov import METHOD_VERSION
 from orbitlib.readers.images.archives import read_members
 from orbitlib.readers.images.entries import Reject
 from orbitlib.readers.images.fetching import require_an_image
@@ -160,7 +161,7 @@ def settings_stamp(job: LyapunovJob) -> str | None:
             versions.append(importlib.metadata.version(package))
     stamps = [_stamps(Location.of(file)) for file in files if file]
     settings = job.with_effect(Effect.NUMBERS, Effect.COLUMNS)
-    return fingerprint(settings, job.max_rejected, stamps, versions)
+    return fingerprint(settings, job.max_rejected, stamps, versions, METHOD_VERSION)
 
 
 def _cached_revision(repository: str) -> str | None:

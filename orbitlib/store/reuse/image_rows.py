@@ -105,7 +105,7 @@ class ImageRows:
                 self._rejects[len(self._changed)] += rejects
             self._changed.append(partition)
         others = [file for parts in stored.values() for file, _ in parts]
-        self._earlier = self.ledger.read(
+        self._earlier_parts = self.ledger.read(
             [*others, *list_parts(self.shards)] if self._changed else []
         )
 
@@ -146,7 +146,8 @@ class ImageRows:
             held: list[pa.Table] = []
             size = 0
             for _, source, rows in own:
-                total, reused = total + len(rows), reused + len(rows) * (source < self._earlier)
+                total += len(rows)
+                reused += len(rows) if source < self._earlier_parts else 0
                 held.append(conform(rows, SCHEMAS["lyapunov"]))
                 if (size := size + rows.nbytes) >= _PART_BYTES:
                     draft.write("lyapunov", self._finished(held), next(names))
