@@ -3,7 +3,7 @@
     python -m benchmarks.report points     # one fit of 10 million points
     python -m benchmarks.report features   # a fit per class: 1,000 classes in 2,048 dimensions
     python -m benchmarks.report history    # 365 runs of 1,000 classes, each with new images
-    python -m benchmarks.report alarms     # how often a report names a class, rightly or not
+    python -m benchmarks.report alarms     # how often a verdict names a class, rightly or not
 
 The store is built in a temporary folder. The report is written by a new process, so its time
 includes Python's start and every import.
@@ -29,11 +29,9 @@ from orbitlib.manifold.orbit_manifold import OrbitManifold
 from orbitlib.store.layout import Store
 from orbitlib.store.parts import list_parts, write_part
 from orbitlib.store.publishing import open_run
-from orbitlib.store.query import database
 from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform, table_of
 from orbitlib.store.summaries import summarise_fits, summarise_images, summarise_points
-from orbitlib.verdict.run_tables import RunTables
-from orbitlib.verdict.sensitivity import find_sensitivity
+from orbitlib.verdict.night import judge_night
 
 WRITE = """
 import sys
@@ -87,7 +85,8 @@ def build_fit(store: Store, count: int, width: int, classes: int, per_class: boo
         ]
         draft.write("fits", table_of("fits", fits))
         draft.write("point_classes", summarise_points(parts, count))
-        draft.publish(settings="{}", rows=count)
+        run = draft.publish(settings="{}", rows=count)
+    judge_night(store, run, None, {})
 
 
 def build_history(store: Store, runs: int, classes: int) -> None:
@@ -121,7 +120,7 @@ def build_history(store: Store, runs: int, classes: int) -> None:
 
 
 def named_classes(classes: int, each: int, shift: float, seed: int) -> set[str]:
-    """Those in the answers on a store of skewed exponents, of which 80% are classified rightly.
+    """Those in the verdict on a store of skewed exponents, of which 80% are classified rightly.
 
     Class 0 is `shift` standard deviations above the others, which do not differ.
     """
@@ -140,10 +139,13 @@ def named_classes(classes: int, each: int, shift: float, seed: int) -> set[str]:
             draft.write("lyapunov", pa.table(columns))
             draft.write("lyapunov_classes", summarise_images(draft.parts("lyapunov")))
             run = draft.publish(settings="{}", rows=len(labels))
-        with database() as connection:
-            found = find_sensitivity(RunTables(connection, store, run))
-    named = (*found.standouts.above, *found.standouts.below, *found.accuracy.below)
-    return {each.label for each in named}
+        findings = judge_night(store, run, None, {}).findings
+    return {
+        label
+        for each in findings
+        for side in ("above", "below")
+        for label in each.numbers.get(side, ())
+    }
 
 
 def count_alarms(stores: int) -> None:
@@ -151,7 +153,7 @@ def count_alarms(stores: int) -> None:
         false = sum(bool(named_classes(classes, each, 0, seed)) for seed in range(stores))
         found = sum("0" in named_classes(classes, each, shift, seed) for seed in range(stores // 4))
         print(
-            f"{classes} classes of {each}: {false} of {stores} reports name a class when none "
+            f"{classes} classes of {each}: {false} of {stores} verdicts name a class when none "
             f"differs; {found} of {stores // 4} name one that is {shift} deviations higher"
         )
 

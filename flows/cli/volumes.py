@@ -12,9 +12,8 @@ from orbitlib.store.fits import change_rows
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.query import database
 from orbitlib.store.schemas import table_of
-from orbitlib.verdict.regressions import error_findings, error_shifts
+from orbitlib.verdict.fits import error_findings, movement_findings
 from orbitlib.verdict.run_tables import RunTables
-from orbitlib.verdict.surfaces import movement_findings
 from orbitlib.verdict.verdict import Finding, worst_first
 from orbitlib.writers.export import ground_of
 from orbitlib.writers.rasters import plan_raster, write_change
@@ -48,7 +47,7 @@ def compare_fits(
     findings = list(movement_findings(volumes, regions))
     if before.crs == after.atlases[0].crs_:
         with database() as connection:
-            findings += error_findings(error_shifts(RunTables(connection, store, runs[1]), runs[0]))
+            findings += error_findings(RunTables(connection, store, runs[1]), runs[0])
     found = worst_first(findings)
     tables = {
         "volumes": table_of("volumes", [volumes]).select(_VOLUMES),

@@ -1,4 +1,4 @@
-"""Answers from a store: the HTML report, verdicts as text, and the figure for one image."""
+"""A store as it is shown: the HTML report, verdicts as text, and the figure for one image."""
 
 import lazy_loader
 

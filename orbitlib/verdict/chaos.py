@@ -1,58 +1,63 @@
-"""The findings of one sweep over random networks: where they are chaotic."""
+"""What the verdict says of a sweep over random networks: where they are chaotic."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import groupby
 
 from scipy.special import stdtrit
 
 from orbitlib.lyapunov.mean_field import ACTIVATIONS, critical_variance
-from orbitlib.verdict.run_tables import RunTables
+from orbitlib.verdict.phrases import many, sentences
+from orbitlib.verdict.run_tables import Row, RunTables
 from orbitlib.verdict.standouts import FALSE_ALARMS
+from orbitlib.verdict.verdict import Finding, Level
 
 
-@dataclass(frozen=True)
-class GridCell:
-    """The networks of one width and variance. A `dead` cell has the exponent −inf, and a `chaotic`
-    one an exponent that is above zero beyond chance."""
-
-    width: int
-    variance: float
-    exponent: float
-    standard_error: float
-    mean_field: float
-    dead: bool
-    chaotic: bool
-
-
-@dataclass(frozen=True)
-class PhaseDiagram:
-    """`cells` are by width and then variance. `critical` is mean field's variance for chaos."""
-
-    activation: str
-    critical: float | None
-    cells: tuple[GridCell, ...]
-
-
-def find_chaos(tables: RunTables) -> list[PhaseDiagram]:
+def describe_sweep(tables: RunTables) -> Iterator[Finding]:
     """Student's t-test of each cell's networks, with Bonferroni's correction: the onset of chaos is
     the first of many cells, so one false alarm would move it."""
     networks = tables.run.settings.get("networks", 2)
-    rows = tables.use("ensemble").rows(
+    cells = tables.use("ensemble").rows(
         """
-        SELECT activation, width, variance, exponent, standard_error, mean_field,
-               exponent = '-inf'::DOUBLE AS dead,
-               coalesce(isfinite(exponent) AND exponent > $t * standard_error, false) AS chaotic
+        SELECT activation, width, variance, coalesce(exponent > 0, false) AS is_positive,
+               coalesce(isfinite(exponent) AND exponent > $t * standard_error, false) AS is_chaotic
         FROM ensemble ORDER BY activation, width, variance
         """,
         t=-float(stdtrit(networks - 1, FALSE_ALARMS / (tables.run.rows or 1))),
     )
-    return [
-        PhaseDiagram(
-            activation,
-            critical_variance(activation) if activation in ACTIVATIONS else None,
-            tuple(GridCell(**row) for row in own),
-        )
-        for activation, own in groupby(rows, lambda row: row.pop("activation"))
+    for activation, own in groupby(cells, lambda cell: cell["activation"]):
+        yield _chaos(activation, list(own))
+
+
+def _chaos(activation: str, cells: list[Row]) -> Finding:
+    chaotic = [[cell["width"], cell["variance"]] for cell in cells if cell["is_chaotic"]]
+    unsure = sum(cell["is_positive"] and not cell["is_chaotic"] for cell in cells)
+    critical = critical_variance(activation) if activation in ACTIVATIONS else None
+    headline, widest = f"No {activation} network of this sweep is clearly chaotic", ""
+    if chaotic:
+        first, last = chaotic[0][0], cells[-1]["width"]
+        headline = f"Chaos begins at width {first}, {_variances(cells, first)}"
+        widest = f"At width {last}, it is there {_variances(cells, last)}" if last > first else ""
+    detail = sentences(
+        widest,
+        f"It is beyond chance in {len(chaotic):,} of {many(len(cells), 'cell')}",
+        unsure
+        and f"In {unsure:,} more the exponent is above zero, which more --networks may confirm",
+        critical and f"Mean field puts the lower edge at variance {critical:.3g}",
+    )
+    return Finding("chaos", Level.OK, headline, detail, {"chaotic": chaotic, "critical": critical})
+
+
+def _variances(cells: list[Row], width: int) -> str:
+    """The unbroken stretches of chaos at one width."""
+    own = (cell for cell in cells if cell["width"] == width)
+    stretches = [
+        [f"{cell['variance']:,.4g}" for cell in stretch]
+        for is_chaotic, stretch in groupby(own, lambda cell: cell["is_chaotic"])
+        if is_chaotic
     ]
+    if not stretches:
+        return "for no variance"
+    ranges = [f"{values[0]} to {values[-1]}" if values[1:] else values[0] for values in stretches]
+    return f"for variance{'s' * (sum(map(len, stretches)) > 1)} {' and '.join(ranges)}"

@@ -6,8 +6,7 @@ import itertools
 from dataclasses import dataclass
 
 from orbitlib.store.layout import Run
-from orbitlib.verdict.run_tables import RunTables
-from orbitlib.verdict.settings import Differences, changed_settings
+from orbitlib.verdict.run_tables import Differences, RunTables, changed_settings
 from orbitlib.verdict.shifts import Shift, paired_t_test, welch_test
 
 MEASURE = "relative_log_growth"

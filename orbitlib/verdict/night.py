@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -18,12 +19,24 @@ from orbitlib.store.publishing import unfinished_runs
 from orbitlib.store.query import database, naming_damage
 from orbitlib.store.schemas import table_of
 from orbitlib.store.upkeep import faults
+from orbitlib.verdict.chaos import describe_sweep
+from orbitlib.verdict.comparison import pair_images
 from orbitlib.verdict.files import changed_rejects
-from orbitlib.verdict.phrases import NAMED, few, many, sentences
-from orbitlib.verdict.run_tables import Row, RunTables
-from orbitlib.verdict.settings import changed_settings
-from orbitlib.verdict.surfaces import fit_findings
+from orbitlib.verdict.fits import describe_fit, error_findings, fit_findings
+from orbitlib.verdict.images import describe_images, overall_accuracy
+from orbitlib.verdict.phrases import NAMED, few, many, name, sentences
+from orbitlib.verdict.regressions import image_findings
+from orbitlib.verdict.run_tables import Row, RunTables, changed_settings
 from orbitlib.verdict.verdict import Finding, Level, Verdict, worst_first
+
+_DESCRIBE = {"lyapunov": describe_images, "fit": describe_fit, "ensemble": describe_sweep}
+"""By kind of job, the findings of a run that need no other run."""
+_OWN_TOPICS = (
+    *("weak_classes", "sensitivity", "boundary_link", "doubtful_label"),
+    *("closeness", "class_error", "chaos"),
+)
+"""The topics of those findings."""
+_CLASSES = {"lyapunov": "lyapunov_classes", "fit": "point_classes"}
 
 
 def judge_night(store: Store, run: Run, before: Run | None, checks: Mapping[str, str]) -> Verdict:
@@ -55,28 +68,31 @@ def read_verdicts(store: Store, job: str | None = None) -> list[Verdict]:
     latest: dict[str, tuple[Run, Run | None]] = {}
     for run in store.runs(job):
         latest[run.job] = run, latest[run.job][0] if run.job in latest else None
-    for name in latest.keys() - verdicts.keys():
-        verdicts[name] = _verdict(store, *latest[name])
+    for each in latest.keys() - verdicts.keys():
+        verdicts[each] = _verdict(store, *latest[each])
     return sorted(verdicts.values(), key=lambda verdict: (verdict.level.rank, verdict.job))
+
+
+def stored_findings(store: Store, run: Run) -> list[Finding]:
+    """Empty for a run that was never judged. Raises `DamagedFile`."""
+    return [
+        Finding(r["topic"], Level(r["level"]), r["headline"], r["detail"], json.loads(r["numbers"]))
+        for r in _stored(store, run, "findings") or ()
+    ]
+
+
+def _stored(store: Store, run: Run, table: str) -> list[Row] | None:
+    parts = store.parts(table, run)
+    return pa.concat_tables(map(read_part, parts)).to_pylist() if parts else None
 
 
 def _verdict(store: Store, run: Run, before: Run | None) -> Verdict:
     """From what its night stored. A run that has no findings is judged now."""
-
-    def stored(table: str) -> list[Row] | None:
-        parts = store.parts(table, run)
-        return pa.concat_tables(map(read_part, parts)).to_pylist() if parts else None
-
     try:
         for fault in faults(store, run):
             raise fault
-        found = [
-            Finding(
-                r["topic"], Level(r["level"]), r["headline"], r["detail"], json.loads(r["numbers"])
-            )
-            for r in stored("findings") or ()
-        ] or list(_findings(store, run, before))
-        if (checks := stored("checks")) is None:
+        found = stored_findings(store, run) or list(_findings(store, run, before))
+        if (checks := _stored(store, run, "checks")) is None:
             not_run = {"passed": False, "rows": None, "example": "The run ended before it."}
             checks = [{"name": name} | not_run for name in run.settings.get("checks") or ()]
         found += _check_findings(checks)
@@ -94,13 +110,8 @@ def _check_findings(checks: list[Row]) -> Iterator[Finding]:
         yield Finding("check", Level.CHECK_FAILED, *words, {"name": name, "rows": rows})
     if passed := [check["name"] for check in checks if check["passed"]]:
         headline = f"{many(len(passed), 'check')} passed"
-        yield Finding(
-            "check",
-            Level.OK,
-            headline,
-            sentences(few([f'"{name}"' for name in passed])),
-            {"names": passed},
-        )
+        detail = sentences(few([f'"{name}"' for name in passed]))
+        yield Finding("check", Level.OK, headline, detail, {"names": passed})
 
 
 def _findings(store: Store, run: Run, before: Run | None) -> Iterator[Finding]:
@@ -119,7 +130,19 @@ def _findings(store: Store, run: Run, before: Run | None) -> Iterator[Finding]:
         except DamagedFile as error:
             yield Finding("inputs", Level.CHANGED, "The run before cannot be compared", str(error))
         with naming_damage(store, run.job):
-            yield from _overall_accuracy(tables)
+            yield from overall_accuracy(tables) if run.kind == "lyapunov" else ()
+            yield from _own_findings(tables, before)
+
+
+def _own_findings(tables: RunTables, before: Run | None) -> Iterable[Finding]:
+    """A night that has the rows of the run before takes that run's, and so reads none."""
+    if before and _has_same_rows(tables.run, before):
+        with contextlib.suppress(DamagedFile):
+            found = stored_findings(tables.store, before)
+            if kept := [each for each in found if each.topic in _OWN_TOPICS]:
+                return kept
+    describe = _DESCRIBE.get(tables.run.kind)
+    return describe(tables) if describe else ()
 
 
 def _losses(losses: Sequence[MissingInputs]) -> Iterator[Finding]:
@@ -150,12 +173,12 @@ def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
     if not before:
         yield Finding("inputs", Level.OK, "There is no earlier run to compare with")
         return
-    # SciPy's tests take a second to import, which an unchanged night is spared.
-    from orbitlib.verdict.comparison import pair_images
-    from orbitlib.verdict.regressions import error_findings, error_shifts, image_findings
-
-    settings = changed_settings(before, run)
-    news, numbers = [f"{many(run.rows or 0, 'row')}, after {before.rows or 0:,}"], {}
+    yield from _vanished_classes(tables, before)
+    settings, numbers = changed_settings(before, run), {}
+    rows = many(run.rows or 0, "point" if run.kind == "fit" else "row")
+    news = [f"it ran again, on {rows}"]
+    if run.rows != before.rows:
+        news = [f"it has {rows}, where it had {before.rows or 0:,}"]
     if run.kind == "lyapunov":
         images = pair_images(tables, before)
         yield from image_findings(tables, images)
@@ -166,7 +189,7 @@ def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
         )
         news += [f"{many(len(new - old), 'checkpoint')} new"] if new - old else []
     elif run.kind == "fit":
-        yield from error_findings(error_shifts(tables, before))
+        yield from error_findings(tables, before)
     news += [f"settings changed: {few(list(settings))}"] if settings else []
     headline = "; ".join(news) or "the images' contents and the settings are the same"
     since = f"Since run {before.run_id}" + (f", {before.checkpoint}" if before.checkpoint else "")
@@ -180,6 +203,15 @@ def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
         sentences(since),
         {**numbers, "settings": list(settings)},
     )
+
+
+def _vanished_classes(tables: RunTables, before: Run) -> Iterator[Finding]:
+    if table := _CLASSES.get(tables.run.kind):
+        sql = f"SELECT label FROM {table} ORDER BY label"
+        old, new = (tables.of(run).use(table).columns(sql)["label"] for run in (before, tables.run))
+        if gone := sorted(set(old) - set(new), key=name):
+            headline = f"{many(len(gone), 'class')} vanished: {few(list(map(name, gone)))}"
+            yield Finding("classes", Level.CHANGED, headline, numbers={"labels": gone})
 
 
 def _has_same_rows(run: Run, before: Run) -> bool:
@@ -202,22 +234,3 @@ def _rejects(tables: RunTables, before: Run | None) -> Iterator[Finding]:
     numbers = {"rejected": tables.run.rejected, "new": found.new}
     level = Level.CHANGED if found.new else Level.OK
     yield Finding("rejects", level, headline, sentences(few(each, found.new)), numbers)
-
-
-def _overall_accuracy(tables: RunTables) -> Iterator[Finding]:
-    if tables.run.kind != "lyapunov":
-        return
-    right, images = (
-        tables.use("lyapunov_classes")
-        .row(
-            """
-        SELECT round(sum(accuracy * (count + excluded)))::BIGINT, sum(count + excluded)::BIGINT
-        FROM lyapunov_classes WHERE accuracy IS NOT NULL
-        """
-        )
-        .values()
-    )
-    if images:
-        headline = f"Accuracy is {right / images:.1%}: {right:,} of {many(images, 'image')}"
-        numbers = {"accuracy": right / images, "images": images}
-        yield Finding("overall_accuracy", Level.OK, headline, numbers=numbers)

@@ -1,4 +1,4 @@
-"""The phrases that findings and the report's answers share."""
+"""Counts and lists of classes, in words."""
 
 from __future__ import annotations
 
@@ -15,6 +15,10 @@ class Labelled(Protocol):
 
 def name(label: str | None) -> str:
     return "(no label)" if label is None else label
+
+
+def labels_of(classes: Sequence[Labelled]) -> list[str | None]:
+    return [each.label for each in classes]
 
 
 def names(classes: Sequence[Labelled]) -> str:

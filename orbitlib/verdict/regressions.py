@@ -1,4 +1,4 @@
-"""Whether a run is worse than another, beyond chance.
+"""Whether a Lyapunov run is worse than another, beyond chance.
 
 Each test may take its share of `FALSE_ALARMS`. Together they call at most 3.1% of the nights that
 differ only by chance a regression.
@@ -9,16 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+import scipy
 from scipy.special import bdtr
-from scipy.stats import hypergeom
 
-from orbitlib.store.layout import Run
-from orbitlib.store.summaries import run_rows
 from orbitlib.verdict.comparison import MEASURE, PairedImages
-from orbitlib.verdict.fit_quality import ERROR_TOLERANCE
-from orbitlib.verdict.phrases import few, many, name, names, sentences
+from orbitlib.verdict.phrases import few, labels_of, many, name, names, sentences
 from orbitlib.verdict.run_tables import RunTables
-from orbitlib.verdict.shifts import Shift, paired_t_test, welch_test
+from orbitlib.verdict.shifts import Shift, paired_t_test
 from orbitlib.verdict.verdict import Finding, Level, worst_first
 
 FALSE_ALARMS = {
@@ -32,7 +29,7 @@ FALSE_ALARMS = {
 SMALLEST_LOSS = -math.log(0.9)
 """A tenth, as a logarithm. Over many images any shift is significant, even that of another seed."""
 
-_ANSWERS = """
+_PREDICTIONS = """
     SELECT label, count(*) AS images, avg(was_right::INT) AS before, avg(is_right::INT) AS after,
            count(*) FILTER (was_right AND NOT is_right) AS lost,
            count(*) FILTER (is_right AND NOT was_right) AS gained
@@ -49,22 +46,24 @@ def image_findings(tables: RunTables, images: PairedImages) -> tuple[Finding, ..
 
 def _accuracy(tables: RunTables) -> Iterator[Finding]:
     """McNemar's exact test: by chance, an answer that changes is as often gained as lost."""
-    for row in tables.rows(_ANSWERS.format("pooled")):
+    for row in tables.rows(_PREDICTIONS.format("pooled")):
         lost, gained = row["lost"], row["gained"]
         p_value = float(bdtr(min(lost, gained), lost + gained, 0.5))
-        level, verb = Level.OK, "did not clearly change, going"
+        level, verb = Level.OK, "did not clearly change"
         if p_value <= FALSE_ALARMS["accuracy"]:
             level, verb = (Level.REGRESSED, "fell") if lost > gained else (Level.CHANGED, "rose")
+            points = 100 * abs(gained - lost) / row["images"]
+            verb += f" by {points:.1f} points, from {row['before']:.1%}"
         del row["label"]
         yield Finding(
             "accuracy",
             level,
-            f"Accuracy {verb} from {row['before']:.1%} to {row['after']:.1%}",
+            f"Accuracy {verb}",
             f"Of {many(row['images'], 'shared image')}, {lost:,} became wrong and {gained:,} "
             f"became right (p = {p_value:.2g}).",
             row | {"p_value": p_value},
         )
-    classes = tables.rows(_ANSWERS.format("pairs"))
+    classes = tables.rows(_PREDICTIONS.format("pairs"))
     limit = FALSE_ALARMS["class_accuracy"] / max(len(classes), 1)
     worse = [c for c in classes if bdtr(c["gained"], c["lost"] + c["gained"], 0.5) <= limit]
     if worse and classes[1:]:
@@ -85,12 +84,9 @@ def _new_accuracy(tables: RunTables) -> Iterator[Finding]:
     ).values()
     if not (new and old):
         return
-    p_value = float(hypergeom.cdf(new_right, new + old, new_right + old_right, new))
-    is_worse, before, after = (
-        p_value <= FALSE_ALARMS["new_accuracy"],
-        old_right / old,
-        new_right / new,
-    )
+    p_value = float(scipy.stats.hypergeom.cdf(new_right, new + old, new_right + old_right, new))
+    is_worse = p_value <= FALSE_ALARMS["new_accuracy"]
+    before, after = old_right / old, new_right / new
     yield Finding(
         "new_accuracy",
         Level.REGRESSED if is_worse else Level.OK,
@@ -148,7 +144,7 @@ def _growth(tables: RunTables, images: PairedImages, is_judged: bool) -> Iterato
         "images": overall.count,
         "difference": overall.difference,
         "p_value": overall.p_value,
-        "labels": _labels(shifted),
+        "labels": labels_of(shifted),
     }
     detail = sentences(moved, _shifted(shifted, images.classes))
     yield Finding("growth", level, f"Relative growth {verb}", detail, numbers)
@@ -162,34 +158,8 @@ def _new_growth(images: PairedImages) -> Iterator[Finding]:
             Level.CHANGED if shifted else Level.OK,
             f"The new images {'differ' if shifted else 'do not clearly differ'} from the old",
             sentences(f"In {MEASURE}, {_shifted(shifted, images.new)}"),
-            {"labels": _labels(shifted)},
+            {"labels": labels_of(shifted)},
         )
-
-
-def error_shifts(tables: RunTables, before: Run) -> tuple[Shift, ...]:
-    """Of a fit: each class's held-out error, less that in the run `before`."""
-    tables.connection.register("points_before", run_rows(tables.store, "points", before))
-    held_out = " UNION ALL ".join(
-        f"""SELECT label, {later} AS later, error AS x FROM {table}
-            WHERE split IN ('test', 'applied') AND isfinite(error)"""
-        for table, later in (("points_before", "false"), ("points", "true"))
-    )
-    return welch_test(tables.use("points"), held_out, relative=ERROR_TOLERANCE)
-
-
-def error_findings(classes: tuple[Shift, ...]) -> Iterator[Finding]:
-    shifted = [each for each in classes if each.shifted]
-    for level, verb, sign in ((Level.REGRESSED, "rose", 1), (Level.CHANGED, "fell", -1)):
-        if own := [each for each in shifted if sign * each.difference > 0]:
-            moves = few([f"{each.difference:+.3g} in {name(each.label)}" for each in own])
-            words = f"Held-out error {verb} by over a tenth", f"Its mean moved by {moves}."
-            yield Finding("error", level, *words, {"labels": _labels(own)})
-    if not shifted and any(each.tested for each in classes):
-        yield Finding("error", Level.OK, "Held-out error did not clearly move by over a tenth")
-
-
-def _labels(shifts: list[Shift]) -> list[str | None]:
-    return [each.label for each in shifts]
 
 
 def _shifted(shifted: list[Shift], classes: tuple[Shift, ...]) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import scipy
 from scipy.special import stdtr, stdtrit
-from scipy.stats import false_discovery_control
 
 from orbitlib.verdict.run_tables import RunTables
 
@@ -89,7 +89,7 @@ def _t_tests(classes: pa.Table) -> tuple[Shift, ...]:
         p_value = np.where(excess > 0, 2 * stdtr(freedom, -excess / error), 1.0)
         half = stdtrit(freedom, 0.975) * error
     adjusted = np.ones(len(p_value))
-    adjusted[~untested] = false_discovery_control(p_value[~untested])
+    adjusted[~untested] = scipy.stats.false_discovery_control(p_value[~untested])
     results = (difference - half, difference + half, p_value, adjusted)
     columns = [
         *classes.select(["label", "count", "difference"]).columns,

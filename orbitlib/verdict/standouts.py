@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from scipy.special import ndtri
-from scipy.stats import rankdata
 
-from orbitlib.verdict.run_tables import RunTables
+from orbitlib.verdict.phrases import labels_of
+from orbitlib.verdict.run_tables import Row, RunTables
 
 FALSE_ALARMS = 0.02
 """How often one question may name a class when none differs. A job is asked two at most."""
@@ -31,6 +32,11 @@ class Standouts:
     tested: bool
     above: tuple[Standout, ...] = ()
     below: tuple[Standout, ...] = ()
+
+    @property
+    def numbers(self) -> Row:
+        """As a finding records them."""
+        return {"above": labels_of(self.above), "below": labels_of(self.below)}
 
 
 def find_standouts(
@@ -59,9 +65,9 @@ def find_standouts(
         """,
         most=total if total <= _TESTED_ROWS else max(50, _TESTED_ROWS // len(classes)),
     )
-    verdicts = sides(drawn["number"].to_numpy(), drawn["x"].to_numpy())
+    found_sides = sides(drawn["number"].to_numpy(), drawn["x"].to_numpy())
     found = []
-    for own, side in zip(classes, verdicts, strict=False):
+    for own, side in zip(classes, found_sides, strict=False):
         rest = (weight - own["count"] * own["mean"]) / (total - own["count"])
         if side * (own["mean"] - rest) > absolute + relative * abs(rest):
             found.append(Standout(own["label"], own["mean"], rest))
@@ -77,7 +83,7 @@ def sides(classes: np.ndarray, values: np.ndarray) -> np.ndarray:
     skewed measure or one wild image raises no alarm. A class must also differ from the median of
     the other classes, as one low class would otherwise make all the rest look high.
     """
-    scores = ndtri(rankdata(values) / (len(values) + 1))
+    scores = ndtri(scipy.stats.rankdata(values) / (len(values) + 1))
     count, sums, squares = (np.bincount(classes, scores**power) for power in (0, 1, 2))
     found, present, shared = np.zeros(len(count), int), count > 0, scores.var(ddof=1)
     if present.sum() < 2 or shared < 1e-9:
@@ -98,3 +104,19 @@ def _medians_of_others(values: np.ndarray) -> np.ndarray:
     ordered, places = np.sort(values), values.argsort().argsort()
     middles = ((len(values) - 2) // 2, (len(values) - 1) // 2)
     return np.mean([ordered[middle + (places <= middle)] for middle in middles], axis=0)
+
+
+def least_accurate(classes: list[Row]) -> tuple[Standout, ...]:
+    """The classes that are less accurate than the rest, by Fisher's exact test."""
+    if len(classes) < 2:
+        return ()
+    count, right = (np.array([row[name] for row in classes]) for name in ("count", "right"))
+    # Many classes have the same two counts, and SciPy's exact tail is slow.
+    pairs, owners = np.unique(np.column_stack([right, count]), axis=0, return_inverse=True)
+    chance = scipy.stats.hypergeom.cdf(pairs[:, 0], count.sum(), right.sum(), pairs[:, 1])
+    rest = (right.sum() - right) / (count.sum() - count)
+    return tuple(
+        Standout(classes[n]["label"], float(right[n] / count[n]), float(rest[n]))
+        for n in np.argsort(right / count, kind="stable")
+        if chance[owners.flat[n]] <= FALSE_ALARMS / len(classes)
+    )

@@ -11,8 +11,7 @@ from orbitlib.store.layout import Run, Store
 from orbitlib.store.query import database
 from orbitlib.verdict.comparison import IMAGE, SOLVER_TOLERANCE, PairedImages, pair_images
 from orbitlib.verdict.regressions import image_findings
-from orbitlib.verdict.run_tables import RunTables
-from orbitlib.verdict.settings import Differences, changes_numbers
+from orbitlib.verdict.run_tables import Differences, RunTables, changes_numbers
 from orbitlib.verdict.verdict import Finding
 
 _NAMES_SQL = f"""

@@ -89,7 +89,7 @@ def test_atlases_by_class_to_a_tolerance_are_applied_to_new_points(orbit, tmp_pa
     cloud.to_parquet(tmp_path / "a.parquet")
     flags = ["--out", out, "--label", "kind"]
     ending = orbit("fit", tmp_path / "a.parquet", *flags, "--per-class", "--tolerance", 0.001)
-    assert "high: The tolerance of 0.001 is out of reach" in ending.err
+    assert "The fit misses its tolerance of 0.001. In high" in ending.out
     fits = orbit.query(out, "SELECT label, status, p95_error < 0.1 FROM fits ORDER BY 1")
     assert fits == [("high", "fitted", True), ("low", "fitted", True), ("rare", "too_small", None)]
 

@@ -268,7 +268,7 @@ def test_probabilities_are_the_networks_own(night):
 
 @on_night("new inputs")
 def test_the_page_names_a_wrong_label(night):
-    assert page_of(night).count('likely wrong?</p>\n          <p class="answer">green/0.png<') == 2
+    assert page_of(night).count("most likely to be wrong is that of green/0.png<") == 2
 
 
 @on_night("unchanged")
@@ -281,7 +281,7 @@ def test_an_unchanged_night_says_so_and_runs_its_checks(night, found, bare_orbit
 @on_night("bad weights")
 @pytest.mark.parametrize("job", ["val", "gate"])
 def test_worse_weights_are_a_regression(found, job):
-    assert found[job]["accuracy"]["headline"] == "Accuracy fell from 98.0% to 64.7%"
+    assert found[job]["accuracy"]["headline"] == "Accuracy fell by 33.3 points, from 98.0%"
     assert found[job]["class_accuracy"]["numbers"] == {"labels": ["@blue"]}
     assert found[job]["boundary_distance"]["level"] == "regressed"
 

@@ -1,235 +1,284 @@
-"""Stores as the pipeline writes them, from rows that the tests choose."""
+"""One small store, which the pipeline fills once for all these tests, and a browser to read it."""
 
-import hashlib
 import json
 import re
 import shutil
-import warnings
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
+import pandas as pd
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
-from orbitlib.files.columns import list_column
-from orbitlib.files.locations import Location
-from orbitlib.report import write_report
-from orbitlib.store.layout import Store
-from orbitlib.store.parts import list_parts
-from orbitlib.store.publishing import open_run
-from orbitlib.store.schemas import table_of
-from orbitlib.store.summaries import summarise_fits, summarise_images, summarise_points
+from flows.cli import main
+from tests.manifold.cases import CORNER, terrain
+
+LINK = """<a href="https://example.invalid">x</a><img src=x onerror="ran=1"></script><b>&lt; '$a`"""
+FILLERS = [f"kind_{number:02}" for number in range(70)]
+PILES = {(25, 75): 5, (70, 30): -3}
+"""By their place in the second scan, the heights of two cones."""
+NETWORK = """
+from torch import nn
+
+def build():
+    layers = nn.Conv2d(3, 3, 1, bias=False), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(3, 3, bias=False))
+"""
+JOBS = """
+out = "store"
+model = "net.py:build"
+image_size = 8
+mean = 0
+std = 1
+
+[jobs.photos]
+kind = "lyapunov"
+images = "photos.csv"
+weights = "net.safetensors"
+classes = "classes.txt"
+boundary = true
+
+[jobs.site]
+kind = "fit"
+clouds = "site.parquet"
+label = "side"
+crs = "EPSG:32610"
+charts = 4
+
+[jobs.training]
+kind = "lyapunov"
+images = "numbered"
+weights = "epoch-*.safetensors"
+classes = "numbers.txt"
+
+[jobs.gate]
+kind = "lyapunov"
+images = "numbered/007/0.png"
+weights = "net.safetensors"
+top_k = 0
+
+[jobs.disc]
+kind = "fit"
+clouds = "disc.npy"
+dim = 2
+fields = "constant"
+encoder = "linear"
+max_steps = 5
+starts = 1
+
+[jobs.curves]
+kind = "fit"
+clouds = "curves.parquet"
+label = "curve"
+per_class = true
+dim = 1
+charts = 3
+
+[jobs.bare]
+kind = "fit"
+clouds = "disc.npy"
+tolerance = 0.0001
+points = "none"
+
+[jobs.sweep]
+kind = "ensemble"
+widths = [2, 48]
+variances = [0.5, 4.0, 8.0]
+depth = 40
+
+[jobs.relu]
+kind = "ensemble"
+activation = "relu"
+widths = [1]
+variances = [2.0]
+depth = 20
+"""
 
 
-class Lab:
-    def __init__(self, folder):
-        self.folder, self.store = folder, Store(Location.of(folder / "store"))
-        self.output = folder / "report.html"
+def paint(file, seed, channel, darkest=90):
+    """Noise with one bright channel. Under tanh, the darker an image, the more sensitive it is."""
+    rng = np.random.default_rng(seed)
+    pixels = darkest + rng.integers(30) + rng.integers(0, 40, (8, 8, 3))
+    pixels[..., channel] += 60
+    file.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.astype(np.uint8)).save(file)
 
-    @staticmethod
-    def images(labels, each=8, seed=0, first=0, step=0.1):
-        """Rows of a network of depth 10, in which sensitive images have small margins.
 
-        Each class's growth is `step` above that of the class before.
-        """
-        rng = np.random.default_rng(seed)
-        rows = []
-        for index, label in enumerate(labels):
-            for number in range(first, first + each):
-                growth = rng.normal(4 + step * index, 0.2)
-                rows.append(
-                    {
-                        "path": f"{index}/{number}.png",
-                        "sha256": f"{index}-{number}",
-                        "label": label,
-                        "depth": 10,
-                        "converged": True,
-                        "exponent": growth / 10,
-                        "relative_log_growth": growth,
-                        "perturbation_exponent": rng.normal(0.01, 0.01),
-                        "layer_growth": [growth / 4, growth / 2, growth],
-                        "margin": round(np.exp(4 - growth + rng.normal(0, 0.3)), 1),
-                    }
-                )
-        return rows
+def weigh(file, gain, head=(0, 1, 2)):
+    first, last = gain * torch.eye(3)[..., None, None], 8 * torch.eye(3)[list(head)]
+    save_file({"0.weight": first, "4.weight": last}, file)
 
-    def photograph(self, rows, colour=(200, 30, 30)):
-        for row in rows:
-            file = self.folder / "images" / row["path"]
-            file.parent.mkdir(parents=True, exist_ok=True)
-            Image.new("RGB", (400, 200), colour).save(file)
-            row["sha256"] = hashlib.sha256(file.read_bytes()).hexdigest()
-            colour = (colour[0], colour[1], (colour[2] + 1) % 256)
-        return str(self.folder / "images")
 
-    def lyapunov(self, rows, job="photos", rejects=(), keep=None, reused=0, **settings):
-        with open_run(self.store, job, "lyapunov", keep) as draft:
-            draft.write("lyapunov", table_of("lyapunov", rows))
-            draft.write("lyapunov_classes", summarise_images(list_parts(draft.pending("lyapunov"))))
-            draft.write("rejects", table_of("rejects", rejects))
-            return draft.publish(
-                settings=json.dumps(settings), rows=len(rows), rejected=len(rejects), reused=reused
-            )
+def scan(file, seed, piles):
+    points = terrain(2000, seed, noise=0.02)
+    for place, height in piles.items():
+        reach = np.hypot(*(points - CORNER)[:, :2].T - np.reshape(place, (2, 1)))
+        points[:, 2] += height * np.maximum(1 - reach / 15, 0)
+    sides = np.where(points[:, 0] < CORNER[0] + 50, "west", LINK)
+    pd.DataFrame(points, columns=list("xyz")).assign(side=sides).to_parquet(file)
 
-    def series(self, checkpoints, job="training", rejects=()):
-        """`checkpoints` maps each step to its rows."""
-        names = [{"name": f"epoch{step}.pt", "step": step} for step in checkpoints]
-        rows, rejected = (
-            [
-                row | {"checkpoint": each["name"]} | ({"step": each["step"]} if is_row else {})
-                for each in names
-                for row in (checkpoints[each["step"]] if is_row else rejects)
-            ]
-            for is_row in (True, False)
-        )
-        return self.lyapunov(rows, job, rejected, checkpoints=names)
 
-    def fit(
-        self,
-        clouds,
-        job="scan",
-        model=None,
-        keep="all",
-        parts=1,
-        settings=None,
-        tables=(),
-        **columns,
-    ):
-        """`clouds` maps each fit's label to the columns of its points."""
-        with open_run(self.store, job, "fit") as draft:
-            for name, rows in dict(tables).items():
-                draft.write(name, table_of(name, rows))
-            for index, (label, cloud) in enumerate(clouds.items()):
-                count = len(cloud["error"])
-                points = {
-                    "fit_id": [str(index)] * count,
-                    "source": ["cloud.csv"] * count,
-                    "row": np.arange(count),
-                    "label": pa.array([label] * count, pa.string()),
-                    "split": np.where(np.arange(count) % 4, "train", "test"),
-                    "pca_error": np.full(count, 0.5),
-                } | {
-                    name: list_column(values) if np.ndim(values) == 2 else values
-                    for name, values in cloud.items()
-                    if np.ndim(values) == 1 or keep == "all"
-                }
-                for rows in np.array_split(np.arange(count), parts):
-                    draft.write("points", pa.table(points).take(rows))
-            written = list_parts(draft.pending("points"))
-            measured = summarise_fits(written)
-            draft.write("point_classes", summarise_points(written, 1))
-            if keep == "none":
-                draft.pending("points").remove()
-            if model:
-                model.save(draft.pending("models") / "fit.safetensors")
-            shared = {
-                "status": "fitted",
-                "dim": 2,
-                "radius": 1.0,
-                "history": [{"step": s, "train": 1 / s, "validation": 2 / s} for s in (1, 2, 9)],
-                "model_path": model and f"models/{job}/{draft.run_id}/fit.safetensors",
-            } | columns
-            fits = [
-                measured.get(str(index), {}) | shared | {"label": label}
-                for index, label in enumerate(clouds)
-            ]
-            draft.write("fits", table_of("fits", fits))
-            count = sum(fit["points"] for fit in measured.values())
-            return draft.publish(settings=json.dumps(settings or {}), rows=count)
+def write_photos(folder):
+    """Returns each path's label. LINK is the most sensitive class, and half of green is red."""
+    labels = {}
+    for channel, label in enumerate(["red", "green", LINK]):
+        for number in range(16):
+            looks = 0 if label == "green" and number % 2 else channel
+            path = f"photos/{channel}-{number}.png"
+            paint(folder / path, [channel, number], looks, 10 if label == LINK else 90)
+            labels[path] = label
+    for number, label in enumerate(FILLERS):
+        paint(folder / f"photos/{label}.png", number, 0)
+        labels[f"photos/{label}.png"] = label
+    return labels
 
-    def ensemble(self, cells, job="sweep"):
-        with open_run(self.store, job, "ensemble") as draft:
-            draft.write("ensemble", table_of("ensemble", cells))
-            return draft.publish(settings='{"networks": 8}', rows=len(cells))
 
-    def report(self, job=None):
-        """Write the page, and return the data in it by job."""
-        write_report(self.store, Location.of(self.output), job)
-        data = re.search(r'id="data">(.*?)</script>', self.output.read_text("utf-8"))[1]
-        return {entry["job"]: entry for entry in json.loads(data)}
+def change_photos(folder, labels):
+    """One change of each kind."""
+    paint(folder / "photos/new.png", 100, 0)
+    labels["photos/new.png"] = "red"
+    del labels["photos/kind_69.png"]
+    (folder / "photos/0-0.png").write_bytes(b"no picture")
+    paint(folder / "photos/0-1.png", 101, 0)
+    labels["photos/0-2.png"] = "kind_00"
+    (folder / "photos/0-3.png").rename(folder / "photos/moved.png")
+    labels["photos/moved.png"] = labels.pop("photos/0-3.png")
 
-    def answer(self, question, job=None):
-        """The one finding whose question has these words."""
-        (entry,) = self.report(job).values()
-        (finding,) = (f for f in entry["findings"] if question in f["question"])
-        return SimpleNamespace(**finding)
+
+def write_other_inputs(folder):
+    names = ["007", "1-2", "2020"]
+    (folder / "numbers.txt").write_text("\n".join(names))
+    for number in range(24):
+        paint(folder / f"numbered/{names[number % 3]}/{number}.png", number, number % 3)
+    weigh(folder / "epoch-1.safetensors", 0.5)
+    weigh(folder / "epoch-5.safetensors", 2)
+    weigh(folder / "epoch-20.safetensors", 1, head=(1, 0, 2))
+    rng = np.random.default_rng(0)
+    flat = rng.uniform(-1, 1, (800, 2))
+    disc = np.column_stack([flat, rng.normal(0, 0.01, 800)])[np.hypot(*flat.T) < 1]
+    np.save(folder / "disc.npy", disc + np.array([6e5, 4e6, 100]))
+    angle, radius = rng.uniform(0, 6, 403), np.repeat([1, 2, 3], [200, 200, 3])
+    circles = radius * np.array([np.cos(angle), np.sin(angle)])
+    curves = circles.T @ np.linalg.qr(rng.normal(size=(5, 2)))[0].T + rng.normal(0, 0.01, (403, 5))
+    frame = pd.DataFrame(curves, columns=list("abcde"))
+    frame.assign(curve=np.array(["small", LINK, "rare"])[radius - 1]).to_parquet(
+        folder / "curves.parquet"
+    )
+
+
+@pytest.fixture(scope="session")
+def store(cluster, tmp_path_factory):
+    """Three nights. The second has new weights and a new scan, and the third other photos."""
+    folder = tmp_path_factory.mktemp("nights")
+    (folder / "net.py").write_text(NETWORK)
+    (folder / "jobs.toml").write_text(JOBS)
+    (folder / "classes.txt").write_text(f"red\ngreen\n{LINK}")
+    labels = write_photos(folder)
+    write_other_inputs(folder)
+
+    def night(*jobs):
+        table = pd.DataFrame(labels.items(), columns=["path", "label"])
+        table.to_csv(folder / "photos.csv", index=False)
+        assert main(["run", str(folder / "jobs.toml"), *(f"--job={job}" for job in jobs)]) == 0
+
+    weigh(folder / "net.safetensors", 2)
+    scan(folder / "site.parquet", 0, {})
+    night()
+    weigh(folder / "net.safetensors", 1)
+    scan(folder / "site.parquet", 1, PILES)
+    night("photos", "site")
+    change_photos(folder, labels)
+    night("photos")
+    return folder / "store"
 
 
 @pytest.fixture
-def lab(tmp_path):
-    return Lab(tmp_path)
+def copy(store, tmp_path):
+    """For a test that changes the store."""
+    return Path(shutil.copytree(store, tmp_path / "store"))
 
 
-@pytest.fixture(scope="module")
-def shared_lab(tmp_path_factory):
-    return Lab(tmp_path_factory.mktemp("lab"))
+class Report:
+    """What `orbit report` writes of a store."""
+
+    def __init__(self, store, job=None):
+        self.file = store.parent / f"{job or 'report'}.html"
+        words = ["report", str(store), "--output", str(self.file)]
+        assert main(words + (["--job", job] if job else [])) == 0
+        self.text, _, rest = self.file.read_text("utf-8").partition('id="data">')
+        self.cards = json.loads(rest.partition("</script>")[0])
+        self.headlines = re.findall(r'"headline">(.*?)<', self.text)
+
+    def titles(self, job):
+        return [card["title"] for card in self.cards[job]]
+
+    def block(self, job, title, kind):
+        card = next(card for card in self.cards[job] if card["title"] == title)
+        return next(block[kind] for block in card["blocks"] if kind in block)
+
+    def table(self, job, title):
+        table = self.block(job, title, "table")
+        return pd.DataFrame(table["rows"], columns=table["titles"])
+
+    def traces(self, job, title):
+        return {trace["name"]: trace for trace in self.block(job, title, "chart")["data"]}
 
 
 @pytest.fixture(scope="session")
-def disc():
-    """A fitted model of a flat disc at survey coordinates, and the columns of its points."""
-    from orbitlib.manifold import OrbitManifold, PcaFallbackWarning
-
-    rng = np.random.default_rng(0)
-    flat = rng.uniform(-1, 1, (1500, 2))
-    flat = flat[np.hypot(*flat.T) < 1]
-    points = np.column_stack([flat, rng.normal(0, 0.01, len(flat))]) + np.array([6e5, 4e6, 100])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PcaFallbackWarning)
-        model = OrbitManifold(2, fields="constant", encoder="linear", max_steps=5).fit(points)
-    times, error = model.transform(points), model.reconstruction_error(points)
-    return model, {"coordinates": points, "times": times, "error": error}
+def report(store):
+    return Report(store)
 
 
 @pytest.fixture(scope="session")
-def hill():
-    """A fitted atlas of a hill at survey coordinates, and the columns of its points."""
-    from orbitlib.manifold import OrbitAtlas
+def stored(store):
+    """A table of one of a job's runs, by default the last, as pandas reads it."""
 
-    rng = np.random.default_rng(0)
-    flat = rng.uniform(-1, 1, (2000, 2))
-    height = 0.5 * np.exp(-3 * np.square(flat).sum(1)) + rng.normal(0, 0.002, len(flat))
-    points = np.column_stack([flat, height]) + np.array([6e5, 4e6, 100])
-    model = OrbitAtlas(charts=6).fit(points)
-    found = model.project(points)
-    columns = {"coordinates": points, "times": found.times, "error": found.errors}
-    return model, columns | {"chart": found.charts, "signed_error": found.signed_errors}
+    def read(table, job, run=-1):
+        return pd.read_parquet(sorted((store / table / f"job={job}").iterdir())[run])
+
+    return read
 
 
 @pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("chromium is not on PATH")
+    flags = ["--disable-gpu", "--enable-unsafe-swiftshader"]  # WebGL, on the processor
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
         yield browser
         browser.close()
 
 
 @pytest.fixture
 def visit(browser):
-    """Opens a report. Whatever a test then does must cause no console message and no request."""
-    pages, messages, requests = {}, [], []
+    """Opens a report offline. Whatever a test then does must cause no error and no request."""
+    pages, errors, requests = {}, [], []
 
     def visit(file, **options):
-        page = browser.new_page(**options)
+        page = browser.new_page(offline=True, **options)
         pages[page] = file.as_uri()
-        page.on("console", lambda message: messages.append(message.text))
-        page.on("pageerror", lambda error: messages.append(str(error)))
+        page.on("console", lambda said: said.type == "error" and errors.append(said.text))
+        page.on("pageerror", lambda error: errors.append(str(error)))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(file.as_uri())
-        page.settle = lambda: page.evaluate(
-            "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
-        )
-        page.card = lambda job, title: page.locator(
-            f"#job-{job} .card", has=page.get_by_role("heading", name=title, exact=True)
-        )
-        page.settle()
+
+        def card(job, title):
+            """Scrolled into view, once its chart is drawn."""
+            heading = page.get_by_role("heading", name=title, exact=True)
+            found = page.locator(f"#job-{job} .card", has=heading)
+            found.scroll_into_view_if_needed()
+            if found.locator(".plot").count():
+                found.locator(".main-svg").first.wait_for()
+            return found
+
+        page.card = card
         return page
 
     yield visit
     for page in pages:
         page.close()
-    assert messages == []
-    assert [url for url in requests if not url.startswith("data:")] == list(pages.values())
+    assert errors == []
+    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [*pages.values()]

@@ -1,169 +1,194 @@
-"""The page in headless Chromium, on one store that holds every awkward case."""
+"""The page in headless Chromium: at a desk, in the dark, on a phone, on paper and by keyboard."""
 
-from dataclasses import asdict
+import io
+import shutil
+import subprocess
 from datetime import UTC, datetime, timedelta
-from urllib.request import urlopen
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from orbitlib import OrbitAtlas, compare_surfaces
-from orbitlib.lyapunov.ensemble import ensemble_cell
-from orbitlib.store.fits import change_rows
+from orbitlib.store.layout import Store
 from orbitlib.store.notes import Due, note_due
-from orbitlib.store.publishing import open_run
-from tests.manifold.cases import CORNER, terrain
+from tests.report.conftest import FILLERS, LINK, Report
 
-MARKUP = """<img src=x onerror="window.ran=1"></script><!--<b>'; DROP TABLE usable; {{ 1 }}"""
-PAINTED = """canvas => {
-    const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
-    copy.drawImage(canvas, 0, 0);
-    const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
-    const pixels = new Uint32Array(data.buffer);
-    return pixels.filter((pixel) => pixel !== pixels[0]).length;
-}"""
-
-
-def fill_store(lab, model, cloud):
-    rows = lab.images([f"class {index}" for index in range(11)] + [None, "__proto__", MARKUP], 4)
-    rows += [row | {"path": "alone.png", "label": "alone"} for row in lab.images(["alone"], 1)]
-    images = lab.photograph(rows)
-    lab.lyapunov(rows, images=images)
-    for row in rows:
-        if row["label"] == MARKUP:
-            row["relative_log_growth"] += 2
-            row["exponent"] += 0.2
-    rows[0] |= {"exponent": -np.inf, "layer_growth": [-np.inf, np.nan, None]}
-    rows[1] |= {"margin": np.nan, "perturbation_exponent": -np.inf, "layer_growth": None}
-    lab.lyapunov(rows, rejects=[{"source": MARKUP, "reason": MARKUP}], images=images, model=MARKUP)
-    lab.lyapunov(lab.images([None], 1), "single", images=str(lab.folder / "moved"))
-    for _ in range(2):
-        lab.lyapunov([], "empty")
-
-    labels = np.where(cloud["times"][:, 0] > 0, MARKUP, "plain")
-    lab.fit({None: cloud | {"label": labels}}, model=model, columns=["x", "y", MARKUP])
-    lab.fit({None: cloud}, "bare", model=model, keep="none")
-    broken = {"coordinates": np.ones((4, 5)), "times": np.zeros((4, 1))}
-    broken["error"] = np.array([np.nan, np.inf, 0, 0])
-    lab.fit({"a": broken, None: broken}, "broken", dim=1, radius=0.0, history=None)
-    lab.fit({"a": {"error": np.full(3, np.nan)}}, "tiny", status="too_small")
-    lab.fit({}, "nothing")
-    lab.series({1: [], 2: []}, "no-steps")
-    lab.ensemble(
-        [
-            asdict(ensemble_cell(activation, width, variance, depth=20, networks=2))
-            for activation in ("tanh", "relu")
-            for width in (1, 16)
-            for variance in (0.5, 16)
-        ]
-    )
-    lab.ensemble([], "no-cells")
-    with open_run(lab.store, "of-another-kind", "census") as draft:
-        draft.publish(settings="{}", rows=3)
-
-
-@pytest.fixture(scope="module")
-def written(shared_lab, disc):
-    fill_store(shared_lab, *disc)
-    shared_lab.report()
-    return shared_lab.output
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+VIEW = "The cloud and its fit"
 
 
 @pytest.fixture
-def page(visit, written):
-    return visit(written)
+def page(visit, report):
+    return visit(report.file)
 
 
-def test_the_charts_are_drawn(page):
-    for job, titles in {
-        "photos": [
-            *("Leading direction", "Random direction", "Classes by mean and variance"),
-            *("Within-class against overall variance", "Growth along depth"),
-            *("Exponent against margin", "Classes across runs"),
-        ],
-        "scan": ["Times", "Learning curve"],
-        "sweep": ["Phase diagram: tanh", "Phase diagram: relu", "Against mean field: tanh"],
-    }.items():
-        for title in titles:
-            box = page.card(job, title).locator(".marks").evaluate("g => g.getBBox().height")
-            assert box > 100, title
-    assert page.locator("#job-sweep .mean-field").count() == 2
-    assert page.locator("#job-photos .shift").count() == 1
-    assert page.locator("#job-photos img").first.evaluate("image => image.naturalWidth") == 176
-    assert page.locator("#job-single .path").first.inner_text() == "0/0.png"
+def cells(card, table=0):
+    rows = card.locator("tbody").nth(table).locator("tr").all_inner_texts()
+    return [row.split("\t") for row in rows]
+
+
+def picture(element):
+    return np.array(Image.open(io.BytesIO(element.screenshot())).convert("RGB"), int)
+
+
+def coloured(pixels):
+    return (np.ptp(pixels, axis=2) > 40).mean()
+
+
+def test_every_chart_is_drawn_and_has_its_values_by_keyboard(page, report):
+    drawn = 0
+    for plot in page.locator(".plot").all():
+        plot.scroll_into_view_if_needed()
+        plot.locator(".trace, .hm, .imagelayer image, canvas").first.wait_for(state="attached")
+        drawn += 1
+    buttons = page.get_by_role("button", name="Values", exact=True)
+    assert drawn == buttons.count() + 1 > 30  # a relief has no values
+    tables = page.locator("table").count()
+    for button in buttons.all():
+        button.press("Enter")
+    assert page.locator("table").count() == tables + buttons.count()
     shown = page.locator("main").inner_text()
-    assert not [word for word in ("NaN", "undefined", "Infinity", "[object") if word in shown]
+    assert not [
+        word for word in ("NaN", "undefined", "Infinity", "[object", "null") if word in shown
+    ]
 
 
-def test_markup_in_a_class_name_is_text(page):
-    assert page.locator(".answer").filter(has_text=MARKUP).count() >= 2
-    for title in ("Classes", "Shifts", "Classes that changed"):
-        assert page.card("photos", title).locator("td").first.inner_text() == MARKUP
-    assert page.locator("b, img[src=x]").count() == 0
+def test_the_table_of_values_holds_the_charts_numbers(page, stored):
+    card = page.card("training", "Exponent over training")
+    card.get_by_role("button", name="Values").press("Enter")
+    means = stored("lyapunov", "training").groupby("step").exponent.mean()
+    rows = [row for row in cells(card) if row[0] == "all classes"]
+    assert card.locator("th").all_inner_texts() == ["Series", "step", "mean exponent"]
+    assert [int(row[1]) for row in rows] == [1, 5, 20]
+    assert [float(row[2].replace("−", "-")) for row in rows] == pytest.approx(list(means), rel=1e-3)
+
+
+def test_a_label_that_holds_a_link_stays_text(page):
+    assert page.locator(".headline").filter(has_text=LINK).count() == 1
+    classes = page.card("photos", "Sensitivity by class")
+    assert cells(classes)[0][0] == LINK
+    assert classes.locator(".ytick").first.text_content() == f"{LINK[:20]}…"
+
+    runs = page.card("photos", "Classes across runs")
+    runs.locator("select").select_option(LINK)
+    runs.locator(".legendtext", has_text=LINK).wait_for()
+    plane = page.card("photos", "Classes by mean and variance")
+    plane.locator(".point").first.hover(force=True)
+    assert LINK in plane.locator(".hovertext").text_content()
+    view = page.card("curves", VIEW)
+    view.locator(".legendtext", has_text=LINK).wait_for()
+
+    assert page.locator(".plot a, main b, img[src=x], [href*=invalid]").count() == 0
     assert page.evaluate("window.ran") is None
 
 
-def test_the_class_table_sorts_and_filters(page):
-    classes = page.card("photos", "Classes")
+def test_no_button_sends_a_chart_away(page):
+    toolbar = page.card("photos", "Leading direction").locator(".modebar-btn")
+    titles = toolbar.evaluate_all("buttons => buttons.map(button => button.dataset.title)")
+    assert titles == ["Zoom", "Pan", "Zoom in", "Zoom out", "Reset axes"]
+
+
+def test_labels_that_look_like_numbers_or_dates_stay_labels(page):
+    ticks = page.card("training", "Accuracy by class").locator(".ytick").all_text_contents()
+    assert ticks == ["007", "1-2", "2020"]
+
+
+def test_a_zoomed_chart_downloads_as_svg_in_the_colours_of_paper(visit, report):
+    card = (page := visit(report.file, color_scheme="dark")).card(
+        "training", "Exponent over training"
+    )
+    assert picture(card.locator(".plot")).mean() < 60
+    assert card.locator(".xtick").all_text_contents()[-1] == "20"
+    card.locator(".plot").hover()
+    card.locator("[data-title='Zoom in']").click()
+    ticks = card.locator(".xtick").all_text_contents()
+    with page.expect_download() as download:
+        card.get_by_text("Download SVG").press("Enter")
+    svg = ElementTree.parse(download.value.path()).getroot()
+    words = set(svg.itertext())
+    assert {"step", "mean exponent", *ticks} <= words
+    assert "20" not in words
+    assert "255, 255, 255" in svg[0].get("style")
+
+
+def test_a_table_sorts_filters_and_keeps_the_focus_on_the_screen(page):
+    classes = page.card("photos", "Sensitivity by class")
     for _ in range(2):
-        classes.get_by_text("Mean", exact=True).click()
-    means = [float(text) for text in classes.locator("td:nth-child(4)").all_inner_texts()]
-    assert len(means) == 10
-    assert means == sorted(means)
-    classes.locator("input").fill(" Alone ")
-    cells = classes.locator("td").all_inner_texts()
-    assert (cells[0], cells[1], cells[5]) == ("alone", "1", "–")
-    classes.locator("input").fill("")
-    classes.get_by_text("Show all").click()
-    assert classes.locator("tbody tr").count() == 15
+        classes.get_by_role("button", name="Mean exponent").click()
+    means = [float(row[2].replace("−", "-")) for row in cells(classes)]
+    assert (len(means), means) == (10, sorted(means))
+    for button, rows in (("Show all", 72), ("Show fewer", 10)):
+        classes.get_by_text(button).press("Enter")
+        box = page.locator(":focus").bounding_box()
+        assert (len(cells(classes)), 0 <= box["y"] < page.viewport_size["height"]) == (rows, True)
+    classes.locator("input").fill(" KIND 07")
+    assert [row[0] for row in cells(classes)] == ["kind_07"]
 
 
-def test_the_cloud_can_be_turned_and_recoloured(page):
-    for job in ("bare", "scan"):
-        canvas = page.locator(f"#job-{job} canvas")
-        canvas.hover()
-        assert canvas.evaluate(PAINTED) > 5000
-    before, box = canvas.evaluate(PAINTED), canvas.bounding_box()
+def test_the_cloud_is_drawn_and_turns_under_the_mouse(page):
+    plot = page.card("site", VIEW).locator(".plot")
+    plot.hover(position={"x": 30, "y": 60})
+    before = picture(plot)
+    assert coloured(before) > 0.05
     page.mouse.down()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2 - 90)
+    page.mouse.move(500, 400, steps=3)
     page.mouse.up()
-    page.settle()
-    assert canvas.evaluate(PAINTED) < 0.8 * before  # the disc is now seen nearly edge on
-    page.locator("#job-scan").get_by_text("Reset view").click()
-    page.settle()
-    assert canvas.evaluate(PAINTED) == before
-    for select in page.locator("#job-scan select, #job-photos select").all():
-        select.select_option(index=1)
-    assert MARKUP in page.card("scan", "The cloud and its manifold").locator(".legend").inner_text()
+    assert (np.abs(picture(plot) - before).max(2) > 30).mean() > 0.05
 
 
-def test_terrain_has_its_relief_and_a_map_of_what_moved(visit, lab):
-    first, second = terrain(2000, 0, noise=0.02), terrain(2000, 1, noise=0.02)
-    second[:, 2] += np.maximum(5 - np.hypot(*(second - CORNER - [25, 75, 0]).T[:2]) / 3, 0)
-    before, after = (OrbitAtlas().fit(scan) for scan in (first, second))
-    moved = change_rows(compare_surfaces(before, after), "r1")
-    found = after.project(second)
-    cloud = {"coordinates": second, "times": found.times, "error": found.errors}
-    columns = {"charts": 1, "fields": "spline", "vertical_rmse": after.vertical_rmse_}
-    lab.fit({None: cloud | {"chart": found.charts}}, model=after, tables=moved, **columns)
-    lab.report()
-    page = visit(lab.output)
-    for title in ("Shaded relief", "What moved"):
-        assert page.card("scan", title).locator("img").evaluate("i => i.naturalWidth") > 50
-    source = page.card("scan", "What moved").locator("img").get_attribute("src")
-    picture = np.array(Image.open(urlopen(source)).convert("RGBA"), int)
-    is_fill = picture[..., 2] > picture[..., 0] + 50
-    assert np.argwhere(is_fill).mean(axis=0) / is_fill.shape == pytest.approx([0.25] * 2, abs=0.04)
-    assert page.card("scan", "Regions that changed").locator("tbody tr").count() == 1
+def test_a_phone_needs_no_sideways_scrolling_and_a_finger_scrolls_over_a_chart(visit, report):
+    page = visit(report.file, **PHONE)
+    for job, title in (("site", "What moved"), ("photos", "Sensitivity by class")):
+        card = page.card(job, title)
+        assert 150 < card.locator(".nsewdrag").bounding_box()["width"] < 390
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+    card.locator(".scroll").evaluate("frame => frame.scrollLeft = 1e4")
+    name, *_, last = (
+        cell.bounding_box() for cell in card.locator("tbody tr").first.locator("td").all()
+    )
+    assert 0 < name["x"] < name["x"] + name["width"] < last["x"] < last["x"] + last["width"] < 390
+
+    histogram = page.card("photos", "Leading direction")
+    histogram.locator(".point").first.tap(force=True)
+    histogram.locator(".hovertext").wait_for()
+    box, scrolled = histogram.locator(".nsewdrag").bounding_box(), page.evaluate("scrollY")
+    session = page.context.new_cdp_session(page)
+    for step in range(6):
+        finger = [{"x": 200, "y": box["y"] + 20 + 25 * step}]
+        kind = "touchMove" if step else "touchStart"
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": finger})
+    page.wait_for_function(f"scrollY < {scrolled}")
 
 
-def test_a_page_that_is_left_open_says_when_its_night_is_overdue(visit, lab):
-    lab.ensemble([])
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="poppler-utils is not installed")
+def test_paper_has_every_row_and_chart_in_light_colours(visit, store, tmp_path):
+    page = visit(Report(store, "photos").file, color_scheme="dark")
+    classes = page.card("photos", "Sensitivity by class")
+    classes.locator("input").fill("kind_07")
+    page.pdf(path=tmp_path / "photos.pdf", format="A4")
+    assert len(cells(classes)) == 1
+    text = subprocess.check_output(
+        ["pdftotext", "-layout", tmp_path / "photos.pdf", "-"], text=True
+    )
+    assert [label for label in FILLERS[:-1] if label not in text] == []
+    assert sum("Largest" in sheet for sheet in text.split("\f")) > 1
+    assert "running median" in text  # the legend of a chart that was never on the screen
+
+    page = visit(Report(store, "site").file, color_scheme="dark")
+    page.pdf(path=tmp_path / "site.pdf", format="A4")
+    text = subprocess.check_output(["pdftotext", tmp_path / "site.pdf", "-"], text=True)
+    number = next(n for n, sheet in enumerate(text.split("\f"), 1) if "worst points" in sheet)
+    one_sheet = ["-f", str(number), "-l", str(number), "-r", "40", "-png"]
+    content = subprocess.check_output(["pdftoppm", *one_sheet, tmp_path / "site.pdf"])
+    sheet = np.array(Image.open(io.BytesIO(content)).convert("RGB"), int)
+    assert (sheet.mean() > 200, coloured(sheet) > 0.02) == (True, True)
+
+
+def test_a_page_that_is_left_open_says_when_its_night_is_overdue(visit, copy):
     due = datetime.now(UTC) + timedelta(days=1)
-    note_due(lab.store, "nightly", Due(["sweep"], due, due + timedelta(hours=1)))
-    lab.report()
-    page = visit(lab.output)
+    note_due(Store.existing(copy), "nightly", Due(["sweep"], due, due + timedelta(hours=1)))
+    page = visit(Report(copy, "sweep").file)
     notice = page.get_by_text("older than its schedule allows")
     assert (notice.count(), notice.is_visible()) == (1, False)
     page.clock.set_fixed_time(due + timedelta(hours=2))

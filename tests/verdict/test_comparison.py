@@ -5,8 +5,6 @@ import pytest
 from scipy import stats
 
 from orbitlib.errors import InputError
-from orbitlib.files.locations import Location
-from orbitlib.store.layout import Store
 from orbitlib.store.publishing import open_run
 from orbitlib.store.schemas import table_of
 from orbitlib.verdict.comparison import SOLVER_TOLERANCE
@@ -16,11 +14,6 @@ RNG = np.random.default_rng(0)
 LABELS = np.repeat([f"class {index:02}" for index in range(40)], 6)
 GROWTH = RNG.normal(4.5, 0.3, len(LABELS))
 NOISE = RNG.normal(0, 0.03, len(LABELS))
-
-
-@pytest.fixture
-def store(tmp_path):
-    return Store(Location.of(tmp_path))
 
 
 def publish(store, growth, labels=LABELS, kind="lyapunov", settings=None, **columns):
