@@ -219,6 +219,7 @@ def test_a_named_column_is_held_against_the_key_of_that_name(tmp_path, form):
     [
         (FLAT | TABLE | {"a.cls": b"ash"}, "ash elm ash"),
         (FLAT | TABLE | NUMBERS, "0 1 0"),
+        ({f"ash/{name}": content for name, content in (FLAT | TABLE).items()}, "ash elm ash"),
         (FOLDERS | {"elm/b.cls": b"elm", "t.csv": b"id,label\na,0\nb,1\nc,0\n"}, "ash elm ash"),
         (FOLDERS | {"elm/b.cls": b"elm", "ash/a.cls": b"ash"}, "ash elm ash"),
         (FOLDERS | {"ash/a.cls": b"0", "elm/b.cls": b"1", "ash/c.cls": b"0"}, "0 1 0"),

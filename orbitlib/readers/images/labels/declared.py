@@ -70,23 +70,23 @@ def declared_labels(
     sidecars = {n: own for n, own in read_sidecars(tree, choice, threads).items() if n in images}
     found = [] if choice.source == SIDECARS else list(_descriptions(tree, images, choice, within))
     by_folder = _folder_labels(images) if (sidecars or found) and not choice.source else {}
+    by_class = by_folder if len(_names(by_folder)) > 1 else {}  # a lone folder may only wrap a set
     by_sidecar = _with_folders(_sidecar_labels(sidecars, 0), by_folder)
     by_table = _with_folders(_table_labels(found, images, choice), by_folder)
     if by_table:
         unlabelled = (file.folder for place, file in images.items() if place not in by_sidecar)
         refuse_splits(unlabelled, posixpath.join(tree.where, within))
     else:
-        known = by_sidecar or (by_folder if len(_names(by_folder)) > 1 else {})
-        by_name = {images[place].name: label for place, label in known.items()}
+        known = {images[place].name: label for place, label in (by_sidecar or by_class).items()}
         for description in found:
-            _refuse_unread_labels(description, by_name, choice, within)
+            _refuse_unread_labels(description, known, choice, within)
     if choice.column and not (by_sidecar or by_table):
         require_key(tree, choice)
 
     labels = _joined(tree, by_sidecar, by_table, choice)
     if not label_column:
         _require_agreement(tree, labels, _rivals(labels, _sidecar_labels(sidecars, -1)), choice)
-        _require_agreement(tree, labels, _rivals(labels, by_folder), choice)
+        _require_agreement(tree, labels, _rivals(labels, by_class), choice)
         _require_agreement(tree, by_sidecar, _partly_labelled(labels, by_folder), choice)
     texts = {place: label.text for place, label in labels.items()}
     return dict.fromkeys(images, "") | texts if choice.source else texts
