@@ -115,7 +115,6 @@ def time_gate() -> None:
     from sklearn.datasets import load_sample_images
 
     import orbitlib
-    from orbitlib.lyapunov.measure.batches import Batch
     from orbitlib.lyapunov.measure.evaluator import Evaluator
     from orbitlib.lyapunov.measure.options import Options
     from orbitlib.lyapunov.models.networks import as_network
@@ -123,7 +122,7 @@ def time_gate() -> None:
     model = orbitlib.load_model("timm/resnet18.a1_in1k")
     crops = [p[:, x : x + 427] for p in load_sample_images().images for x in range(0, 200, 25)]
     images = [torch.tensor(crop).permute(2, 0, 1) / 255 for crop in crops]
-    batch = Batch.of(orbitlib.prepare_images(images, model), 0)
+    batch = orbitlib.prepare_images(images, model)
     for top_k in (1, 0):
         compute = partial(Evaluator(as_network(model), Options(top_k, boundary=True)), batch)
         seconds = min(timeit.repeat(compute, timer=time.process_time, number=1, repeat=3))

@@ -24,7 +24,6 @@ from benchmarks.pipeline.storage import jpegs, write_files
 from benchmarks.table import Row, fastest, timed
 from orbitlib.files.locations import Location
 from orbitlib.lyapunov.jacobians.operators import Network
-from orbitlib.lyapunov.measure.batches import Batch
 from orbitlib.lyapunov.measure.evaluator import Evaluator
 from orbitlib.lyapunov.measure.method import Method
 from orbitlib.lyapunov.measure.options import Options
@@ -114,7 +113,7 @@ def _feeding_row(network: Network, device: str) -> Row:
         few = write_files(Path(folder, "few"), contents)
         many = write_files(Path(folder, "many"), contents * (count // len(contents)))
         images = map(orbitlib.read_image, sorted(few.glob("*/*")))
-        batch = Batch.of(orbitlib.prepare_images(images, image_size=size).to(device), 0)
+        batch = orbitlib.prepare_images(images, image_size=size).to(device)
         kernel = Evaluator(network, Options(backend="triton"))
         bare = len(batch) / fastest([partial(kernel, batch)], 2)[0]
         runs = [run_worker(stored, few, device, "triton", size)]

@@ -15,7 +15,7 @@ from torchvision.models import resnet101
 import orbitlib
 from benchmarks.lyapunov.peer import peer_log_spectrum
 from benchmarks.table import Row, fastest, timed
-from orbitlib.lyapunov.measure.batches import Batch, batch_size
+from orbitlib.lyapunov.measure.batches import batch_size
 from orbitlib.lyapunov.measure.evaluator import Evaluator, exact_float32
 from orbitlib.lyapunov.measure.options import Options
 from orbitlib.lyapunov.models.networks import as_network
@@ -78,7 +78,7 @@ def peer_row(
     evaluator = Evaluator(network, Options(k, backend=backend))
 
     def kernel(images: Tensor) -> np.ndarray:
-        return evaluator(Batch.of(images, 0))["spectrum"].numpy() * network.depth
+        return evaluator(images)["spectrum"].numpy() * network.depth
 
     def take_turns(images: Tensor) -> list[float]:
         return [

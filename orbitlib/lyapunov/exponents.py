@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from orbitlib.errors import InputError
 from orbitlib.lyapunov import DEFAULT_TOLERANCE
 from orbitlib.lyapunov.jacobians.operators import Network
-from orbitlib.lyapunov.measure.batches import Batch, sent_ahead
+from orbitlib.lyapunov.measure.batches import sent_ahead
+from orbitlib.lyapunov.measure.derivative import require_derivatives
 from orbitlib.lyapunov.measure.evaluator import Evaluator, exact_float32, joined
 from orbitlib.lyapunov.measure.options import BackendName, Options, Precision
 from orbitlib.lyapunov.models.networks import as_network
@@ -18,7 +20,10 @@ from orbitlib.lyapunov.models.networks import as_network
 
 @dataclass(frozen=True)
 class LyapunovResult:
-    """One entry to an input, on the CPU. Logarithms are natural, and ln 0 is −inf."""
+    """One entry to an input, on the CPU. Logarithms are natural.
+
+    A number that even float64 cannot resolve is NaN, and −inf is for a Jacobian that is zero.
+    """
 
     depth: int
     log_growth: Tensor
@@ -31,6 +36,8 @@ class LyapunovResult:
     perturbation_exponent: Tensor
     """The mean over random directions of ln(growth) / depth."""
     converged: Tensor
+    """The residual is within the tolerance, and σ₁ is the largest singular value: the chance that
+    the true one is more than 0.5% higher is at most 1 in 1,000."""
     residual: Tensor
     iterations: Tensor
     layer_growth: Tensor
@@ -44,11 +51,12 @@ class LyapunovResult:
     backend: str = "torch"
     """The back end that did the work."""
     boundary_distance: Tensor | None = None
-    """To the linearised network's nearest decision boundary, in pixels from 0 to 1."""
+    """To the linearised network's nearest decision boundary, in the input's units times `std`."""
     confidence: Tensor | None = None
     """The largest of `probabilities`."""
     probabilities: Tensor | None = None
-    """The softmax of the logits: (inputs, classes)."""
+    """The softmax of the logits, or their sigmoids if it `is_multi_label`: (inputs, classes)."""
+    is_multi_label: Tensor | None = None
 
 
 def lyapunov_exponents(
@@ -70,20 +78,27 @@ def lyapunov_exponents(
     backend: BackendName = "auto",
     boundary: bool = False,
     logits: int | str | None = None,
+    std: float | Sequence[float] | None = None,
 ) -> LyapunovResult:
     """The top `top_k` exponents of `model` at each input of `batch`, which may be of any length.
 
     The Jacobian ends `at` "hidden", "logits" or a layer's name. The default is "hidden"; a module
     with no such state that is given a `depth` is differentiated to its output instead. Otherwise
     depth is counted from the network. `logits` is the index or key of the logits, for a model
-    that returns several outputs.
+    that returns several outputs. `std` is what each channel was divided by, so that
+    `boundary_distance` is in pixels. By default it is that of the model's recipe, if it has one.
 
     The work is done on the model's device and in its float type, and the model is left as it
-    was. `at` and `depth` apply to a module; a network from `as_network` already has its own.
+    was. `at`, `depth` and `std` are for a module; a network from `as_network` has its own.
     `precision` is the float type of a ResNet's tangents on the torch back end; the result is
     checked in the model's. On a GPU, `backend="auto"` compares the back ends on the first
     inputs: once for a network, but at every call for a module.
     """
+    if not isinstance(batch, Tensor):
+        raise InputError(
+            f"The batch is of type {type(batch).__name__}. It must be one tensor of floats, an "
+            "input to a row: use torch.as_tensor, torch.stack or prepare_images."
+        )
     if batch.ndim < 2 or not batch.numel() or not batch.is_floating_point():
         raise InputError(
             f"The batch is {batch.dtype} of shape {tuple(batch.shape)}. It must hold floats, one "
@@ -96,17 +111,22 @@ def lyapunov_exponents(
         *(features, direction, batch_size, backend, boundary),
     )
 
-    def send(chunk: Tensor, device: torch.device) -> Batch:
+    def send(chunk: Tensor, device: torch.device) -> Tensor:
         if device.type == "cuda" and chunk.is_cpu:
             chunk = chunk.pin_memory()
         is_async = device.type == "cuda"
-        return Batch.of(chunk.to(device, network.dtype, is_async, copy=True), seed)
+        return chunk.to(device, network.dtype, is_async, copy=True)
 
     with exact_float32():
         if isinstance(model, nn.Module):
-            network = as_network(model, at, depth, dtype=batch.dtype, example=batch, logits=logits)
-        else:
+            network = as_network(
+                model, at, depth, dtype=batch.dtype, example=batch, logits=logits, std=std
+            )
+        elif std is None:
             network = model
+        else:
+            raise InputError("This network is prepared already. Give std= to as_network.")
+        require_derivatives(network, batch, options)
         evaluator = Evaluator(network, options)
         chunks = batch.detach().split(evaluator.batch_size(batch[0].numel()))
         parts = [

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from orbitlib.errors import UnusableImage
-from orbitlib.lyapunov.measure.batches import Batch, sent_ahead
+from orbitlib.lyapunov.measure.batches import sent_ahead
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.readers.images.decoding import channels_of, decode_image
 from orbitlib.readers.images.entries import Entry
@@ -43,7 +43,7 @@ class Bundle:
     images: list[Image]
     ends_shard: bool
     rows: Sequence[int] = ()
-    batch: Batch | None = None
+    batch: torch.Tensor | None = None
 
 
 @cache
@@ -59,7 +59,6 @@ class Feeder:
 
     context: Context
     preprocessing: Preprocessing
-    seed: int
     is_wanted: Callable[[str, str | None], bool]
     size: Callable[[], int]
     readers: int | None = None
@@ -131,5 +130,5 @@ class Feeder:
         pixels = [image.pixels for image in bundle.images if image.pixels is not None]
         if not pixels:
             return bundle
-        batch = Batch.of(self.preprocessing.on_device(pixels, device), self.seed)
+        batch = self.preprocessing.on_device(pixels, device)
         return replace(bundle, images=[replace(i, pixels=None) for i in bundle.images], batch=batch)

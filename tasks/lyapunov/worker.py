@@ -66,7 +66,6 @@ def compute_images(
     feeder = Feeder(
         context,
         method.preprocessing,
-        method.options.seed,
         lambda digest, label: bool(known.missing(digest, label)),
         size,
         work.readers,
@@ -122,11 +121,13 @@ def _rows(
                 "free the GPU of other work."
             ) from None
         own, probabilities = [images[row] for row in rows], found.pop("probabilities", None)
+        is_multi_label = bool(found.pop("is_multi_label", torch.zeros(0)).any())
         columns = _identities(own) | work.method.stored(found, is_whole=only is None)
         if probabilities is not None:
             columns["label_outputs"] = [known.label_outputs(image.entry.label) for image in own]
+            together = torch.max if is_multi_label else torch.sum
             columns["label_probability"] = [
-                outputs and float(each[outputs].sum())
+                outputs and float(together(each[outputs]))
                 for each, outputs in zip(probabilities, columns["label_outputs"], strict=True)
             ]
         tables.append(conform(columns, SHARD_SCHEMA))

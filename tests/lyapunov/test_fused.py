@@ -16,7 +16,6 @@ from orbitlib import InputError, lyapunov_exponents
 from orbitlib.files.locations import Location
 from orbitlib.lyapunov.jacobians import backends
 from orbitlib.lyapunov.jacobians.convolutions import Convolution
-from orbitlib.lyapunov.measure.batches import Batch
 from orbitlib.lyapunov.measure.evaluator import Evaluator, exact_float32
 from orbitlib.lyapunov.measure.options import Options
 from orbitlib.lyapunov.models.networks import as_network
@@ -141,7 +140,7 @@ def test_large_and_tiny_weights_stay_on_triton_and_stay_right(factor, caplog):
 
 @pytest.mark.parametrize("factor", [2.0**20, 2.0**-22])
 def test_images_that_leave_float16s_range_are_computed_again(factor, caplog):
-    network, batch = as_network(narrow_resnet().to(DEVICE)), Batch.of(noise(2, 3, 8, 8), 0)
+    network, batch = as_network(narrow_resnet().to(DEVICE)), noise(2, 3, 8, 8)
     evaluator = Evaluator(network, Options(backend="triton", max_iterations=1))
     evaluator._lineariser.forward_gains[-1] *= factor
     truth = Evaluator(network, Options(backend="torch", max_iterations=1))(batch)
@@ -211,7 +210,7 @@ def test_a_back_end_on_trial_must_be_equal_and_faster(factory, seconds, words, m
     monkeypatch.setattr("orbitlib.lyapunov.measure.evaluator.perf_counter", iter(seconds).__next__)
     evaluator = Evaluator(as_network(narrow_resnet().to(DEVICE)), Options())
     with caplog.at_level(logging.WARNING):
-        evaluator.try_backend("candidate", Batch.of(noise(2, 3, 8, 8), 0))
+        evaluator.try_backend("candidate", noise(2, 3, 8, 8))
     assert evaluator.backend == ("torch" if words else "candidate")
     assert [words in message for message in caplog.messages] == [True] * bool(words)
 
@@ -240,7 +239,7 @@ def test_a_cuda_fault_on_trial_is_not_taken_for_a_fault_of_the_back_end(monkeypa
     monkeypatch.setitem(backends.BACKENDS, "candidate", backends.Backend(f"{__name__}:poisoning"))
     evaluator = Evaluator(as_network(narrow_resnet().to(DEVICE)), Options())
     with pytest.raises(torch.AcceleratorError):
-        evaluator.try_backend("candidate", Batch.of(noise(2, 3, 8, 8), 0))
+        evaluator.try_backend("candidate", noise(2, 3, 8, 8))
 
 
 def test_tiles_are_tuned_only_for_a_backlog_that_repays_it(monkeypatch, tmp_path):
@@ -250,7 +249,7 @@ def test_tiles_are_tuned_only_for_a_backlog_that_repays_it(monkeypatch, tmp_path
     monkeypatch.setattr(
         "orbitlib.lyapunov.measure.evaluator.perf_counter", itertools.count().__next__
     )
-    network, batch = as_network(narrow_resnet().to(DEVICE)), Batch.of(noise(2, 3, 8, 8), 0)
+    network, batch = as_network(narrow_resnet().to(DEVICE)), noise(2, 3, 8, 8)
     evaluator = Evaluator(network, Options(backend="triton"), folder)
     for backlog in (1e6, 1e6, 1900, 2100):  # half a second each, once two batches are timed
         evaluator(batch, backlog=backlog)
@@ -259,7 +258,7 @@ def test_tiles_are_tuned_only_for_a_backlog_that_repays_it(monkeypatch, tmp_path
 
 @pytest.mark.cuda
 def test_tuned_tiles_give_the_default_tiles_rows_and_are_kept(tmp_path):
-    network, batch = as_network(narrow_resnet().cuda()), Batch.of(noise(8, 3, 64, 64), 0)
+    network, batch = as_network(narrow_resnet().cuda()), noise(8, 3, 64, 64)
     evaluator = Evaluator(network, Options(backend="triton"), Location.of(tmp_path))
     growths = [evaluator(batch, backlog=1e12)["log_growth"] for _ in range(3)]
     assert torch.allclose(growths[0], growths[2], atol=5e-3)

@@ -48,13 +48,16 @@ def test_random_shapes_match_a_dense_svd(largest, dtype, within):
 )
 def test_repeated_and_zero_values(values):
     found = solve(with_values(values, 30, 20)[None], 5)
-    assert found.values[0].tolist() == pytest.approx(values[:5], abs=1e-8)
+    # Beside a value that is not zero, rounding leaves open whether another is.
+    expected = [value or (torch.nan if values[0] else 0) for value in values[:5]]
+    assert found.values[0].tolist() == pytest.approx(expected, abs=1e-8, nan_ok=True)
+    assert found.converged[0] == (values != [4, 1, 0, 0, 0])
     assert found.residual[0] <= 1e-9
 
 
 def test_the_reported_residual_is_the_real_one():
     stack = noise(4, 60, 50).double()
-    found = solve(stack, 1, tolerance=1e-2)
+    found = solve(stack, 1, tolerance=1e-2, rounds=8)
     v, sigma = found.vectors[:, 0], found.values
     u = Matrices(stack).apply(v) / sigma
     real = (Matrices(stack).transpose(u) - sigma * v).norm(dim=1) / sigma[:, 0]
@@ -116,20 +119,19 @@ def test_traced_rounds_save_products_and_report_the_real_residual(second, dtype)
     plain, traced = Traced(exact.to(dtype), []), Traced(exact.to(dtype), [])
     twin = top_singular_values(plain, starts, 3e-3, 100)
     found = top_singular_values(traced, starts, 3e-3, 100, traces=True)
-    assert (found.iterations <= twin.iterations).all()
-    assert sum(traced.products) < sum(plain.products) + 40 - 10  # the twin's norms take 40 more
-    assert (found.residual <= 3e-3).all()
+    assert torch.equal(found.iterations, twin.iterations)
+    assert torch.allclose(found.values, twin.values, atol=1e-5)
+    assert sum(traced.products) == sum(plain.products)
+    assert found.converged.all() and (found.residual <= 3e-3).all()
 
     v, sigma, truth = found.vectors[:, 0].double(), found.values, Traced(exact, [])
     product, block_norms = truth.trace(v)
-    assert torch.allclose(
-        torch.stack([found.block_norms[row] for row in range(40)]).double(), block_norms, atol=1e-5
-    )
+    assert len(found.block_norms) > 10  # each of which saves a product
+    for row, own in found.block_norms.items():
+        assert torch.allclose(own, block_norms[row], atol=1e-5)
     # A half round's residual is ‖Jv − σu‖, and that of u = Jv / σ is no larger.
     backward = (truth.transpose(product / sigma) - sigma * v).norm(dim=1) / sigma[:, 0]
     assert (backward <= found.residual + 1e-5).all()
-    is_whole = found.iterations == twin.iterations
-    assert torch.allclose(found.values[is_whole], twin.values[is_whole], atol=1e-5)
 
 
 def test_traced_rounds_end_on_zero_repeated_and_broken_rows():

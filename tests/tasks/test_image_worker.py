@@ -29,7 +29,7 @@ def entries(tmp_path):
 
 
 def feeder(is_wanted=lambda digest, label: True, kind="cpu"):
-    return Feeder(Context(kind, 1, 60, None), Preprocessing(8), 0, is_wanted, lambda: 4)
+    return Feeder(Context(kind, 1, 60, None), Preprocessing(8), is_wanted, lambda: 4)
 
 
 def test_one_thread_decodes_every_stage_even_after_one_is_cut_short(entries):

@@ -58,6 +58,11 @@ def is_cuda_fault(error: BaseException) -> bool:
     return False
 
 
+def is_device_fault(error: BaseException) -> bool:
+    """Whether the error is the device's, and so says nothing of what a model can do."""
+    return isinstance(error, torch.OutOfMemoryError) or is_cuda_fault(error)
+
+
 def triton_obstacle(device: torch.device) -> str | None:
     """Why Triton cannot run on this device, if it cannot."""
     if not find_spec("triton"):

@@ -72,6 +72,7 @@ class FrozenResNet:
     to_logits: bool
     depth: int
     is_pooled: bool = True
+    is_multi_label: bool = False
     deviations: tuple[float, ...] | None = None
     _copies: dict[tuple[torch.device, torch.dtype], FrozenResNet] = field(
         default_factory=dict, init=False, repr=False
@@ -130,7 +131,7 @@ class FrozenResNet:
         jacobian = FrozenJacobian(
             self, masks, _flat(chosen), inputs.shape[1:], wide.shape[1:], features
         )
-        return Trajectory(kept, output, features, logits), jacobian
+        return Trajectory(kept, output, features, logits, self.is_multi_label), jacobian
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,20 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from orbitlib.errors import InputError
 from orbitlib.lyapunov.jacobians import outputs, taps
+from orbitlib.lyapunov.jacobians.backends import is_device_fault
 from orbitlib.lyapunov.jacobians.linear_layers import LinearLayers, Packed, has_foreign_backward
 from orbitlib.lyapunov.jacobians.operators import Trajectory, norms
 
 _packed: WeakKeyDictionary[GeneralNetwork, Packed] = WeakKeyDictionary()
+
+
+class WrongDerivative(InputError):
+    def __init__(self, model: nn.Module, fault: str) -> None:
+        super().__init__(
+            f"{type(model).__name__}'s derivative by autograd {fault}. The likely causes: it "
+            "detaches its state, runs a part under no_grad, has quantised layers, or has a "
+            "hand-written backward pass. Use the float model, without those in its forward."
+        )
 
 
 @contextlib.contextmanager
@@ -51,9 +61,9 @@ def _differentiable(model: nn.Module) -> Iterator[None]:
 class GeneralNetwork:
     """`blocks` names the submodules whose outputs are the states along the way.
 
-    The Jacobian leads to the last of them if `to_last_block`. Otherwise `at` is "logits" for the
-    model's output, "hidden", or a layer's name. `deviations` are those of the input's channels.
-    `logits` picks among several outputs. A model that mixes a batch `takes_each_alone`.
+    The Jacobian leads to the last of them if `to_last_block`. Otherwise `at` is "logits",
+    "hidden", a layer's name, or None for the model's output as it is. `logits` picks among several
+    outputs. A model that mixes a batch `takes_each_alone`.
     """
 
     model: nn.Module
@@ -63,7 +73,7 @@ class GeneralNetwork:
     depth: int
     device: torch.device
     dtype: torch.dtype
-    at: str = "logits"
+    at: str | None = "logits"
     deviations: tuple[float, ...] | None = None
     logits: str | None = None
     takes_each_alone: bool = False
@@ -107,24 +117,34 @@ class GeneralNetwork:
                 hooks.enter_context(head.register_forward_hook(note_call))
             if self.at == "hidden":
                 hooks.enter_context(taps.on_hidden_state(self.model, len(inputs), note_end))
-            elif self.at != "logits":
+            elif self.at not in (None, "logits"):
                 hooks.enter_context(taps.on_output(taps.layer_named(self.model, self.at), note_end))
+            activation = hooks.enter_context(outputs.FinalActivation(len(inputs)))
             returned = self.model(inputs.clone())
         result = outputs.chosen_output(self.model, returned, self.logits)
         if result.ndim < 2:  # squeezed, for a single input or a single logit
             result = result.reshape(len(inputs), -1)
         is_logits = self.has_logits and result.ndim == 2
-        if self.at == "logits":
-            blocks = states or [result]
-            output = blocks[-1] if self.to_last_block else result
+        logits, is_multi_label = activation.undone(result) if is_logits else (result, False)
+        if self.at in (None, "logits"):
+            output = result if self.at is None else logits
+            if (
+                output is not result
+                and states
+                and torch.equal(states[-1].flatten(), result.flatten())
+            ):
+                states.pop()  # that block is the activation
+            blocks = states or [output]
+            output = blocks[-1] if self.to_last_block else output
         else:
             blocks = self._up_to_end(ends, states, result)
             output = blocks[-1]
         return Trajectory(
             blocks=blocks,
             output=output,
-            features=outputs.pooled_vector(returned, result, calls, is_logits),
-            logits=result if is_logits else None,
+            features=outputs.pooled_vector(returned, logits, calls, is_logits),
+            logits=logits if is_logits else None,
+            is_multi_label=is_multi_label or outputs.declares_multi_label(self.model),
         )
 
     def _up_to_end(
@@ -151,7 +171,8 @@ class GeneralNetwork:
         jacobian = GeneralJacobian(self, inputs)
         found = jacobian.recorded
         features, logits = (t if t is None else t.detach() for t in (found.features, found.logits))
-        return Trajectory([], found.output.detach(), features, logits), jacobian
+        output = found.output.detach()
+        return Trajectory([], output, features, logits, found.is_multi_label), jacobian
 
 
 class GeneralJacobian:
@@ -162,7 +183,9 @@ class GeneralJacobian:
             try:
                 with torch.autograd.graph.disable_saved_tensors_hooks(""), self._layers:
                     self.recorded = network.trajectory(self._inputs)
-            except RuntimeError:  # as from checkpointed blocks, which are rerun outside that mode
+            except RuntimeError as error:  # as from checkpointed blocks, rerun outside that mode
+                if is_device_fault(error):
+                    raise
                 self.recorded = network.trajectory(self._inputs)
         _packed[network] = self._layers.packed
         self._states = [*self.recorded.blocks, self.recorded.output]
@@ -196,10 +219,7 @@ class GeneralJacobian:
 
     def _pull(self, state: Tensor, u: Tensor) -> Tensor:
         if not state.requires_grad:
-            raise InputError(
-                f"{type(self._network.model).__name__} detaches its state from its input, or runs "
-                "under no_grad. Remove that from its forward."
-            )
+            raise WrongDerivative(self._network.model, "is missing")
         return self.flatten(_gradients([state], [self._inputs], [u.reshape(state.shape)])[0])
 
     def select(self, rows: Tensor) -> GeneralJacobian:
@@ -211,12 +231,15 @@ class GeneralJacobian:
     def _tangents(self, v: Tensor, which: slice) -> Sequence[Tensor]:
         v = self.unflatten(v)
         if self._has_second_derivative is None:
-            self._has_second_derivative = False
-            with contextlib.suppress(RuntimeError):  # not every operation has one
+            try:
                 tangents = self._first_tangents(v)
-                self._has_second_derivative = tangents is not None
-                if tangents is not None:
-                    return tangents[which]
+            except RuntimeError as error:  # not every operation has a second derivative
+                if is_device_fault(error):
+                    raise
+                tangents = None
+            self._has_second_derivative = tangents is not None
+            if tangents is not None:
+                return tangents[which]
         if self._has_second_derivative and self._pulled is not None:
             return _gradients([self._pulled], self._cotangents[which], [v])
 

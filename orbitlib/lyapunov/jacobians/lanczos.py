@@ -1,43 +1,49 @@
 """The largest singular values of a batch of operators, by banded Golub–Kahan–Lanczos.
 
-From b start vectors, round j takes uⱼ from J·vⱼ and vⱼ₊ᵦ from Jᵀ·uⱼ, each orthogonalised against
-all before it. With M[i, l] = uᵢᵀ J vₗ, a singular triple (p, σ, q) of M's leading square gives
-J·Vq = σ·Up exactly, and the b columns beyond the square give ‖Jᵀ·Up − σ·Vq‖ for nothing.
+From b random start vectors, round j takes uⱼ from J·vⱼ and vⱼ₊ᵦ from Jᵀ·uⱼ, each orthogonalised
+against all before it. A row stops once its residuals are small and `krylov.py`'s bound leaves no
+room for a value that it has missed.
 
 A band of b vectors sees at most b copies of a repeated value, while a narrow band converges in
-fewer rounds. So the band is two wide, and is widened to k only where two values come out equal.
-
-The caller needs one more pass, for the leading vector's norm after each block. With a band of one,
-that pass can end every round: a triple of all of M gives Jᵀ·Up = σ·Vq exactly, and J·Vq then gives
-‖J·Vq − σ·Up‖, the norms and, should the residual be too large, the next u.
+fewer rounds. So the band is two wide, and is widened to k only where two values nearly coincide.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from orbitlib.lyapunov.jacobians.operators import Operator, Traceable
+from orbitlib.lyapunov.jacobians.krylov import Basis, Ritz, rare_overlap
+from orbitlib.lyapunov.jacobians.operators import Operator, Traceable, norms
+
+MARGIN = 5e-3
+MISS_CHANCE = 1e-3
+"""A converged row misses a value that is higher by more than `MARGIN` at most this often."""
 
 _BAND = 2
-_NOISE = 32  # in units of eps·σ₁: anything shorter is rounding, and counts as zero
+_REPEATED = 2e-3
+_LEAST_NOISE = 32  # of a product, in units of eps·σ₁
 
 
 @dataclass(frozen=True)
 class SingularValues:
     """`values` (batch, k), descending; `vectors` (batch, k, n); the rest are (batch,).
 
-    The vectors stay on the operator's device, and everything else is on the CPU. `block_norms` has
-    each row's, of its leading vector, if the solver came by them.
+    A value that is lost in the products' rounding is NaN. The vectors stay on the operator's
+    device, and everything else is on the CPU. `block_norms` has a row's, of its leading vector, if
+    the solver came by them.
     """
 
     values: Tensor
     vectors: Tensor
     residual: Tensor
     iterations: Tensor
+    converged: Tensor
     block_norms: dict[int, Tensor] = field(default_factory=dict)
 
     def replace_rows(self, rows: Tensor, other: SingularValues) -> None:
@@ -46,155 +52,168 @@ class SingularValues:
         self.vectors[rows.to(self.vectors.device)] = other.vectors
         self.residual[rows] = other.residual
         self.iterations[rows] += other.iterations
+        self.converged[rows] = other.converged
+        self.block_norms.update({int(rows[n]): own for n, own in other.block_norms.items()})
 
 
-class _Basis:
-    """Orthonormal vectors for each row of a batch. A row whose space is used up gets zeros."""
+@dataclass(frozen=True)
+class _Goal:
+    """Without a `margin` the starts are not random, and the residuals alone decide."""
 
-    def __init__(self, like: Tensor) -> None:
-        self._vectors = like.new_empty(len(like), 12, like.shape[1])
-        self.count = 0
+    k: int
+    tolerance: float
+    margin: float | None
+    most_rounds: int
+
+
+class _Judgement(NamedTuple):
+    """The top k values, their largest relative residual, and whether more rounds are of no use."""
+
+    values: Tensor
+    residual: Tensor
+    is_done: Tensor
+
+
+class _Recurrence:
+    """The vectors of the rows that are still being solved, and their matrix M.
+
+    Each entry of M's diagonal is measured by both J and Jᵀ, and those below it are zero. `noise` is
+    the most by which rounding has broken either rule.
+
+    The caller needs the leading vector's norm after each block, which would take one more product.
+    So when that vector has all but stopped moving, J is applied to it plus a little of the next v,
+    and not to the next v itself. That spans the same space, and gives the `block_norms` of the
+    `traced` mixture. It is done once for a row, since it magnifies rounding.
+    """
+
+    def __init__(self, operator: Operator, starts: Tensor, first_product: Tensor | None) -> None:
+        batch, self.band, self.size = starts.shape
+        self.operator, self.eps = operator, torch.finfo(starts.dtype).eps
+        self.right = Basis(starts[:, 0], self.band)
+        lengths = self.right.extend(starts[:, 0])
+        for start in starts[:, 1:].unbind(1):
+            self.right.extend(start)
+        product = operator.apply(starts[:, 0]) if first_product is None else first_product
+        self.left = Basis(product, self.band)
+        self.projected = pad(self.left.extend(product) / lengths, (0, self.band - 1))[:, None]
+        self.noise = torch.zeros(batch, dtype=torch.float64)
+        self.traced, self.block_norms = torch.zeros(2, batch, 1, dtype=torch.float64)
+        self.rounds = 0
 
     @property
-    def vectors(self) -> Tensor:
-        return self._vectors[:, : self.count]
+    def ends_round(self) -> bool:
+        return self.left.count == self.rounds
+
+    def ritz(self) -> Ritz:
+        return Ritz.of(self.projected, self.rounds, self.left.count)
+
+    def pull(self) -> None:
+        row = self.right.extend(self.operator.transpose(self.left.vectors[:, -1]))
+        self.projected = pad(self.projected, (0, 1))
+        gaps = (row - self.projected[:, -1])[:, : self.rounds + 1].abs()
+        self.noise = torch.maximum(self.noise, gaps.amax(1))
+        self.projected[:, -1, self.rounds :] = row[:, self.rounds :]
+        self.rounds += 1
+
+    def push(self, leading: Tensor | None, tolerance: float) -> None:
+        """`leading` is the mixture of each row's leading vector, if it is to be traced."""
+        self.traced = pad(self.traced, (0, 1))
+        shares, is_due = torch.ones_like(self.noise), torch.zeros(len(self.noise), dtype=torch.bool)
+        if leading is not None:
+            is_due = (leading[:, -1].abs() <= tolerance) & ~self.traced.any(1)
+        if leading is not None and is_due.any() and isinstance(self.operator, Traceable):
+            shares[is_due] = tolerance / 3
+            mixtures = torch.cat([leading * is_due[:, None], shares[:, None]], 1)
+            product, block_norms = self.operator.trace(self.right.combined(mixtures[:, None])[:, 0])
+            self.traced[is_due] = mixtures[is_due]
+            self.block_norms = torch.where(is_due[:, None], block_norms.cpu(), self.block_norms)
+        else:
+            product = self.operator.apply(self.right.vectors[:, self.rounds])
+        self.projected = pad(self.projected, (0, 0, 0, 1))
+        self.projected[:, -1, self.rounds] = self.left.extend(product)[:, -1] / shares
 
     def keep(self, rows: Tensor) -> None:
-        self._vectors = self._vectors[rows]
+        on_device = rows.to(self.left.vectors.device)
+        self.operator = self.operator.select(on_device)
+        self.left.keep(on_device)
+        self.right.keep(on_device)
+        self.projected, self.noise = self.projected[rows], self.noise[rows]
+        self.traced, self.block_norms = self.traced[rows], self.block_norms[rows]
 
-    def extend(self, vector: Tensor, scale: Tensor) -> Tensor:
-        """Append what is new in `vector`, and return its coefficients in the longer basis.
+    def judged(self, ritz: Ritz, goal: _Goal) -> _Judgement:
+        """A value is NaN unless it is known to within `MARGIN` in spite of the noise."""
+        values = ritz.values[:, : goal.k]
+        floor = torch.maximum(self.noise, _LEAST_NOISE * self.eps * values[:, 0])[:, None] / MARGIN
+        residual = torch.where(values > floor, ritz.misfits[:, : goal.k] / values, 0.0).amax(1)
+        residual[values[:, 0].isnan()] = torch.nan
+        is_done = ~(residual > goal.tolerance)
+        if goal.margin and is_done.any():
+            overlap = ritz.largest_overlap(values.maximum(floor), self.band, goal.margin)
+            is_done &= ~(overlap > rare_overlap(self.size, self.band, MISS_CHANCE))
+        return _Judgement(torch.where(values >= floor, values, torch.nan), residual, is_done)
 
-        What is mere rounding beside `scale`, or beside the vector itself, is not new.
-        """
-        known = self.vectors
-        coefficients = vector.new_zeros(len(vector), 1, self.count)
-        rest = vector[:, None]
-        for _ in range(2 if self.count else 0):
-            overlap = rest @ known.mT
-            rest = torch.baddbmm(rest, overlap, known, alpha=-1)
-            coefficients += overlap
-        length = _length(rest[:, 0])
-        scale = torch.maximum(scale, _length(coefficients[:, 0]))
-        length = torch.where(length <= _NOISE * torch.finfo(scale.dtype).eps * scale, 0.0, length)
-        if self.count == self._vectors.shape[1]:
-            self._vectors = torch.cat([known, torch.empty_like(known[:, : self.count // 2])], 1)
-        inverse = torch.where(length == 0, 0.0, 1 / length)
-        torch.mul(rest[:, 0], inverse[:, None], out=self._vectors[:, self.count])
-        self.count += 1
-        return torch.cat([coefficients[:, 0], length[:, None]], 1)
-
-
-def _length(vectors: Tensor) -> Tensor:
-    # Squares leave float32's range long before the entries of a deep product do.
-    return torch.linalg.vector_norm(vectors, dim=1, dtype=torch.float64).to(vectors.dtype)
-
-
-def _ritz(projected: Tensor, k: int, noise: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The top k values, their right coefficients, and the largest relative residual."""
-    rounds = projected.shape[1]
-    broken = ~projected.isfinite().all(2).all(1)
-    projected = torch.where(broken[:, None, None], 0.0, projected)
-    left, values, right = torch.linalg.svd(projected[:, :, :rounds])
-    values = values[:, :k]
-    misfit = (left[:, :, :k].mT @ projected[:, :, rounds:]).norm(dim=2)
-    zero = values <= noise * values[:, :1]
-    residual = torch.where(zero, 0.0, misfit / values).amax(1)
-    values = torch.where(zero, 0.0, values)
-    values[broken], residual[broken] = torch.nan, torch.nan
-    return values, right[:, :k], residual
-
-
-def _half_round(
-    operator: Traceable,
-    left: _Basis,
-    right: _Basis,
-    scale: Tensor,
-    projected: Tensor,
-    tolerance: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """As `_ritz` for one value, and the block norms. Rows that have not met the tolerance take the
-    triple of all of M instead, and are judged by its product, which extends `left`."""
-    noise = _NOISE * torch.finfo(scale.dtype).eps
-    values, mixtures, residual = _ritz(projected, 1, noise)
-    mixtures, goes_on = pad(mixtures, (0, 1)), residual > tolerance
-    values[goes_on], mixtures[goes_on], _ = _ritz(pad(projected[goes_on], (0, 0, 0, 1)), 1, noise)
-    product, block_norms = operator.trace((mixtures.to(scale) @ right.vectors)[:, 0])
-    misfit = left.extend(product, scale).cpu() - pad((mixtures @ projected.mT)[:, 0], (0, 1))
-    residual = torch.where(goes_on, misfit.norm(dim=1) / values[:, 0], residual)
-    values[residual.isnan()] = torch.nan
-    return values, mixtures, residual, block_norms.cpu()
+    def result(
+        self, rows: Tensor, ritz: Ritz, judgement: _Judgement, tolerance: float
+    ) -> SingularValues:
+        """Of those rows. A traced vector stands for the leading one if its residual allows."""
+        values, residual, is_done = (each[rows] for each in judgement)
+        mixtures = ritz.mixtures[:, : values.shape[1]].clone()
+        lengths = self.traced.norm(dim=1, keepdim=True)
+        traced = self.traced / lengths
+        own_residual = ritz.residual_of(traced)[rows]
+        is_near = own_residual <= tolerance
+        mixtures[rows[is_near], 0] = traced[rows[is_near]]
+        block_norms = (self.block_norms / lengths)[rows]
+        return SingularValues(
+            values=values,
+            vectors=self.right.combined(mixtures)[rows.to(self.right.vectors.device)],
+            residual=torch.where(is_near, own_residual, residual),
+            iterations=torch.full_like(rows, self.rounds),
+            converged=is_done & ~values.isnan().any(1),
+            block_norms={n: block_norms[n] for n in is_near.nonzero()[:, 0].tolist()},
+        )
 
 
 def _solve(
     operator: Operator,
     starts: Tensor,
-    k: int,
-    tolerance: float,
-    max_iterations: int,
+    goal: _Goal,
     first_product: Tensor | None = None,
     traces: bool = False,
 ) -> SingularValues:
     batch, band, size = starts.shape
-    noise = _NOISE * torch.finfo(starts.dtype).eps
     found = SingularValues(
-        values=torch.zeros(batch, k, dtype=torch.float64),
-        vectors=starts.new_zeros(batch, k, size),
+        values=torch.zeros(batch, goal.k, dtype=torch.float64),
+        vectors=starts.new_zeros(batch, goal.k, size),
         residual=torch.zeros(batch, dtype=torch.float64),
         iterations=torch.zeros(batch, dtype=torch.int64),
+        converged=torch.zeros(batch, dtype=torch.bool),
     )
-    right = _Basis(starts[:, 0])
-    scale = starts.new_zeros(batch)
-    for start in starts.unbind(1):
-        right.extend(start, scale)
-    product = operator.apply(right.vectors[:, 0]) if first_product is None else first_product
-    left = _Basis(product)
-    left.extend(product, scale)
-    projected = torch.zeros(batch, 0, band, dtype=torch.float64)
-    rows = torch.arange(batch)
-    waiting = torch.ones(batch, dtype=torch.bool)
-
-    for rounds in range(1, max(max_iterations, k) + 1):
-        if left.count < rounds:
-            left.extend(operator.apply(right.vectors[:, rounds - 1]), scale)
-        coefficients = right.extend(operator.transpose(left.vectors[:, -1]), scale)
-        scale = torch.maximum(scale, coefficients.abs().amax(1))
-
-        # Unless it traces, this copy is the round's only wait for the device.
-        projected = pad(projected, (0, 1, 0, 1))
-        projected[:, -1] = coefficients.cpu()
-        if rounds < k:
-            continue
-        if traces and isinstance(operator, Traceable):
-            # A row that runs out of rounds ends on a whole one, as it does on every back end.
-            enough = tolerance if rounds < max_iterations else torch.inf
-            values, mixtures, residual, block_norms = _half_round(
-                operator, left, right, scale, projected, enough
-            )
-            found.block_norms.update(zip(rows[waiting].tolist(), block_norms[waiting], strict=True))
+    recurrence = _Recurrence(operator, starts, first_product)
+    rows, waiting = torch.arange(batch), torch.ones(batch, dtype=torch.bool)
+    leading = None
+    while waiting.any():
+        if recurrence.ends_round:
+            recurrence.push(leading, goal.tolerance)
         else:
-            values, mixtures, residual = _ritz(projected, k, noise)
-        done = waiting & (~(residual > tolerance) | (rounds >= max_iterations))
-        if not done.any():
+            recurrence.pull()
+        # With one start vector, the bound can be taken after every product.
+        if recurrence.rounds < goal.k or not (recurrence.ends_round or band == 1):
             continue
-        vectors = mixtures.to(starts) @ right.vectors[:, : mixtures.shape[2]]
-        finished = SingularValues(
-            values[done],
-            vectors[done.to(starts.device)],
-            residual[done],
-            torch.full_like(rows[done], rounds),
-        )
-        found.replace_rows(rows[done], finished)
-        waiting &= ~done
-        if not waiting.any():
-            break
+        ritz = recurrence.ritz()
+        judgement = recurrence.judged(ritz, goal)
+        leading = ritz.mixtures[:, 0] if traces else None
+        ending = waiting & (judgement.is_done | (recurrence.rounds >= goal.most_rounds))
+        if not ending.any():
+            continue
+        result = recurrence.result(ending.nonzero()[:, 0], ritz, judgement, goal.tolerance)
+        found.replace_rows(rows[ending], result)
+        waiting &= ~ending
         # Dropping rows copies the others' bases, which pays once a tenth of the rows are idle.
-        if waiting.double().mean() <= 0.9:
-            keep = waiting.nonzero()[:, 0].to(starts.device)
-            operator, scale = operator.select(keep), scale[keep]
-            left.keep(keep)
-            right.keep(keep)
-            projected, rows, waiting = projected[waiting], rows[waiting], waiting[waiting]
+        if 0 < waiting.double().mean() <= 0.9:
+            recurrence.keep(waiting.nonzero()[:, 0])
+            leading = None if leading is None else leading[waiting]
+            rows, waiting = rows[waiting], waiting[waiting]
     return found
 
 
@@ -205,38 +224,60 @@ def top_singular_values(
     max_iterations: int,
     first_product: Tensor | None = None,
     traces: bool = False,
+    margin: float = MARGIN,
 ) -> SingularValues:
-    """The top k singular values of each operator, from k random unit `starts` (batch, k, n).
+    """The top k singular values of each operator, from k Gaussian `starts` (batch, k, n).
 
-    A row stops when ‖Jᵀu − σv‖ / σ and ‖Jv − σu‖ / σ, of which one is zero, are at most `tolerance`
-    for its k pairs. A row whose products are not finite gets NaN. `first_product` is
-    J·starts[:, 0], if the caller has it. `traces` asks for block norms, where they come free.
+    A row has converged when the relative residuals of its k pairs are at most `tolerance`, and any
+    higher value than its last is within `margin` of one that it found, but for `MISS_CHANCE`. A row
+    whose products are not finite gets NaN. `first_product` is J·starts[:, 0], if the caller has it.
+    `traces` asks for block norms, where they come free.
     """
     k = starts.shape[1]
-    # What is new in a traced product is as small as the residual, so rounding grows by 1/tolerance.
-    traces = traces and k == 1 and tolerance**2 > _NOISE * torch.finfo(starts.dtype).eps
-    band = starts[:, :_BAND]
-    found = _solve(operator, band, k, tolerance, max_iterations, first_product, traces)
+    # What is new in a traced product is as small as the tolerance, so rounding grows by as much.
+    traces = traces and k == 1 and tolerance**2 > _LEAST_NOISE * torch.finfo(starts.dtype).eps
+    goal = _Goal(k, tolerance, margin, max_iterations)
+    found = _solve(operator, starts[:, :_BAND], goal, first_product, traces)
     # A further copy of the k-th value would change nothing, so that one is left out.
     values = found.values[:, :-1]
-    resolution = max(tolerance / 10, 1e3 * torch.finfo(starts.dtype).eps)
-    repeated = (values[:, 1:] > (1 - resolution) * values[:, :-1]).any(1).nonzero()[:, 0]
+    repeated = (values[:, 1:] > (1 - _REPEATED) * values[:, :-1]).any(1).nonzero()[:, 0]
     if len(repeated):
         rows = repeated.to(starts.device)
-        wide = _solve(operator.select(rows), starts[rows], k, tolerance, max_iterations)
-        found.replace_rows(repeated, wide)
+        found.replace_rows(repeated, _solve(operator.select(rows), starts[rows], goal))
     return found
 
 
-def polish(
-    operator: Operator, rough: SingularValues, spare: Tensor, tolerance: float, max_iterations: int
+def polished(
+    operator: Operator,
+    reduced: Operator,
+    eps: float,
+    starts: Tensor,
+    tolerance: float,
+    max_iterations: int,
+    first_product: Tensor,
 ) -> SingularValues:
-    """Check a reduced-precision result on the exact operator, and go on until it passes.
+    """As `top_singular_values`, with most products by `reduced`, whose rounding is about `eps`.
 
-    Where the rough solve overflowed or underflowed, the solve begins again from `spare`.
+    The rough solve keeps to half the margin and half the tolerance, which leaves the other halves
+    to rounding. Its vectors are then finished on the exact operator. They are no random start, so
+    the bound is the rough solve's, and stands only where the two operators are seen to agree. Any
+    other row is solved again from the beginning.
     """
-    usable = (rough.values > 0).to(spare.device)[:, :, None]
-    starts = torch.where(usable, rough.vectors, spare)
-    exact = _solve(operator, starts, spare.shape[1], tolerance, max_iterations)
-    exact.iterations.add_(rough.iterations)
-    return exact
+    rough_product = reduced.apply(starts[:, 0])
+    aim = max(tolerance / 2, eps / 4)
+    rough = top_singular_values(
+        reduced, starts, aim, max_iterations, rough_product, margin=MARGIN / 2
+    )
+    is_usable = (rough.values > 0).to(starts.device)[:, :, None]
+    goal = _Goal(starts.shape[1], tolerance, None, max_iterations)
+    found = _solve(operator, torch.where(is_usable, rough.vectors, starts), goal)
+    found.iterations.add_(rough.iterations)
+
+    rounding = norms((rough_product - first_product).double()) / norms(first_product.double())
+    agrees = ((found.values / rough.values).log().abs() <= math.log1p(MARGIN / 2)).all(1)
+    unproved = (~(rough.converged & agrees & (rounding.cpu() <= 16 * eps))).nonzero()[:, 0]
+    if len(unproved):
+        rows = unproved.to(starts.device)
+        anew = (operator.select(rows), starts[rows], tolerance, max_iterations, first_product[rows])
+        found.replace_rows(unproved, top_singular_values(*anew))
+    return found

@@ -45,18 +45,24 @@ class Jacobian(Operator, Protocol):
     def block_norms(self, v: Tensor) -> Tensor:
         """The norm of the tangent v after each block: (batch, blocks)."""
 
+    def select(self, rows: Tensor) -> Jacobian: ...
+
     def reduced(self, dtype: torch.dtype) -> Operator | None:
         """The same maps computed in a shorter float type, if this Jacobian has such a form."""
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One forward pass. `output` is the state that the Jacobian leads to."""
+    """One forward pass. `output` is the state that the Jacobian leads to.
+
+    If it `is_multi_label`, each logit answers a question of its own, and they do not compete.
+    """
 
     blocks: list[Tensor]
     output: Tensor
     features: Tensor | None
     logits: Tensor | None
+    is_multi_label: bool = False
 
     @classmethod
     def joined(cls, parts: list[Trajectory]) -> Trajectory:
@@ -67,7 +73,8 @@ class Trajectory:
             return None if states[0] is None else torch.cat(states)
 
         blocks = [torch.cat(states) for states in zip(*(p.blocks for p in parts), strict=True)]
-        return cls(blocks, whole("output"), whole("features"), whole("logits"))
+        ends = map(whole, ("output", "features", "logits"))
+        return cls(blocks, *ends, is_multi_label=parts[0].is_multi_label)
 
 
 class Lineariser(Protocol):
@@ -97,6 +104,10 @@ class Network(Lineariser, Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
+    @property
+    def deviations(self) -> tuple[float, ...] | None:
+        """What each channel of the input was divided by, if that is known."""
+
     def to(self, device: torch.device, dtype: torch.dtype) -> Network:
         """This network, or a copy of it, on that device and in that float type."""
 
@@ -105,5 +116,19 @@ class Network(Lineariser, Protocol):
 
 
 def norms(states: Tensor) -> Tensor:
-    """The Euclidean norm of each entry of a batch."""
-    return torch.linalg.vector_norm(states, dim=tuple(range(1, states.ndim)))
+    """The Euclidean norm of each entry of a batch.
+
+    Squares leave a float type's range long before the entries of a deep product do. So float64
+    entries are scaled first, and a caller with float32 ones that may be extreme converts them.
+    """
+    axes = tuple(range(1, states.ndim))
+    found = torch.linalg.vector_norm(states, dim=axes)
+    if states.dtype != torch.float64 or not states.numel() or _is_ordinary(found):
+        return found
+    largest = states.abs().amax(axes, keepdim=True).clamp(1e-300, 1e300)
+    return torch.linalg.vector_norm(states / largest, dim=axes) * largest.flatten()
+
+
+def _is_ordinary(lengths: Tensor) -> bool:
+    """A GPU is not waited for: it scales sooner than it could answer."""
+    return lengths.is_cpu and bool((lengths.log10().abs() < 100).all())

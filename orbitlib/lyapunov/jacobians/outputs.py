@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -13,6 +14,8 @@ from orbitlib.errors import InputError
 
 Call = tuple[Tensor, Tensor]
 """A layer's input and output."""
+_ACTIVATIONS = {"softmax": False, "sigmoid": True, "expit": True, "log_sigmoid": True}
+"""Functions that turn logits into probabilities, and whether they take each logit alone."""
 
 
 def _by_name(returned: Any) -> dict[str, Any]:
@@ -78,6 +81,44 @@ class VectorProducts(TorchFunctionMode):
         if is_product and args[1].ndim == 2 and is_vector(args[0], self._count):
             self._calls.append((args[0], result))
         return result
+
+
+class FinalActivation(TorchFunctionMode):
+    """Notes the last sigmoid or softmax of a pass, which is as often a function as a module."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._count = count
+        self._last: tuple[str, Tensor, Tensor] | None = None
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), named: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "").removeprefix("special_").removesuffix("_")
+        if name not in _ACTIVATIONS or not args:
+            return function(*args, **named or {})
+        is_scores = args[0].ndim < 2 or is_vector(args[0], self._count)
+        before = args[0].clone() if is_scores else None  # the function may work in place
+        result = function(*args, **named or {})
+        self._last = self._last if before is None else (name, before, result)
+        return result
+
+    def undone(self, result: Tensor) -> tuple[Tensor, bool]:
+        """The logits behind a `result` (inputs, classes), and whether a sigmoid followed."""
+        if self._last and torch.equal(self._last[2].flatten(), result.flatten()):
+            name, before, _ = self._last
+            return before.reshape(result.shape), _ACTIVATIONS[name]
+        # A softmax can also be written out, or be a mean of several.
+        is_softmax = (result >= 0).all() and ((result.sum(1) - 1).abs() < 1e-5).all()
+        if is_softmax and result.shape[1] > 1:
+            return result.clamp(min=torch.finfo(result.dtype).tiny).log(), False
+        return result, False
+
+
+def declares_multi_label(model: nn.Module) -> bool:
+    """As a transformers model does in its config."""
+    configs = (getattr(part, "config", None) for part in model.modules())
+    return any(getattr(c, "problem_type", None) == "multi_label_classification" for c in configs)
 
 
 def pooled_vector(

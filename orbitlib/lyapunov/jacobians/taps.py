@@ -114,27 +114,3 @@ class _BeforePooling(TorchFunctionMode):
 
     def _is_batch(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.ndim > 1 and len(value) == self._count
-
-
-def depth_between(start: Tensor, end: Tensor) -> int:
-    """The convolutions and linear layers on the longest path, read off autograd's graph.
-
-    A product of two states, as in attention, is no layer.
-    """
-    depths: dict[Any, int | None] = {None: None}
-    unvisited: list[Any] = [end.grad_fn]
-    while unvisited:
-        if (node := unvisited.pop()) in depths:
-            continue
-        sources = [source for source, _ in node.next_functions]
-        if unknown := [source for source in sources if source not in depths]:
-            unvisited += [node, *unknown]
-            continue
-        reached = [depth for source in sources if (depth := depths[source]) is not None]
-        name = node.name().lower()
-        is_product = name.startswith(("mm", "addmm", "bmm", "baddbmm", "mv", "linear"))
-        factors = [source for source in sources[-2:] if depths[source] is not None]
-        is_layer = "convolution" in name or (is_product and len(factors) == 1)
-        is_start = getattr(node, "variable", None) is start
-        depths[node] = 0 if is_start else max(reached) + is_layer if reached else None
-    return depths[end.grad_fn] or 0

@@ -4,47 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from orbitlib.lyapunov.jacobians.operators import Lineariser, Network
-from orbitlib.lyapunov.perturbation import Directions
 from orbitlib.readers.prefetch import prefetched
 
 _CPU_BYTES = 400e6
 _LARGEST_GPU_BATCH = 512
-_Inputs = TypeVar("_Inputs", Tensor, "Batch")
 _Sent = TypeVar("_Sent")
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Inputs with their random directions, of which the `first` has been drawn."""
-
-    inputs: Tensor
-    directions: Directions
-    first: Tensor
-
-    @classmethod
-    def of(cls, inputs: Tensor, seed: int) -> Batch:
-        directions = Directions(inputs, seed)
-        return cls(inputs, directions, directions[0])
-
-    def __len__(self) -> int:
-        return len(self.inputs)
-
-    def __getitem__(self, rows: slice | Tensor) -> Batch:
-        inputs = self.inputs[rows]
-        directions = self.directions.select(torch.arange(len(self))[rows], inputs)
-        return Batch(inputs, directions, self.first[rows])
-
-    def to(self, device: torch.device) -> Batch:
-        inputs = self.inputs.to(device)
-        directions = self.directions.select(torch.arange(len(self)), inputs)
-        return Batch(inputs, directions, self.first.to(device))
 
 
 def batch_size(
@@ -67,7 +37,7 @@ def batch_size(
 
 
 def in_batches(
-    compute: Callable[[_Inputs], dict[str, Tensor]], inputs: _Inputs, size: int
+    compute: Callable[[Tensor], dict[str, Tensor]], inputs: Tensor, size: int
 ) -> list[dict[str, Tensor]]:
     """`compute` on successive batches, halving their size whenever the GPU's memory runs out."""
     results, done = [], 0

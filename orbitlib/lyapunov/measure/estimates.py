@@ -2,56 +2,75 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from orbitlib.errors import InputError
-from orbitlib.lyapunov.jacobians.lanczos import SingularValues, polish, top_singular_values
+from orbitlib.lyapunov.jacobians.lanczos import (
+    MARGIN,
+    SingularValues,
+    polished,
+    top_singular_values,
+)
 from orbitlib.lyapunov.jacobians.operators import Jacobian, Lineariser, Network, Trajectory, norms
-from orbitlib.lyapunov.measure.batches import Batch
 from orbitlib.lyapunov.measure.options import Options
-from orbitlib.lyapunov.perturbation import finite_growth
+from orbitlib.lyapunov.perturbation import Directions, finite_growth
 
 Columns = dict[str, Tensor]
 _RIVALS = 5
 _REDUCED = {"float32": None, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_LOG_RANGE = {torch.float32: 35.0, torch.float64: 650.0}
+"""Growth by more than e to this power, either way, leaves too little room in the float type."""
 
 
-def estimate(network: Network, lineariser: Lineariser, options: Options, batch: Batch) -> Columns:
-    """The fields of a `LyapunovResult`, on the CPU."""
-    batch = batch.to(network.device)
-    inputs, count = batch.inputs, len(batch)
+def estimate(
+    network: Network, lineariser: Lineariser, options: Options, rounding: float, inputs: Tensor
+) -> Columns:
+    """The fields of a `LyapunovResult`, on the CPU. A number that this float type cannot resolve
+    is NaN. `rounding` is the relative error of the lineariser's products."""
+    inputs = inputs.to(network.device)
+    directions = Directions(inputs, options.seed)
+    inputs = inputs.to(network.dtype)
     trajectory, jacobian = lineariser.linearise(inputs)
     check_rank(options.top_k, inputs, trajectory)
-    starts = _starts(jacobian.flatten(batch.first), options)
-    first = jacobian.apply(starts[:, 0])
-    if options.epsilon is None:
-        others = map(jacobian.flatten, batch.directions.several(range(1, options.trials)))
-        lengths = [norms(first.double()), *(norms(jacobian.apply(v).double()) for v in others)]
-        growth = torch.stack(lengths, 1)
-    else:
-        growth = finite_growth(network, inputs, batch.directions, options.trials, options.epsilon)
-    found = _singular_values(jacobian, starts, first, options)
 
-    output = trajectory.output.reshape(count, -1)
-    ratio = norms(inputs.double()) / norms(output.double())
+    def direction(index: int) -> Tensor:
+        return jacobian.flatten(directions[index]).to(inputs.dtype)
+
+    starts = torch.stack([direction(index) for index in range(options.top_k)], 1)
+    first = jacobian.apply(starts[:, 0])  # it serves both estimates
+    if options.epsilon is None:
+        others = (jacobian.apply(direction(index)) for index in range(1, options.trials))
+        growth = torch.stack([norms(first.double()), *(norms(v.double()) for v in others)], 1)
+    else:
+        growth = finite_growth(network, inputs, directions, options.trials, options.epsilon)
+    found = _singular_values(jacobian, starts, first, options, rounding)
+
+    output = trajectory.output.reshape(len(inputs), -1)
+    logs, growth = found.values.log(), growth.log().cpu()
+    layer_growth = _block_norms(jacobian, found).log()
+    size = norms(output.double()).log().cpu()
     # A mask hides a NaN in the state, and would leave a plausible Jacobian.
-    lost = ~output.isfinite().all(1).cpu()
-    found.values[lost], found.residual[lost], growth[lost] = torch.nan, torch.nan, torch.nan
-    logs = found.values.log()
+    is_lost = ~(size < math.inf) | logs[:, 0].isnan()
+    is_lost |= _is_out_of_range(torch.column_stack([logs, layer_growth, size]), inputs.dtype)
+    if (is_zero := logs[:, 0] == -math.inf).any():
+        is_lost |= is_zero & ~_is_really_zero(jacobian, starts[:, 0], output)
+    for column in (logs, growth, layer_growth, found.residual):
+        column[is_lost] = torch.nan
     columns = {
         "log_growth": logs[:, 0],
-        "relative_log_growth": logs[:, 0] + ratio.log().cpu(),
+        "relative_log_growth": logs[:, 0] + norms(inputs.double()).log().cpu() - size,
         "exponent": logs[:, 0] / network.depth,
         "spectrum": logs / network.depth,
-        "perturbation_exponent": growth.log().mean(1) / network.depth,
-        "converged": found.residual <= options.tolerance,
+        "perturbation_exponent": growth.mean(1) / network.depth,
+        "converged": found.converged & ~is_lost,
         "residual": found.residual,
         "iterations": found.iterations,
-        "layer_growth": _block_norms(jacobian, found).double().log(),
-        **_prediction(trajectory.logits),
+        "layer_growth": layer_growth,
+        **_prediction(trajectory),
     }
     for name in options.columns:
         columns[name] = OPTIONAL[name](network, inputs, trajectory, jacobian)
@@ -60,13 +79,26 @@ def estimate(network: Network, lineariser: Lineariser, options: Options, batch: 
     return {name: column.cpu() for name, column in columns.items()}
 
 
+def _is_out_of_range(logs: Tensor, dtype: torch.dtype) -> Tensor:
+    return ((logs.abs() > _LOG_RANGE[dtype]) & (logs != -math.inf)).any(1)
+
+
+def _is_really_zero(jacobian: Jacobian, v: Tensor, output: Tensor) -> Tensor:
+    """Whether J·v = 0 is no underflow. Only float64 can tell: by a huge v, whose product would
+    show, and by the tangent on its way, which would have faded and not been cut off."""
+    if output.dtype != torch.float64:
+        return torch.zeros(len(v), dtype=torch.bool)
+    has_faded = _is_out_of_range(jacobian.block_norms(v).log(), v.dtype)
+    return (~has_faded & (jacobian.apply(v * 1e280).nan_to_num(0) == 0).all(1)).cpu()
+
+
 def estimate_only(
-    network: Network, lineariser: Lineariser, names: Sequence[str], batch: Batch
+    network: Network, lineariser: Lineariser, names: Sequence[str], inputs: Tensor
 ) -> Columns:
     """The prediction, and the optional columns among `names`, without the exponents."""
-    inputs = batch.inputs.to(network.device)
+    inputs = inputs.to(network.device, network.dtype)
     trajectory, jacobian = lineariser.linearise(inputs)
-    columns = _prediction(trajectory.logits)
+    columns = _prediction(trajectory)
     for name in OPTIONAL.keys() & names:
         columns[name] = OPTIONAL[name](network, inputs, trajectory, jacobian)
     return {name: column.cpu() for name, column in columns.items()}
@@ -75,19 +107,23 @@ def estimate_only(
 def _boundary_distance(
     network: Network, inputs: Tensor, trajectory: Trajectory, jacobian: Jacobian
 ) -> Tensor:
-    """The least (z₁ − zⱼ) / ‖∇(z₁ − zⱼ)‖ over the five largest logits after the first, with the
-    gradient taken in pixels from 0 to 1."""
+    """The least |f| / ‖∇f‖ over the five f nearest to zero, where f is the largest logit less
+    another, or a logit that decides a label alone. The gradient is taken before the input was
+    divided by its deviations."""
     logits = require_logits(trajectory, "--boundary")
-    top = _with_both_classes(logits).topk(min(1 + _RIVALS, max(logits.shape[1], 2)))
-    units = torch.nn.functional.one_hot(top.indices, max(logits.shape[1], 2)).to(logits.dtype)
-    deviations = getattr(network, "deviations", None) or ()
-    is_image = inputs.ndim == 4 and len(deviations) == inputs.shape[1]
-    scale = inputs.new_tensor(deviations)[:, None, None] if is_image else 1.0
+    count = logits.shape[1]
+    are_alone = trajectory.is_multi_label or count == 1
+    if are_alone:
+        nearest = logits.abs().topk(min(_RIVALS, count), largest=False).indices
+    else:
+        nearest = logits.topk(min(1 + _RIVALS, count)).indices
+    units = torch.nn.functional.one_hot(nearest, count).to(logits.dtype)
+    scale = inputs.new_tensor(network.deviations or 1.0).view(-1, *[1] * (inputs.ndim - 2))
     distances = []
-    for rival in range(1, top.indices.shape[1]):
-        u = (units[:, 0] - units[:, rival])[:, -logits.shape[1] :]
+    for u in (units if are_alone else units[:, :1] - units[:, 1:]).unbind(1):
         gradient = jacobian.unflatten(jacobian.pull_logits(u)) / scale
-        distances.append((top.values[:, 0] - top.values[:, rival]) / norms(gradient.double()))
+        gap = torch.where(u == 0, 0.0, u * logits).sum(1).abs()
+        distances.append(gap / norms(gradient.double()))
     return torch.stack(distances).amin(0)
 
 
@@ -112,57 +148,45 @@ def require_features(trajectory: Trajectory) -> Tensor:
     return trajectory.features
 
 
-def _with_both_classes(logits: Tensor) -> Tensor:
-    """A binary classifier's other logit is zero."""
-    return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
-
-
 def check_rank(top_k: int, inputs: Tensor, trajectory: Trajectory) -> None:
     most = min(inputs[0].numel(), trajectory.output[0].numel())
     if top_k > most:
         raise InputError(f"top_k={top_k}: this Jacobian has only {most} singular values.")
 
 
-def _starts(first: Tensor, options: Options) -> Tensor:
-    """Each input's first random direction, whose product serves twice, and then random vectors
-    that all inputs share, which cost nothing to draw."""
-    generator = torch.Generator(first.device).manual_seed(options.seed % 2**63)
-    shared = first.new_empty(options.top_k - 1, first.shape[1]).normal_(generator=generator)
-    shared /= norms(shared)[:, None]
-    return torch.cat([first[:, None], shared.expand(len(first), -1, -1)], 1)
-
-
 def _singular_values(
-    jacobian: Jacobian, starts: Tensor, first: Tensor, options: Options
+    jacobian: Jacobian, starts: Tensor, first: Tensor, options: Options, rounding: float
 ) -> SingularValues:
     tolerance, rounds = options.tolerance, options.max_iterations or 100 + 20 * options.top_k
     dtype = _REDUCED[options.precision]
-    reduced = jacobian.reduced(dtype) if dtype else None
-    if dtype is None or reduced is None:
-        return top_singular_values(jacobian, starts, tolerance, rounds, first, traces=True)
-    # Half the tolerance leaves the other half to rounding, so the check usually passes at once.
-    aim = max(tolerance / 2, torch.finfo(dtype).eps / 4)
-    rough = top_singular_values(reduced, starts, aim, rounds, first)
-    return polish(jacobian, rough, starts, tolerance, rounds)
+    if dtype and starts.dtype == torch.float32 and (reduced := jacobian.reduced(dtype)):
+        return polished(jacobian, reduced, torch.finfo(dtype).eps, starts, tolerance, rounds, first)
+    margin = MARGIN - rounding
+    return top_singular_values(jacobian, starts, tolerance, rounds, first, True, margin)
 
 
 def _block_norms(jacobian: Jacobian, found: SingularValues) -> Tensor:
-    if found.block_norms:
-        return torch.stack([found.block_norms[row] for row in range(len(found.values))])
-    return jacobian.block_norms(found.vectors[:, 0])
+    """The solver's, and for the rows that it has none of, those of one more product."""
+    known, count = dict(found.block_norms), len(found.values)
+    if lacking := [row for row in range(count) if row not in known]:
+        rows = torch.tensor(lacking, device=found.vectors.device)
+        own = jacobian.select(rows) if known else jacobian
+        known |= zip(lacking, own.block_norms(found.vectors[rows, 0]).double().cpu(), strict=True)
+    return torch.stack([known[row] for row in range(count)])
 
 
-def _prediction(logits: Tensor | None) -> Columns:
-    if logits is None:
+def _prediction(trajectory: Trajectory) -> Columns:
+    if trajectory.logits is None:
         return {}
-    scores = _with_both_classes(logits)
-    top = scores.topk(2)
-    # A model that ends in a softmax has given its probabilities already.
-    is_softmax = (logits >= 0).all(1) & ((logits.sum(1) - 1).abs() < 1e-5) & (logits.shape[1] > 1)
-    probabilities = torch.where(is_softmax[:, None], scores.double(), scores.double().softmax(1))
+    scores = trajectory.logits.double()
+    is_multi_label = trajectory.is_multi_label and scores.shape[1] > 1
+    if scores.shape[1] == 1:  # a binary classifier's other logit is zero
+        scores = torch.cat([torch.zeros_like(scores), scores], 1)
+    probabilities, top = scores.sigmoid() if is_multi_label else scores.softmax(1), scores.topk(2)
     return {
         "probabilities": probabilities,
+        "is_multi_label": torch.full((len(scores),), is_multi_label),
         "confidence": probabilities.amax(1),
         "predicted": top.indices[:, 0],
-        "margin": (top.values[:, 0] - top.values[:, 1]).double(),
+        "margin": top.values[:, 0] - top.values[:, 1],
     }

@@ -6,18 +6,26 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
-from orbitlib.lyapunov.jacobians.backends import BACKENDS, candidate, is_cuda_fault, triton_obstacle
+from orbitlib.lyapunov.jacobians.backends import (
+    BACKENDS,
+    candidate,
+    is_cuda_fault,
+    is_device_fault,
+    triton_obstacle,
+)
 from orbitlib.lyapunov.jacobians.operators import Lineariser, Network, Unsupported
-from orbitlib.lyapunov.measure.batches import Batch, batch_size, in_batches
+from orbitlib.lyapunov.measure.batches import batch_size, in_batches
 from orbitlib.lyapunov.measure.estimates import OPTIONAL, Columns, estimate, estimate_only
 from orbitlib.lyapunov.measure.options import Options
 
@@ -30,7 +38,7 @@ TRIAL_IMAGES = 32
 REPAYS_TUNING_SECONDS = 1000.0
 """A backlog this long repays the 100 s of tuning Triton's tiles, if that gains a tenth."""
 
-_verdicts: WeakKeyDictionary[Network, str] = WeakKeyDictionary()
+_chosen_backends: WeakKeyDictionary[Network, str] = WeakKeyDictionary()
 _log = logging.getLogger("orbitlib")
 
 
@@ -82,9 +90,10 @@ class Evaluator:
         self._fitted: dict[int, int] = {}
         self._seconds_each: list[float] = []
         self._untried = None
+        self._exact: Evaluator | None = None
         require_backend(options.backend, network.device)
-        if options.backend != "auto" or network in _verdicts:
-            self._use(_verdicts[network] if options.backend == "auto" else options.backend)
+        if options.backend != "auto" or network in _chosen_backends:
+            self._use(_chosen_backends[network] if options.backend == "auto" else options.backend)
         elif options.top_k:  # back ends are tried on their exponents
             self._untried = candidate(network.device)
 
@@ -96,15 +105,15 @@ class Evaluator:
         )
 
     def __call__(
-        self, batch: Batch, only: Sequence[str] | None = None, backlog: float = 0
+        self, batch: Tensor, only: Sequence[str] | None = None, backlog: float = 0
     ) -> Columns:
         """All columns, or `only` some optional ones. `backlog` is about how many inputs are still
         to come."""
         if self._untried:
             # A short first batch is repeated, since its time would be that of the launches alone.
-            size = min(TRIAL_IMAGES, self.batch_size(batch.inputs[0].numel()))
+            size = min(TRIAL_IMAGES, self.batch_size(batch[0].numel()))
             self.try_backend(self._untried, batch[torch.arange(size) % len(batch)])
-            _verdicts[self.network], self._untried = self.backend, None
+            _chosen_backends[self.network], self._untried = self.backend, None
         if self.backend == "triton":
             # The first batch's time is mostly compiling, so the faster of two is taken.
             seconds = backlog * min(self._seconds_each) if self._seconds_each[1:] else 0
@@ -120,9 +129,31 @@ class Evaluator:
             )
             for name, column in self._compute(self.network, batch[unsure], only).items():
                 columns[name][unsure] = column
+        if "spectrum" in columns and self.network.dtype != torch.float64:
+            self._resolve_in_float64(batch, columns)
         return columns
 
-    def try_backend(self, name: str, sample: Batch) -> None:
+    def _resolve_in_float64(self, batch: Tensor, columns: Columns) -> None:
+        """Compute again the rows that float32 could not resolve. They stay NaN for a model that
+        cannot run in float64."""
+        is_finite = batch.reshape(len(batch), -1).isfinite().all(1).cpu()
+        if not len(rows := (columns["spectrum"].isnan().any(1) & is_finite).nonzero()[:, 0]):
+            return
+        try:
+            self._exact = self._exact or Evaluator(
+                self.network.to(self.network.device, torch.float64),
+                replace(self.options, backend="torch"),
+            )
+            found = self._exact(batch[rows])
+        except (RuntimeError, TypeError) as error:
+            if is_device_fault(error):
+                raise
+            return
+        found["iterations"] += columns["iterations"][rows]
+        for name, column in found.items():
+            columns[name][rows] = column.to(columns[name].dtype)
+
+    def try_backend(self, name: str, sample: Tensor) -> None:
         """Take the back end if it gives torch's rows on the sample sooner; else say why not."""
         try:
             self._use(name)
@@ -135,7 +166,7 @@ class Evaluator:
             _log.warning("Using the torch back end instead of %s: %s.", name, fault)
             self._use("torch")
 
-    def _fault(self, sample: Batch) -> str | None:
+    def _fault(self, sample: Tensor) -> str | None:
         def timed(lineariser: Lineariser) -> tuple[Columns, float]:
             self._compute(lineariser, sample)  # the first call compiles
             started = perf_counter()
@@ -169,13 +200,14 @@ class Evaluator:
         tiles.choose(self.network.device, self._tiles, tune)
 
     def _compute(
-        self, lineariser: Lineariser, batch: Batch, only: Sequence[str] | None = None
+        self, lineariser: Lineariser, batch: Tensor, only: Sequence[str] | None = None
     ) -> Columns:
-        options, values = self.options, batch.inputs[0].numel()
+        options, values = self.options, batch[0].numel()
         most = options.batch_size or batch_size(self.network, values, options.top_k, lineariser)
         most = min(most, self._fitted.get(id(lineariser), most))
         size = math.ceil(len(batch) / math.ceil(len(batch) / most))
-        compute = partial(estimate, self.network, lineariser, options)
+        rounding = 0.0 if lineariser is self.network else BACKENDS[self.backend].rounding
+        compute = partial(estimate, self.network, lineariser, options, rounding)
         if only or not options.top_k:
             compute = partial(estimate_only, self.network, lineariser, only or options.columns)
         with exact_float32():
@@ -184,7 +216,7 @@ class Evaluator:
             self._fitted[id(lineariser)] = fitted
         return joined(parts)
 
-    def _unsure(self, columns: Columns) -> torch.Tensor:
+    def _unsure(self, columns: Columns) -> Tensor:
         """The rows that a rounding back end may have got wrong: those that are not finite, and
         those whose last singular value is lost in the rounding of the first."""
         if not (rounding := BACKENDS[self.backend].rounding):

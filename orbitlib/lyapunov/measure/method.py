@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 
 from orbitlib.errors import InputError, first_line, own_place
@@ -12,6 +14,7 @@ from orbitlib.files.columns import list_column
 from orbitlib.lyapunov import METHOD_VERSION
 from orbitlib.lyapunov.jacobians.frozen import FrozenResNet
 from orbitlib.lyapunov.jacobians.operators import Network, Trajectory
+from orbitlib.lyapunov.measure.derivative import require_derivatives
 from orbitlib.lyapunov.measure.estimates import (
     Columns,
     check_rank,
@@ -65,6 +68,7 @@ class Method:
                 f"({first_line(error)}). Change --image-size."
             ) from None
         check_rank(self.options.top_k, self.preprocessing.blank(), trajectory)
+        require_derivatives(network, blank, self.options)
         if self.options.boundary:
             require_logits(trajectory, "--boundary")
             if (recipe := self.preprocessing.recipe) and not recipe.is_linear:
@@ -90,6 +94,14 @@ class Method:
         constants = constants if is_whole else {}
         count = len(next(iter(columns.values())))
         return {name: [value] * count for name, value in constants.items()} | {
-            name: list_column(column.numpy()) if column.ndim == 2 else column.numpy()
-            for name, column in columns.items()
+            name: _nullable(column.numpy()) for name, column in columns.items()
         }
+
+
+def _nullable(column: np.ndarray) -> pa.Array:
+    """With null for NaN, which is a number that was not resolved."""
+    return (
+        list_column(column, nan_is_null=True)
+        if column.ndim == 2
+        else pa.array(column, from_pandas=True)
+    )

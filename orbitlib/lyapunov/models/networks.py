@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orbitlib.errors import InputError, first_line
+from orbitlib.errors import InputError, check_positive, first_line
+from orbitlib.lyapunov.jacobians.backends import is_device_fault
 from orbitlib.lyapunov.jacobians.general import GeneralNetwork
 from orbitlib.lyapunov.jacobians.operators import Network
-from orbitlib.lyapunov.jacobians.taps import NoHiddenState, depth_between
+from orbitlib.lyapunov.jacobians.taps import NoHiddenState
+from orbitlib.lyapunov.models.depth import counted_depth
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.probe import probed, require_one_input
 from orbitlib.lyapunov.models.resnets import count_depth, freeze, residual_blocks
@@ -28,9 +32,10 @@ def as_network(
     example: Tensor | None = None,
     preprocessing: Preprocessing | None = None,
     logits: int | str | None = None,
+    std: float | Sequence[float] | None = None,
 ) -> Network:
-    """Prepare a model once, for many calls of `lyapunov_exponents`, which describes `at` and
-    `logits`.
+    """Prepare a model once, for many calls of `lyapunov_exponents`, which describes `at`,
+    `logits` and `std`.
 
     `fast=False` forces the general operator. `dtype` is for models that have no weights. Depth is
     counted in a pass of the batch `example`, which by default is one image of the model's size.
@@ -44,7 +49,9 @@ def as_network(
     tensors = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
     like = next(tensors, torch.empty(0, dtype=dtype))
     dtype = torch.promote_types(like.dtype, torch.float32)
-    preprocessing = preprocessing or Preprocessing.of(model)
+    known = preprocessing or Preprocessing.recorded(model)
+    sample = (known or Preprocessing.of(model)).blank() if example is None else example
+    deviations = _deviations(std, known, sample)
 
     resnet, to_logits = residual_blocks(model), at == "logits"
     blocks = resnet or _likely_blocks(model)
@@ -58,23 +65,24 @@ def as_network(
         like.device,
         like.dtype,
         at or "hidden",
-        preprocessing.std,
+        deviations,
         None if logits is None else str(logits),
     )
-    sample = preprocessing.blank() if example is None else example
     if resnet and at in (None, "hidden", "logits"):
         depth = depth or count_depth(model, resnet, to_logits)
         if fast and logits is None and (frozen := freeze(model, to_logits, depth, dtype)):
-            return replace(frozen, deviations=preprocessing.std)
+            return replace(frozen, deviations=deviations)
         general = replace(general, depth=depth, at="logits", to_last_block=not to_logits)
         return probed(general.to(like.device, dtype), sample)
 
     general = general.to(like.device, dtype)
     try:
-        counted = _counted_depth(general, sample)
+        counted = counted_depth(general, sample)
     except RuntimeError as error:
+        if is_device_fault(error):
+            raise
         if depth and example is None and at in (None, "logits"):  # it takes no images
-            return replace(general, depth=depth, at="logits")
+            return replace(general, depth=depth, at=at)
         raise InputError(
             f"{type(model).__name__} failed on an input of shape {tuple(sample.shape[1:])} "
             f"({first_line(error)}). {_remedy(error)}"
@@ -82,13 +90,29 @@ def as_network(
     except NoHiddenState:
         if at or not depth:
             raise
-        return probed(replace(general, depth=depth, at="logits"), sample)
-    if not (depth or counted):
+        return probed(replace(general, depth=depth, at=None), sample)
+    if counted is None and not depth:
+        raise InputError(
+            f"{type(model).__name__} repeats its layers in a loop, as a recurrent network or an "
+            "ODE solver does, so its depth cannot be counted. Give the number of steps, or "
+            "whatever exponents are to be divided by, as depth= (--depth)."
+        )
+    if not (depth := depth or counted):
         raise InputError(
             f"{type(model).__name__} has no convolution or linear layer before {general.at}. Give "
             "a later --at, or the number of layers as depth= (--depth)."
         )
-    return probed(replace(general, depth=depth or counted), sample)
+    return probed(replace(general, depth=depth), sample)
+
+
+def _deviations(std: Any, known: Preprocessing | None, sample: Tensor) -> tuple[float, ...] | None:
+    channels = sample.shape[1]
+    if std is None:
+        return known.std if known and (sample.ndim, channels) == (4, len(known.std)) else None
+    values = np.ravel(std.tolist() if isinstance(std, Tensor) else std).tolist()
+    if len(values) not in (1, channels):
+        raise InputError(f"std has {len(values)} values, for an input of {channels} channels.")
+    return tuple(check_positive("std", value) for value in values)
 
 
 def _is_headless(model: Any) -> bool:
@@ -107,21 +131,6 @@ def _remedy(error: RuntimeError) -> str:
     if isinstance(error.__cause__, TypeError | AttributeError):
         return "It is called with one batch of images. Wrap it in a module that takes just that."
     return "Change --image-size."
-
-
-def _counted_depth(network: GeneralNetwork, example: Tensor) -> int:
-    with torch.inference_mode(False), torch.enable_grad():
-        inputs = example[:1].detach().to(network.device, network.dtype, copy=True).requires_grad_()
-        try:
-            trajectory = network.trajectory(inputs)
-        except InputError:
-            raise
-        except (AssertionError, ValueError, IndexError, TypeError, AttributeError) as error:
-            raise RuntimeError(str(error) or type(error).__name__) from error
-        depth = depth_between(inputs, trajectory.output)
-    if network.at == "hidden" and not depth:  # only the input was flattened
-        raise NoHiddenState(network.model)
-    return depth
 
 
 def _likely_blocks(model: nn.Module) -> list[nn.Module]:

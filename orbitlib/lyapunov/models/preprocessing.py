@@ -58,6 +58,13 @@ class Preprocessing:
         return found.for_channels(1 if first and first.in_channels == 1 else 3)
 
     @classmethod
+    def recorded(cls, model: nn.Module) -> Preprocessing | None:
+        """As `of`, but None where that would only assume ImageNet's levels."""
+        found = cls.of(model)
+        is_open = found.open_levels or (found.open_size and found.std == cls.std)
+        return found if any(map(_recorded, model.modules())) and not is_open else None
+
+    @classmethod
     def by(cls, recipe: Recipe) -> Preprocessing:
         channels, _, width = recipe.shape
         return cls(width, recipe.mean, recipe.std, channels, recipe, recipe.is_bgr)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from orbitlib.errors import InputError
+from orbitlib.lyapunov.jacobians.backends import is_device_fault
 from orbitlib.lyapunov.jacobians.general import GeneralNetwork
 
 _REPEATS = 30
@@ -50,7 +51,9 @@ def probed(network: GeneralNetwork, example: Tensor) -> GeneralNetwork:
                 )
         try:
             is_mixed = _differ(first, _first_states(network, pair))
-        except (RuntimeError, ValueError):  # it is written for one input at a time
+        except (RuntimeError, ValueError) as error:  # it is written for one input at a time
+            if is_device_fault(error):
+                raise
             is_mixed = True
     return replace(network, takes_each_alone=is_mixed)
 

@@ -103,7 +103,8 @@ def _block(block: Any, dtype: torch.dtype) -> Block:
     return Block(path, _fold(block.downsample[0], block.downsample[1], dtype))
 
 
-def _head(model: Any, dtype: torch.dtype) -> nn.Module | None:
+def _head(model: Any, dtype: torch.dtype) -> tuple[nn.Module | None, bool]:
+    """The layers that give the logits, and whether a sigmoid follows them."""
     if hasattr(model, "avgpool"):
         pool = model.avgpool
     else:
@@ -113,11 +114,16 @@ def _head(model: Any, dtype: torch.dtype) -> nn.Module | None:
     parts: list[Any] = list(model.fc) if type(model.fc) is nn.Sequential else [model.fc]
     layers: list[Any] = [part for part in parts if not _is_absent(part)]
     if not layers:
-        return None
+        return None, False
+    has_sigmoid = type(layers[-1]) is nn.Sigmoid
+    if len(layers) > 1 and (has_sigmoid or type(layers[-1]) is nn.Softmax):
+        layers.pop()
+    last = list(layers[-1].modules())[-1]
+    _require(not isinstance(last, nn.Sigmoid | nn.LogSigmoid | nn.Softmax))
     _require(all(type(layer).__module__.startswith("torch.nn.") for layer in layers))
     _require(all(getattr(layer, "track_running_stats", True) for layer in layers))
     head = copy.deepcopy(layers[0] if len(layers) == 1 else nn.Sequential(*layers))
-    return head.to(dtype).eval().requires_grad_(False)
+    return head.to(dtype).eval().requires_grad_(False), has_sigmoid
 
 
 @torch.no_grad()
@@ -137,10 +143,9 @@ def freeze(model: Any, to_logits: bool, depth: int, dtype: torch.dtype) -> Froze
             _require(type(pool) is nn.MaxPool2d and not pool.ceil_mode)
             geometry = (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
             _require(tuple(map(_side, geometry)) == (3, 2, 1, 1))
-        stem, head = _fold(model.conv1, model.bn1, dtype), _head(model, dtype)
+        head, has_sigmoid = _head(model, dtype)
         _require(type(head) is nn.Linear or not to_logits)
-        return FrozenResNet(
-            stem, [_block(b, dtype) for b in blocks], head, to_logits, depth, is_pooled
-        )
+        stem, folded = _fold(model.conv1, model.bn1, dtype), [_block(b, dtype) for b in blocks]
+        return FrozenResNet(stem, folded, head, to_logits, depth, is_pooled, has_sigmoid)
     except _UnknownPart:
         return None

@@ -58,6 +58,7 @@ class FusedResNet:
             network.to_logits,
             network.is_pooled,
         )
+        self.is_multi_label = network.is_multi_label
         self.stem = Stem(network.stem)
         self.blocks, first = [], 1
         for block in network.blocks:
@@ -98,7 +99,7 @@ class FusedResNet:
         jacobian = FusedJacobian(self, rows, sizes, stem_size, chosen, bits, last, features)
         logits = self.head(features.clone()) if self.head else None
         output = logits if self.to_logits and logits is not None else hidden
-        return Trajectory([], output, features, logits), jacobian
+        return Trajectory([], output, features, logits, self.is_multi_label), jacobian
 
 
 @dataclass(frozen=True)
