@@ -3,7 +3,7 @@
 import argparse
 
 from benchmarks import startup
-from benchmarks.lyapunov import fragility
+from benchmarks.lyapunov import fragility, misses
 from benchmarks.lyapunov import speed as lyapunov_speed
 from benchmarks.manifold import accuracy as manifold_accuracy
 from benchmarks.manifold import atlas, change, ground
@@ -21,10 +21,11 @@ PARTS = {
     "change": change.rows,
     "startup": startup.rows,
     "seeds": manifold_accuracy.seed_rows,
+    "misses": misses.rows,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS)[:-1])
+parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS)[:-2])
 parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
 parser.add_argument("--quick", action="store_true", help="fewer images, clouds and rounds")
 options = parser.parse_args()

@@ -18,7 +18,9 @@ def _body(model: nn.Module) -> Callable[[Tensor], Tensor]:
 
 
 @sdpa_kernel(SDPBackend.MATH)  # fused attention has no forward derivative
-def peer_log_spectrum(model: nn.Module, image: Tensor, k: int) -> np.ndarray:
+def peer_log_spectrum(
+    model: nn.Module, image: Tensor, k: int, tolerance: float = 1e-2
+) -> np.ndarray:
     """ln σ₁ to ln σₖ at one input (3, H, W)."""
     body, point = _body(model), image[None]
     _, pull_back = torch.func.vjp(body, point)
@@ -32,5 +34,5 @@ def peer_log_spectrum(model: nn.Module, image: Tensor, k: int) -> np.ndarray:
     operator = LinearOperator((size, size), gram, dtype=np.float32)
     # SciPy's idle BLAS threads would spin on the cores that torch needs.
     with threadpool_limits({"libscipy_openblas": 1}):
-        squares = eigsh(operator, k, ncv=max(8, 2 * k + 1), tol=1e-2, v0=start)[0]
+        squares = eigsh(operator, k, ncv=max(8, 2 * k + 1), tol=tolerance, v0=start)[0]
     return np.log(np.sort(squares)[::-1]) / 2

@@ -29,18 +29,22 @@ _TURN = 4
 """The two sides take turns of this many images on a CPU, so that both meet the same load."""
 
 
-def photographs(count: int, model: nn.Module | None = None) -> tuple[Tensor, str]:
+def photographs(
+    count: int, model: nn.Module | None = None, size: int | None = None
+) -> tuple[Tensor, str]:
     """Caltech images spread over the classes if ORBIT_TEST_DATA has them; and what they are."""
     files = sorted(Path(os.environ.get("ORBIT_TEST_DATA", ""), "caltech101").glob("*/*.jpg"))
     if files:
         chosen = np.linspace(0, len(files) - 1, count).astype(int)
         images = [orbitlib.read_image(files[index]) for index in chosen]
-        return orbitlib.prepare_images(images, model, resize="stretch"), f"{count} Caltech images"
+        return orbitlib.prepare_images(
+            images, model, image_size=size, resize="stretch"
+        ), f"{count} Caltech images"
     whole = [torch.tensor(image).permute(2, 0, 1) / 255 for image in load_sample_images().images]
     corners = np.random.default_rng(0).integers(0, (127, 340), (count, 2))
     crops = [whole[n % 2][:, y : y + 300, x : x + 300] for n, (y, x) in enumerate(corners)]
     return orbitlib.prepare_images(
-        crops, model, resize="stretch"
+        crops, model, image_size=size, resize="stretch"
     ), f"{count} crops of two photographs"
 
 

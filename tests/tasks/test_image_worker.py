@@ -68,7 +68,7 @@ def test_images_that_travel_as_bytes_become_the_same_inputs(tmp_path):
     for_gpu = feeder(kind="cuda")
     kinds = [for_gpu._pixels(content).dtype.name for _, content in pairs]
     assert kinds == ["uint8", "float32", "float32", "uint8", "uint8"]
-    inputs = torch.cat([bundle.batch.inputs for bundle in for_gpu.bundles([entries], CPU)])
+    inputs = torch.cat([bundle.batch for bundle in for_gpu.bundles([entries], CPU)])
     images = [orbitlib.read_image(entry.file) for entry in entries]
     assert torch.allclose(
         inputs, orbitlib.prepare_images(images, image_size=8, resize="stretch"), atol=1e-5

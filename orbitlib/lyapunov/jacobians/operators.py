@@ -73,8 +73,8 @@ class Trajectory:
             return None if states[0] is None else torch.cat(states)
 
         blocks = [torch.cat(states) for states in zip(*(p.blocks for p in parts), strict=True)]
-        ends = map(whole, ("output", "features", "logits"))
-        return cls(blocks, *ends, is_multi_label=parts[0].is_multi_label)
+        output, features, logits = map(whole, ("output", "features", "logits"))
+        return cls(blocks, output, features, logits, parts[0].is_multi_label)
 
 
 class Lineariser(Protocol):

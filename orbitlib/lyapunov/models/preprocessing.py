@@ -60,9 +60,13 @@ class Preprocessing:
     @classmethod
     def recorded(cls, model: nn.Module) -> Preprocessing | None:
         """As `of`, but None where that would only assume ImageNet's levels."""
-        found = cls.of(model)
-        is_open = found.open_levels or (found.open_size and found.std == cls.std)
-        return found if any(map(_recorded, model.modules())) and not is_open else None
+        found, parts = cls.of(model), list(model.modules())
+        if found.why_no_normalisation or not any(map(_recorded, parts)):
+            return None
+        has_backbone = any(map(_of_library, parts)) if found.why_no_size else True
+        return (
+            found if has_backbone or found.std != cls().for_channels(found.channels).std else None
+        )
 
     @classmethod
     def by(cls, recipe: Recipe) -> Preprocessing:
@@ -229,6 +233,10 @@ def _is_normaliser(part: nn.Module) -> bool:
 def _recorded(part: Any) -> Preprocessing | None:
     if isinstance(own := getattr(part, "preprocessing", None), Preprocessing):
         return own
+    return _of_library(part)
+
+
+def _of_library(part: Any) -> Preprocessing | None:
     if config := getattr(part, "pretrained_cfg", None):
         return Preprocessing.by(recipes.of_timm(config))
     if not hasattr(part, "base_model_prefix"):
