@@ -6,9 +6,8 @@ import torch
 from scipy.linalg import expm
 
 from orbitlib.manifold.options import FIELDS
-from orbitlib.manifold.orbit.fit.levenberg_marquardt import jacobian_rows, recorded_flows
+from orbitlib.manifold.orbit.fit.levenberg_marquardt import jacobian_rows
 from orbitlib.manifold.orbit.integrate.flows import Curve, dopri5, flow, flow_by_stride, rk4
-from orbitlib.manifold.orbit.integrate.runge_kutta import fused_rk4
 from orbitlib.manifold.orbit.model.decoder import Decoder, project
 from orbitlib.manifold.orbit.model.fields import CONTRACTION
 from tests.manifold.cases import noise, random_field, sphere_decoder
@@ -40,52 +39,23 @@ def test_runge_kutta_converges_to_torchdiffeq_at_fourth_order(family):
     assert fine < max(coarse / 12, 1e-11)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("dtype", "within"), [(torch.float64, 1e-11), (torch.float32, 1e-4)])
-@pytest.mark.parametrize("family", FIELDS)
-def test_fast_flows_and_their_gradients_equal_the_plain_ones(family, dtype, within, device):
-    for seed in range(12):
-        size, count, steps, units = (
-            np.random.default_rng(seed).integers(1, [10, 150, 5, 40]).tolist()
-        )
-        field = random_field(family, size, seed, units).to(device, dtype)
-        start, times, pull = (
-            noise(*shape, seed=seed + len(shape)).to(device, dtype).requires_grad_()
-            for shape in ((count, size), (count,), (1, count, size))
-        )
-        inputs = [start, times, *(p for p in field.parameters() if p.requires_grad)]
-        results = []
-        for integrate in (flow, rk4):
-            end = integrate(field, start, times, steps)
-            results.append([end, *torch.autograd.grad((pull * end).sum(), inputs)])
-        for fast, plain in zip(*results, strict=True):
-            assert (fast - plain).abs().max() <= within * (1 + plain.abs().max())
-
-
-@pytest.mark.parametrize("family", FIELDS)
-def test_gradients_pass_gradcheck(family):
-    field = random_field(family, 3, units=4)
-    inputs = [field.outer.data, field.inner.data, noise(5, 3), noise(5, seed=1)]
-    inputs = [tensor.clone().requires_grad_() for tensor in inputs]
-    assert torch.autograd.gradcheck(lambda *given: fused_rk4(*given, 3), inputs)
-
-
 @pytest.mark.parametrize(("dtype", "within"), [(torch.float64, 1e-10), (torch.float32, 1e-4)])
 @pytest.mark.parametrize("family", ["mlp", "affine", "recurrent"])
 def test_the_second_order_jacobian_equals_autograd(family, dtype, within):
+    """float32 goes through the C kernel, and float64 through torch."""
     decoder = Decoder(noise(3), [random_field(family, 3, seed) for seed in (1, 2)], [2, 3]).to(
         dtype
     )
-    times, directions = noise(21, 2).to(dtype), noise(21, 3, seed=1).to(dtype)
-    found = jacobian_rows(decoder, recorded_flows(decoder, times), directions)
+    times, directions = noise(75, 2).to(dtype), noise(75, 3, seed=1).to(dtype)
+    found = jacobian_rows(decoder, times, directions)
     learnt = [parameter for parameter in decoder.parameters() if parameter.requires_grad]
-    for row in (0, 7, 20):
+    for row in (0, 7, 20, 74):
         here = decoder.origin[None]
         for field, time, steps in zip(decoder.fields, times[row], decoder.steps, strict=True):
             here = rk4(field, here, time[None], steps)
         parts = torch.autograd.grad(here[0] @ directions[row], learnt)
         expected = torch.cat([part.flatten() for part in parts])
-        torch.testing.assert_close(found[:, row], expected, atol=within, rtol=within)
+        torch.testing.assert_close(found[row], expected, atol=within, rtol=within)
 
 
 def test_the_first_flow_read_off_one_curve_is_the_circle():

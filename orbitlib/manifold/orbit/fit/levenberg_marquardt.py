@@ -7,12 +7,18 @@ hundred coefficients alone. Reweighting turns the squares into the risk, the mea
 
 from __future__ import annotations
 
+from collections import defaultdict
+from functools import partial
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from orbitlib.manifold.orbit.integrate.runge_kutta import RecordedFlow
+from orbitlib.manifold.orbit.integrate import simd
+from orbitlib.manifold.orbit.integrate.flows import flow, rk4
 from orbitlib.manifold.orbit.model.decoder import Decoder, time_step
+from orbitlib.manifold.orbit.model.fields import Field
 
 _BATCH = 512
 _EXACT = 2e-6
@@ -115,11 +121,10 @@ def _normal_equations(
     batch = count if gaps.is_cuda else _BATCH
     for first in range(0, count, batch):
         rows = slice(first, first + batch)
-        path = recorded_flows(decoder, times[rows])
         for direction, residual in zip(directions[:, rows], residuals[:, rows], strict=True):
-            jacobian = jacobian_rows(decoder, path, direction)
-            normal += jacobian @ jacobian.T
-            descent += jacobian @ residual
+            jacobian = jacobian_rows(decoder, times[rows], direction)
+            normal += jacobian.T @ jacobian
+            descent += residual @ jacobian
     return normal, descent
 
 
@@ -140,28 +145,55 @@ def _sliding(decoder: Decoder, times: Tensor, tangents: Tensor, turn: int) -> Te
     """JᵀJ of motion along the manifold, estimated from a few points that change each turn."""
     every = 1 + len(times) // _SLIDING_POINTS
     rows = slice(turn % every, None, every)
-    path = recorded_flows(decoder, times[rows])
     directions = torch.nn.functional.normalize(tangents[rows], dim=2).unbind(dim=1)
-    jacobian = torch.cat([jacobian_rows(decoder, path, along) for along in directions], dim=1)
-    return jacobian @ jacobian.T * (every / 2)
+    jacobian = torch.cat([jacobian_rows(decoder, times[rows], along) for along in directions])
+    return jacobian.T @ jacobian * (every / 2)
 
 
-def recorded_flows(decoder: Decoder, times: Tensor) -> list[RecordedFlow]:
-    """The recorded flows that decode `times`, first to last."""
-    here, path = decoder.origin.data[:, None].expand(-1, len(times)), []
+def jacobian_rows(decoder: Decoder, times: Tensor, directions: Tensor) -> Tensor:
+    """Each point's ∂⟨direction, g(t)⟩/∂θ, as (n, coefficients) in the learnt parameters' order."""
+    differentiate = _by_kernel if simd.suits(times, decoder.origin) else _by_autograd
+    gradients = differentiate(decoder, times, directions)
+    rows = [gradients[part].flatten(1) for part in decoder.parameters() if part.requires_grad]
+    return torch.cat(rows, dim=1).nan_to_num_(0.0, 0.0, 0.0)
+
+
+def _by_kernel(decoder: Decoder, times: Tensor, cotangent: Tensor) -> dict[Tensor, Tensor]:
+    """Each point's gradient in each parameter, from the last flow back to the origin."""
+    starts, fields = [decoder.origin.expand(len(times), -1)], decoder.built_in
+    for index, field in enumerate(fields[:-1]):
+        starts.append(flow(field, starts[-1], times[:, index], decoder.steps[index]))
+    gradients = {}
+    for index, field in reversed(list(enumerate(fields))):
+        arguments = (field.outer, field.inner, starts[index], times[:, index])
+        outer, inner, cotangent, _ = simd.adjoint(arguments, decoder.steps[index], cotangent, True)
+        gradients |= {field.outer: outer, field.inner: inner}
+    return gradients | {decoder.origin: cotangent}
+
+
+@torch.enable_grad()
+def _by_autograd(decoder: Decoder, times: Tensor, cotangent: Tensor) -> dict[Tensor, Tensor]:
+    """The same in torch. Autograd would sum a matrix's gradient over the points, so it is asked
+    for those of the matrix's products with each point's features. `vmap` is four times slower."""
+    uses: dict[Tensor, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def multiply(matrix: Tensor, features: Tensor) -> Tensor:
+        product = features @ matrix.data.T
+        product.retain_grad()
+        uses[matrix].append((product, features.data))
+        return product
+
+    def velocity(field: Field, points: Tensor) -> Tensor:
+        features = torch.nn.functional.pad(points, (0, 1), value=1.0)
+        if len(field.inner):
+            features = torch.cat([features, multiply(field.inner, features).tanh()], dim=1)
+        return multiply(field.outer, features)
+
+    here = start = decoder.origin.data.repeat(len(times), 1).requires_grad_()
     for field, column, steps in zip(decoder.built_in, times.T, decoder.steps, strict=True):
-        outer, inner = field.outer.data, field.inner.data
-        path.append(RecordedFlow(outer, inner, here, column, steps, record=True))
-        here = path[-1].end
-    return path
-
-
-def jacobian_rows(decoder: Decoder, path: list[RecordedFlow], directions: Tensor) -> Tensor:
-    """∂⟨direction, g(t)⟩/∂θ as (coefficients, n), in the order of the learnt parameters."""
-    cotangent, parts = directions.T, []
-    for field, recorded in reversed(list(zip(decoder.built_in, path, strict=True))):
-        of_outer, of_inner, cotangent = recorded.gradients_by_point(cotangent)
-        for parameter, part in ((field.inner, of_inner), (field.outer, of_outer)):
-            if parameter.requires_grad:
-                parts.append(part.flatten(end_dim=1))
-    return torch.cat([cotangent, *reversed(parts)]).nan_to_num_(0.0, 0.0, 0.0)
+        here = rk4(partial(velocity, field), here, column, steps)
+    gradients = {decoder.origin: torch.autograd.grad(here, start, cotangent)[0]}
+    for matrix, stages in uses.items():
+        of_products = torch.stack([cast(Tensor, product.grad) for product, _ in stages], dim=1)
+        gradients[matrix] = of_products.mT @ torch.stack([each for _, each in stages], dim=1)
+    return gradients

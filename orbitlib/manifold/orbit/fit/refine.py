@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from orbitlib.manifold.orbit.fit.distillation import distil
-from orbitlib.manifold.orbit.fit.levenberg_marquardt import recorded_flows
 from orbitlib.manifold.orbit.fit.sketch import Sketch, ridge
 from orbitlib.manifold.orbit.fit.training import Training, TrainingSet
+from orbitlib.manifold.orbit.integrate.flows import rk4
 from orbitlib.manifold.orbit.model.decoder import Decoder, project
-from orbitlib.manifold.orbit.model.fields import random_units
+from orbitlib.manifold.orbit.model.fields import Field, random_units
 from orbitlib.manifold.orbit.model.reconstruction import Model
 
 _MOST_AXES = 6
@@ -111,9 +111,7 @@ def _lifted(sketch: Sketch, points: Tensor) -> Sketch:
     """
     core, size = sketch.points.shape[1], points.shape[1]
     times = sketch.locate(points[:, :core].contiguous())[0]
-    batches = (recorded_flows(sketch.decoder, batch) for batch in times.split(512))
-    integrals = torch.cat([torch.cat([flow.integral() for flow in path]).T for path in batches])
-    integrals = integrals.nan_to_num(0.0).clamp(-1e3, 1e3)
+    integrals = _feature_integrals(sketch.decoder, times).nan_to_num(0.0).clamp(-1e3, 1e3)
     rest, level = points[:, core:], integrals.mean(dim=0)
     drives = ridge(integrals - level, rest - rest.mean(dim=0), 0.1 / len(points))
     origin = torch.cat([sketch.decoder.origin.data, rest.mean(dim=0) - drives @ level])
@@ -124,6 +122,21 @@ def _lifted(sketch: Sketch, points: Tensor) -> Sketch:
         field.outer.data[core:, :core] = part[:, :core]
         field.outer.data[core:, size:] = part[:, core:]
     return Sketch(Decoder(origin, fields, sketch.decoder.steps), points, times, sketch.error)
+
+
+def _feature_integrals(decoder: Decoder, times: Tensor) -> Tensor:
+    """∫ features dt along each flow in turn, integrated as further coordinates of the point."""
+    here, size, integrals = decoder.origin.expand(len(times), -1), len(decoder.origin), []
+
+    def velocity(field: Field, state: Tensor) -> Tensor:
+        features = field.features(state[:, :size])
+        return torch.cat([features @ field.outer.T, features], dim=1)
+
+    for field, column, steps in zip(decoder.built_in, times.T, decoder.steps, strict=True):
+        start = torch.nn.functional.pad(here, (0, field.outer.shape[1]))
+        here, integral = rk4(partial(velocity, field), start, column, steps).tensor_split([size], 1)
+        integrals.append(integral)
+    return torch.cat(integrals, dim=1)
 
 
 def refine(training: Training, model: Model) -> Model:

@@ -8,21 +8,16 @@ from torchdiffeq import odeint
 
 from orbitlib.errors import InputError, first_line
 from orbitlib.manifold.orbit.integrate import simd
-from orbitlib.manifold.orbit.integrate.runge_kutta import fused_rk4
 
 VectorField = Callable[[Tensor], Tensor]
 """Maps points (n, k) to velocities (n, k)."""
 
 
 class TanhField(nn.Module):
-    """A field outer · [y, 1, tanh(inner · [y, 1])], for which there are fused integrators."""
+    """A field outer · [y, 1, tanh(inner · [y, 1])], for which there is a C kernel."""
 
     outer: Tensor
     inner: Tensor
-
-
-_CACHED_POINTS = 2048
-"""A stage's features for this many points stay in a CPU's second-level cache."""
 
 
 def checked_velocity(field: VectorField, points: Tensor) -> Tensor:
@@ -40,12 +35,13 @@ def checked_velocity(field: VectorField, points: Tensor) -> Tensor:
 def rk4(field: VectorField, start: Tensor, times: Tensor, steps: int) -> Tensor:
     """The classical Runge–Kutta method, in `steps` equal steps for each point."""
     here, stride = start, times[:, None] / steps
+    half, sixth = stride / 2, stride / 6
     for _ in range(steps):
         first = field(here)
-        second = field(here + stride / 2 * first)
-        third = field(here + stride / 2 * second)
-        fourth = field(here + stride * third)
-        here = here + stride / 6 * (first + 2 * second + 2 * third + fourth)
+        second = field(here.addcmul(half, first))
+        third = field(here.addcmul(half, second))
+        fourth = field(here.addcmul(stride, third))
+        here = here.addcmul(sixth, (first + fourth).add(second + third, alpha=2))
     return here
 
 
@@ -62,15 +58,10 @@ def dopri5(field: VectorField, start: Tensor, times: Tensor, tolerance: float) -
 
 
 def flow(field: VectorField, start: Tensor, times: Tensor, steps: int) -> Tensor:
-    """`rk4`, by the fastest route that the field allows."""
-    if not isinstance(field, TanhField):
-        return rk4(field, start, times, steps)
-    if simd.suits(field.outer, field.inner, start, times):
+    """`rk4`, by the C kernel where that can take the field."""
+    if isinstance(field, TanhField) and simd.suits(field.outer, field.inner, start, times):
         return simd.Flow.apply(field.outer, field.inner, start, times, steps)
-    if torch.is_grad_enabled() or start.is_cuda or len(start) <= _CACHED_POINTS:
-        return fused_rk4(field.outer, field.inner, start, times, steps)
-    batches = zip(start.split(_CACHED_POINTS), times.split(_CACHED_POINTS), strict=True)
-    return torch.cat([fused_rk4(field.outer, field.inner, *batch, steps) for batch in batches])
+    return rk4(field, start, times, steps)
 
 
 def flow_by_stride(field: VectorField, start: Tensor, times: Tensor, stride: float) -> Tensor:

@@ -170,10 +170,11 @@ static vector step_back(
 }
 
 /* The gradients of <cotangent, end>. Each `share` of points sums those of the coefficients into
- * its own row of `of_field`, as in `step_back`. */
+ * its own row of `of_field`, as in `step_back`. With `by_point`, each point has a row instead. */
 int adjoint(const float *outer, const float *inner, const float *start, const float *times,
             const float *cotangent, float *of_field, float *of_start, float *of_times,
-            long share, long count, long size, long units, long steps, long threads) {
+            long share, long by_point, long count, long size, long units, long steps,
+            long threads) {
     field f = {outer, inner, size, units, size + 1 + units};
     long pitch = 4 * (f.width + size), coefficients = size * f.width + (size + 1) * units;
     int failed = 0;
@@ -194,8 +195,12 @@ int adjoint(const float *outer, const float *inner, const float *start, const fl
             of_time /= (float)steps;
             store(here, first, count, size, of_start);
             store(&of_time, first, count, 1, of_times);
+            if (by_point) {
+                store(sums, first, count, coefficients, of_field);
+                clear(sums, coefficients);
+            }
         }
-        for (long i = 0; i < coefficients; i++) {
+        for (long i = 0; i < coefficients && !by_point; i++) {
             float total = 0;
             for (int lane = 0; lane < LANES; lane++) total += sums[i][lane];
             of_field[begin / share * coefficients + i] = total;

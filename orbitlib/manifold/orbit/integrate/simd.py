@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def _call(name: str, inputs: list[Tensor], outputs: list[Tensor], *sizes: int) -
 
 
 class Flow(torch.autograd.Function):
-    """`runge_kutta.fused_rk4`. The adjoint repeats the flow, which is cheaper than storing it."""
+    """`flows.rk4` of a built-in field. Its adjoint repeats the flow, and stores nothing."""
 
     @staticmethod
     def forward(
@@ -45,21 +46,34 @@ class Flow(torch.autograd.Function):
         if (outer.shape, inner.shape, times.shape) != wanted:
             raise RuntimeError("The shapes of a field, its points and their times do not agree.")
         context.save_for_backward(outer, inner, start, times)
-        context.sizes = (count, size, units, steps)
+        context.steps = steps
         end = start.new_empty(count, size)
-        _call("flow", [outer, inner, start, times], [end], *context.sizes)
+        _call("flow", [outer, inner, start, times], [end], count, size, units, steps)
         return end
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        outer, inner, start, times = context.saved_tensors
-        shares = start.new_empty(-(-len(start) // _SHARE), outer.numel() + inner.numel())
-        of_start, of_times = start.new_empty(start.shape), times.new_empty(times.shape)
-        inputs = [outer, inner, start, times, cotangent]
-        _call("adjoint", inputs, [shares, of_start, of_times], _SHARE, *context.sizes)
-        of_outer, of_inner = shares.sum(dim=0).split([outer.numel(), inner.numel()])
-        return of_outer.view(outer.shape), of_inner.view(inner.T.shape).T, of_start, of_times, None
+        of_outer, of_inner, *rest = adjoint(context.saved_tensors, context.steps, cotangent)
+        return of_outer.sum(dim=0), of_inner.sum(dim=0), *rest, None
+
+
+def adjoint(
+    arguments: Sequence[Tensor], steps: int, cotangent: Tensor, by_point: bool = False
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of ⟨cotangent, end⟩ in `Flow`'s four tensor `arguments`.
+
+    Those of `outer` and `inner` have a first axis of partial sums, or with `by_point` of points.
+    """
+    outer, inner, start, times = arguments
+    rows = len(start) if by_point else -(-len(start) // _SHARE)
+    of_field = start.new_empty(rows, outer.numel() + inner.numel())
+    of_start, of_times = start.new_empty(start.shape), times.new_empty(times.shape)
+    sizes = (_SHARE, by_point, *start.shape, len(inner), steps)
+    _call("adjoint", [*arguments, cotangent], [of_field, of_start, of_times], *sizes)
+    of_outer, of_inner = of_field.tensor_split([outer.numel()], dim=1)
+    of_inner = of_inner.unflatten(1, inner.T.shape).mT
+    return of_outer.unflatten(1, outer.shape), of_inner, of_start, of_times
 
 
 def nearest(points: Tensor, centres: Tensor) -> Tensor:
