@@ -85,7 +85,7 @@ def in_one_system(before: Ground, after: Ground) -> tuple[Ground, Ground]:
 
 def difference(old: Elevations, new: Elevations) -> tuple[np.ndarray, np.ndarray]:
     """The change in height, and its level of detection at 95%."""
-    return new.z - old.z, _95_PERCENT * np.hypot(old.doubts, new.doubts)
+    return new.z - old.z, _95_PERCENT * np.hypot(old.surface_errors, new.surface_errors)
 
 
 def compare_grounds(before: Ground, after: Ground) -> SurfaceChange:
@@ -153,16 +153,13 @@ def _map(
     found: Difference, shared: np.ndarray, changed: np.ndarray
 ) -> tuple[tuple[float, ...], np.ndarray]:
     """Each pixel has the largest change within it, so that a small region stays in sight."""
-    side, places = (
-        found.lattice.side,
-        found.lattice.middles(shared[:: 1 + 2 * (len(shared) // 2**22)]),
-    )
+    side = found.lattice.side
+    places = found.lattice.middles(shared[:: 1 + 2 * (len(shared) // 2**22)])
     low, high = places.min(axis=0) - side / 2, places.max(axis=0) + side / 2
     pixel = side * np.ceil((high - low).max() / _MAP_SIDE / side)
     picture = np.full(np.ceil((high - low) / pixel - 1e-6).astype(int), np.nan, np.float32)
     changed = changed[np.argsort(np.abs(found.heights[changed]))]
     for where, values in ((places, 0), (found.lattice.middles(changed), found.heights[changed])):
-        picture[*((where - low) / pixel).astype(int).clip(0, np.subtract(picture.shape, 1)).T] = (
-            values
-        )
+        pixels = ((where - low) / pixel).astype(int).clip(0, np.subtract(picture.shape, 1))
+        picture[*pixels.T] = values
     return (*low.tolist(), *(low + pixel * np.array(picture.shape)).tolist()), picture.T[::-1]

@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Ground:
-    """Where the `atlases` have several layers, it takes the highest."""
+    """A scan's heights in the system `crs`. Of several layers, it takes the highest."""
 
     atlases: Sequence[OrbitAtlas]
     crs: str | None
 
     @classmethod
     def of(cls, fits: Sequence[Any], name: str) -> Ground:
-        """In the system that they were fitted in."""
-        if not fits or not all(getattr(fit, "is_blended", False) for fit in fits):
+        """The ground of these fits, in their own system. An error calls them `name`."""
+        if not fits or not all(getattr(fit, "has_heights", False) for fit in fits):
             raise InputError(
                 f"{name} has no heights. They need an atlas of x, y and z from this release: "
                 "fit the scan again, without --dim."

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import coo_array, csgraph
+
+from orbitlib.manifold.charts.spline.boxes import blocks_under
 
 _BLOCK = 32
 _ROW = 2**31
@@ -20,15 +21,6 @@ _WINDOW = 8
 """In spacings of the points. Over such a square, a change an eighth as thick can be seen."""
 _RINGS = 64
 _STEPS = ((0, 1), (1, 0), (0, -1), (-1, 0))
-
-
-def blocks_under(
-    low: np.ndarray, high: np.ndarray, side: np.ndarray | float
-) -> set[tuple[int, ...]]:
-    """The blocks of that side, counted from the origin, that any of these boxes (n, 2) touch."""
-    first, last = (np.floor(ends / side).astype(int) for ends in (low, high))
-    spans = np.unique(np.hstack([first, last + 1]), axis=0).tolist()
-    return {block for s in spans for block in itertools.product(*map(range, s[:2], s[2:]))}
 
 
 @dataclass(frozen=True)
@@ -86,8 +78,8 @@ class Difference:
     variances: np.ndarray
     points: np.ndarray
 
-    def evidence(self, cells: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each group's mean change in standard errors, and its points. A gap has none to offer."""
+    def z_scores(self, cells: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's mean change in standard errors, and how many points that rests on."""
         points = np.bincount(groups, self.points[cells])
         sums = np.bincount(groups, self.points[cells] * self.scores[cells])
         return sums / np.sqrt(np.maximum(points, 1)), points
@@ -100,11 +92,13 @@ def find_regions(found: Difference, spacing: float) -> tuple[np.ndarray, np.ndar
     """
     signs = np.zeros(len(found.heights), np.int8)
     cells = np.flatnonzero(np.abs(found.excesses) > 1)
-    _mark(found, signs, cells, np.sign(found.heights[cells]))
+    _mark_significant(found, signs, cells, np.sign(found.heights[cells]))
     cells = np.flatnonzero(np.isfinite(found.heights) & (signs == 0))
     windows = found.lattice.windows(cells, _WINDOW * spacing)
-    scores = found.evidence(cells, windows)[0].astype(np.float32)[windows]
-    _mark(found, signs, cells[np.abs(scores) > 1.96], np.sign(scores[np.abs(scores) > 1.96]))
+    scores = found.z_scores(cells, windows)[0].astype(np.float32)[windows]
+    _mark_significant(
+        found, signs, cells[np.abs(scores) > 1.96], np.sign(scores[np.abs(scores) > 1.96])
+    )
     cells = np.flatnonzero(signs)
     return cells, _connected(found.lattice, cells, signs[cells])
 
@@ -122,15 +116,17 @@ def _connected(lattice: Lattice, cells: np.ndarray, signs: np.ndarray) -> np.nda
     return np.asarray(csgraph.connected_components(graph, directed=False)[1])
 
 
-def _mark(found: Difference, signs: np.ndarray, cells: np.ndarray, suspected: np.ndarray) -> None:
+def _mark_significant(
+    found: Difference, signs: np.ndarray, cells: np.ndarray, suspected: np.ndarray
+) -> None:
     """Of cells that are suspect, as one in twenty is by chance, mark the pieces that are beyond
     doubt. Then widen each for as long as the next ring of cells adds to it: a pile thins out below
     the level of detection, and that toe can be a tenth of it."""
     owners = _connected(found.lattice, cells, suspected)
-    scores, points = found.evidence(cells, owners)
-    bar = np.sqrt(2 * np.log(max(np.nansum(found.points), 2))) + _MARGIN
-    bar *= 1 + _TAILS / np.maximum(points, 1)
-    is_real = ((np.abs(scores) > bar) & (points >= _FEWEST_POINTS))[owners]
+    scores, points = found.z_scores(cells, owners)
+    threshold = np.sqrt(2 * np.log(max(np.nansum(found.points), 2))) + _MARGIN
+    threshold *= 1 + _TAILS / np.maximum(points, 1)
+    is_real = ((np.abs(scores) > threshold) & (points >= _FEWEST_POINTS))[owners]
     cells, owners, sides = cells[is_real], owners[is_real], np.sign(scores)
     signs[cells] = sides[owners]
     for _ in range(_RINGS):
@@ -141,7 +137,7 @@ def _mark(found: Difference, signs: np.ndarray, cells: np.ndarray, suspected: np
             signs[others[is_new]] = sides[owners[is_new]]
             ring.append((others[is_new], owners[is_new]))
         cells, owners = map(np.concatenate, zip(*ring, strict=True))
-        adds = found.evidence(cells, owners)[0][owners] * sides[owners] > 0.5
+        adds = found.z_scores(cells, owners)[0][owners] * sides[owners] > 0.5
         cells, owners = cells[adds], owners[adds]
         if not len(cells):
             break

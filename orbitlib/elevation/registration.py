@@ -27,14 +27,9 @@ def misregistration(before: Ground, after: Ground, places: np.ndarray) -> tuple[
     design = np.column_stack([-slopes[0], -slopes[1], np.ones(len(places))]) / errors[:, None]
     if (is_used := np.isfinite(design).all(axis=1)).sum() < 100:
         return None
-    places, design, errors, heights = (
-        places[is_used],
-        design[is_used],
-        errors[is_used],
-        old.z[is_used],
-    )
-    differences = differences[is_used] / errors
-    # On an even slope, a move along it is the same as a move up. Then the simpler story is told.
+    places, design, errors = places[is_used], design[is_used], errors[is_used]
+    heights, differences = old.z[is_used], differences[is_used] / errors
+    # On an even slope, a move along it is the same as a move up. Then only the move up is named.
     for free in ([0, 1, 2], [2]):
         shift, left = np.array([0, 0, np.median(differences * errors)]), differences
         for number in range(_ROUNDS):
@@ -45,10 +40,10 @@ def misregistration(before: Ground, after: Ground, places: np.ndarray) -> tuple[
             own = design[:, free]
             inverse = np.linalg.pinv(own.T @ (weights[:, None] * own))
             shift[free] += (move := inverse @ (own.T @ (weights * left)))
-            doubts = max(scale, 1) * np.sqrt(inverse.diagonal())
-            if number and (np.abs(move) <= doubts / 4).all():
+            standard_errors = max(scale, 1) * np.sqrt(inverse.diagonal())
+            if number and (np.abs(move) <= standard_errors / 4).all():
                 break
-        if (np.abs(shift[free]) > _SURE * doubts)[:2].any():
+        if (np.abs(shift[free]) > _SURE * standard_errors)[:2].any():
             # Where the whole site was reshaped, some move helps a little, but explains nothing.
             is_explained = scale < max(_STABLE, 0.5 * np.median(np.abs(differences)))
             is_whole = is_explained and _is_everywhere(places, differences, design @ shift)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,12 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from orbitlib.errors import InputError, first_line
 from orbitlib.files.locations import Location
 from orbitlib.manifold.archive import nested, pack, unpack, within
-from orbitlib.manifold.fitted import Piece, Projection, joined
+from orbitlib.manifold.charts.mesh import MeshPiece, joined, mesh_pieces
+from orbitlib.manifold.fitted import Manifold, Projection, in_batches
 from orbitlib.manifold.frame import Frame, distances
+from orbitlib.manifold.options import seed_of
 from orbitlib.manifold.orbit.fit.phases import check_size
-from orbitlib.manifold.sides import Sides, normals_of
-from orbitlib.manifold.splits import METHOD_VERSION, split_of
+from orbitlib.manifold.splits import METHOD_VERSION, split_of, status_of
 
 File = str | os.PathLike[str] | Location
 
@@ -44,32 +45,25 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     )
     """The attributes that a saved file's header holds, less their final underscore."""
     _pca: Frame
-    _sides: Sides | None = None
     status_: str
     dim_: int
+    fields_: str
+    validation_error_: float | None
+    flow_error_: float
     radius_: float
     test_error_: float | None
     pca_error_: float | None
     crs_: str | None = None
     input_crs_: str | None = None
+    n_charts_: int | None = None
+    vertical_rmse_: float | None = None
+    covered_: float | None = None
+    calibration_: float | None = None
+    history_: Sequence[tuple[int, float, float]] = ()
 
-    def _encode(self, points: np.ndarray) -> tuple[np.ndarray, Any]:
-        """The times, and the charts if there are any."""
-        raise NotImplementedError
-
-    def _decode(self, times: np.ndarray, charts: Any) -> np.ndarray:
-        raise NotImplementedError
-
-    def _linearise(self, times: np.ndarray, charts: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The points (n, d), and the tangents (n, m, d) there."""
-        raise NotImplementedError
-
-    def _spread(self) -> tuple[np.ndarray, Any]:
-        """The times and charts of places all over the manifold."""
-        raise NotImplementedError
-
-    def _mesh_pieces(self) -> Iterable[tuple[np.ndarray, Any, np.ndarray]]:
-        """Vertices' times and charts, and triangles that run anticlockwise in the times."""
+    @property
+    def manifold_(self) -> Manifold:
+        """The fit itself, which has the same methods whatever its kind."""
         raise NotImplementedError
 
     @property
@@ -78,52 +72,25 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
 
     def transform(self, X: ArrayLike) -> np.ndarray:
         """The times (n, m) of points (n, d)."""
-        return self._encode(self._points(X))[0]
+        return self.manifold_.encode(self._points(X))[0]
 
     def project(self, X: ArrayLike) -> Projection:
         """All that is known of each point, from one search."""
-        return self._project(self._points(X))
-
-    def _project(self, points: np.ndarray) -> Projection:
-        times, charts = self._encode(points)
-        if (self.dim_, self.n_features_in_) != (2, 3):
-            nearest = self._decode(times, charts)
-            return Projection(times, charts, nearest, distances(points, nearest))
-        nearest, tangents = self._linearise(times, charts)
-        errors, normals = distances(points, nearest), self._known_sides.outward(nearest, tangents)
-        rises = ((points - nearest) * normals).sum(axis=1)
-        covered = self._known_sides.covers(nearest, rises, errors)
-        signed, dz = (
-            np.where(covered, np.copysign(errors, rises), np.nan),
-            np.full(len(rises), np.nan),
-        )
-        if self._known_sides.is_terrain:
-            dz[covered] = self._drop(points[covered], nearest[covered], normals[covered])
-        return Projection(times, charts, nearest, errors, signed, covered, dz)
-
-    def _drop(self, points: np.ndarray, nearest: np.ndarray, normals: np.ndarray) -> np.ndarray:
-        """Heights above terrain, by Newton's method down each vertical."""
-        under, rows = points.copy(), np.arange(len(points))
-        for _ in range(3):
-            steps = ((under[rows] - nearest) * normals).sum(axis=1) / np.maximum(
-                normals[:, 2], 0.05
-            )
-            under[rows, 2] -= steps
-            if not len(rows := rows[np.abs(steps) > 1e-3 * self.radius_]):
-                break
-            nearest, tangents = self._linearise(*self._encode(under[rows]))
-            normals = self._known_sides.outward(nearest, tangents)
-        return points[:, 2] - under[:, 2]
-
-    @property
-    def _known_sides(self) -> Sides:
-        self._sides = self._sides or Sides(*self._linearise(*self._spread()))
-        return self._sides
+        return self.manifold_.project(self._points(X))
 
     @property
     def is_terrain(self) -> bool:
         """Whether it is a surface with one height at each place."""
-        return (self.dim_, self.n_features_in_) == (2, 3) and self._known_sides.is_terrain
+        return self.manifold_.is_terrain
+
+    @property
+    def has_heights(self) -> bool:
+        """Whether it gives heights with their errors, as maps and volumes need."""
+        return self.manifold_.has_heights
+
+    def sample(self, n_samples: int = 1, random_state: int | None = None) -> np.ndarray:
+        """New points (n_samples, d) on the manifold, spread as the training points are."""
+        return self.manifold_.sample(n_samples, np.random.default_rng(seed_of(random_state)))
 
     def signed_error(self, X: ArrayLike) -> np.ndarray:
         """Each point's distance from a surface in three dimensions: positive above terrain, or
@@ -134,45 +101,33 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
 
     def mesh(self) -> tuple[np.ndarray, np.ndarray]:
         """A surface as vertices (v, d) and triangles (t, 3), which face its positive side."""
-        vertices, triangles = map(np.concatenate, zip(*self.joined_mesh(), strict=True))
+        pieces = list(self.joined_mesh()) or [
+            (np.empty((0, self.n_features_in_)), np.empty((0, 3), int))
+        ]
+        vertices, triangles = map(np.concatenate, zip(*pieces, strict=True))
         return vertices, triangles
 
     def mesh_pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The mesh in pieces that each stand alone, for a surface too large for memory."""
-        return ((piece.vertices, piece.triangles) for piece in self._checked_pieces())
+        return ((piece.vertices, piece.triangles) for piece in self.pieces())
 
     def joined_mesh(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The mesh as further vertices, and triangles that number all the vertices so far."""
-        return joined(self._checked_pieces())
+        return joined(self.pieces())
 
-    def _checked_pieces(self) -> Iterator[Piece]:
-        check_is_fitted(self, "dim_")
-        if self.dim_ != 2:
+    def pieces(self, most: float = np.inf) -> Iterator[MeshPiece]:
+        """The mesh with each vertex's chart, on about `most` vertices if it can be so coarse."""
+        if self.manifold_.dim != 2:
             raise InputError(f"a mesh is of a surface, and this has dim={self.dim_}. Fit dim=2.")
-        return self.pieces()
-
-    def pieces(self, most: float = np.inf) -> Iterator[Piece]:
-        """The mesh with each vertex's chart. A blended one has up to about `most` squares."""
-        for times, charts, triangles in self._mesh_pieces():
-            vertices, tangents = self._linearise(times, charts)
-            if vertices.shape[1] == 3:
-                facing = (self._known_sides.outward(vertices, tangents) * normals_of(tangents)).sum(
-                    1
-                )
-                is_reversed = np.bincount(charts, facing)[charts[triangles[:, :1]]] < 0
-                triangles = np.where(is_reversed, triangles[:, ::-1], triangles)
-            yield Piece(vertices, triangles, charts, np.full(len(charts), -1))
+        return mesh_pieces(self.manifold_, most)
 
     def reconstruction_error(self, X: ArrayLike) -> np.ndarray:
         """Each point's distance |x − G(x)|."""
-        return np.concatenate([distances(x, self._nearest(x)) for x in self._batches(X)])
-
-    def _nearest(self, points: np.ndarray) -> np.ndarray:
-        return self._decode(*self._encode(points))
+        return self._in_batches(lambda x: distances(x, self.manifold_.nearest(x)), X)
 
     def pca_reconstruction_error(self, X: ArrayLike) -> np.ndarray:
         """Each point's distance from PCA's subspace of the same dimension and training points."""
-        return np.concatenate([self._pca.error(batch) for batch in self._batches(X)])
+        return self._in_batches(lambda x: self._pca.error(x), X)
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
         """Minus each point's error, so that anomalies score lowest."""
@@ -189,9 +144,16 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         splits = split_of(points, seed)
         return [points[splits == index] for index in range(3)]
 
-    def _batches(self, X: ArrayLike) -> list[np.ndarray]:
+    def _measure(self, test: np.ndarray, errors: np.ndarray) -> None:
+        """Set the figures of the test split from its `errors`, and with them the status."""
+        self.test_error_ = float(errors.mean())
+        self.pca_error_ = float(self.pca_reconstruction_error(test).mean())
+        means = (self.test_error_, self.pca_error_)
+        self.status_ = status_of(self.status_, *means, self.radius_, len(test))
+
+    def _in_batches(self, function: Callable[[np.ndarray], np.ndarray], X: ArrayLike) -> np.ndarray:
         points = self._points(X)
-        return np.array_split(points, 1 + points.size // 2**21)
+        return in_batches(function, 1 + 2**21 // points.shape[1], points)
 
     def _points(self, X: Any, reset: bool = False) -> np.ndarray:
         if not reset:
@@ -216,10 +178,13 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
             raise InputError(f"the {what} have {times.shape[1]} columns. {remedy}")
         return times
 
-    def _write(
-        self, path: File, header: dict[str, Any], arrays: dict[str, np.ndarray], version: int = 1
-    ) -> None:
-        """Save these with what all fits have: parameters, results, column names and PCA."""
+    def _content(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The header and the arrays that only this kind of fit saves."""
+        raise NotImplementedError
+
+    def save(self, path: File) -> None:
+        """Write one safetensors file, to a local path or a URI."""
+        version, (header, arrays) = 2 if self.has_heights else 1, self._content()
         parameters = self.get_params(deep=False)
         del parameters["device"]
         if isinstance(parameters["random_state"], np.random.RandomState):

@@ -1,14 +1,23 @@
-"""What a fit finds out about each point, and about each place on a map."""
+"""What every fitted manifold offers, be it one orbit, an atlas of softplus charts or a surface."""
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from orbitlib.manifold.frame import Frame
+
+UP = np.array([0.0, 0.0, 1.0])
+
 
 class Projection(NamedTuple):
-    """`charts` is None for one orbit, and the last three are None unless it is a surface in 3-D.
+    """What one search finds of each point.
 
+    `charts` is None for one orbit, and the last three are None unless it is a surface in 3-D.
     A point is `covered` if its nearest point lies within the scanned area, and not on its edge.
     The others have NaN for `signed_errors`, and for `dz`, the height above the surface.
     """
@@ -28,28 +37,81 @@ class Elevations(NamedTuple):
 
     z: np.ndarray
     errors: np.ndarray
-    doubts: np.ndarray
+    surface_errors: np.ndarray
     areas: np.ndarray
 
 
-class Piece(NamedTuple):
-    """Each vertex has a chart and a key. Those of different pieces with one key are one vertex,
-    unless it is −1."""
+class MeshGrid(NamedTuple):
+    """An even grid over a surface, which `has_vertex` at its nodes among the data.
 
+    The rest have a row for each such node. Those of different grids with one of the `keys` are the
+    same vertex.
+    """
+
+    has_vertex: np.ndarray
     vertices: np.ndarray
-    triangles: np.ndarray
     charts: np.ndarray
-    keys: np.ndarray
+    keys: np.ndarray | None = None
 
 
-def joined(pieces: Iterable[Piece]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each piece's new vertices, and its triangles by the numbers of all the vertices so far."""
-    count, known = 0, dict[int, int]()
-    for vertices, triangles, _, keys in pieces:
-        numbers, shared = np.full(len(keys), -1), np.flatnonzero(keys >= 0)
-        numbers[shared] = [known.get(key, -1) for key in keys[shared].tolist()]
-        is_new = numbers < 0
-        numbers[is_new] = count + np.arange(is_new.sum())
-        count += int(is_new.sum())
-        known.update(zip(keys[shared].tolist(), numbers[shared].tolist(), strict=True))
-        yield vertices[is_new], numbers[triangles]
+class Manifold(ABC):
+    """A fitted manifold of `dim` flows. Points are (n, d) in the input's units, times (n, m)."""
+
+    frame: Frame
+    has_heights = False
+    """Whether it gives `Elevations`, as a blended surface does."""
+
+    @property
+    @abstractmethod
+    def dim(self) -> int: ...
+
+    @property
+    def has_sides(self) -> bool:
+        """Whether it is a surface in three dimensions."""
+        return (self.dim, len(self.frame.centre)) == (2, 3)
+
+    @property
+    @abstractmethod
+    def is_terrain(self) -> bool:
+        """Whether it is a surface with one height at each place."""
+
+    @abstractmethod
+    def encode(self, points: np.ndarray) -> tuple[np.ndarray, Any]:
+        """Each point's times, and its chart if there are several."""
+
+    @abstractmethod
+    def decode(self, times: np.ndarray, charts: Any) -> np.ndarray:
+        """The points at these times of those charts."""
+
+    def nearest(self, points: np.ndarray) -> np.ndarray:
+        """Each point's reconstruction."""
+        return self.decode(*self.encode(points))
+
+    @abstractmethod
+    def project(self, points: np.ndarray) -> Projection: ...
+
+    def positive_side(self, points: np.ndarray) -> np.ndarray:
+        """At vertices of its `grids`, directions that lead off the surface to its positive side."""
+        return UP
+
+    @abstractmethod
+    def sample(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """New points on it, spread as the training points are."""
+
+    @abstractmethod
+    def grids(self, most: float) -> Iterator[MeshGrid]:
+        """Grids that cover a surface, with about `most` nodes if it can be so coarse."""
+
+
+def in_batches(function: Callable[..., Any], size: int, *arrays: np.ndarray) -> Any:
+    """`function(*arrays)`, computed `size` rows at a time. It returns an array or a tuple."""
+    count, results = len(arrays[0]), list[np.ndarray]()
+    if count <= size:
+        return function(*arrays)
+    for start in range(0, count, size):
+        found = function(*(array[start : start + size] for array in arrays))
+        parts = found if isinstance(found, tuple) else (found,)
+        results = results or [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[start : start + size] = part
+    return tuple(results) if isinstance(found, tuple) else results[0]

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from sklearn.utils.extmath import randomized_svd
 
+WORKING_AXES = 64
+"""The most axes that a fit works in, unless it has over half as many flows."""
+
 _FARTHEST = 1e9
 """Working coordinates stop here, so that their squares stay finite in float32."""
 
@@ -25,11 +28,12 @@ class Frame:
 
     @classmethod
     def principal(
-        cls, points: np.ndarray, centre: np.ndarray, scale: np.ndarray, fewest: int, most: int
+        cls, points: np.ndarray, centre: np.ndarray, scale: np.ndarray, dim: int
     ) -> Frame:
-        """The leading principal axes: as many as the points span, from `fewest` to `most`."""
+        """The leading principal axes for `dim` flows: as many as the points span, within limits."""
         scaled = (points - centre) / scale
         count, columns = scaled.shape
+        fewest, most = dim + 1, min(columns, max(WORKING_AXES, 2 * dim))
         if min(count, columns) > max(512, 2 * most):
             _, values, axes = randomized_svd(scaled, most, n_oversamples=20, random_state=0)
             variances = values**2
@@ -79,10 +83,17 @@ def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def distances(points: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Row-by-row Euclidean distances, finite even where their squares are not."""
-    gaps = points - others
+    return lengths_of(points - others)
+
+
+def lengths_of(vectors: np.ndarray) -> np.ndarray:
+    """The rows' Euclidean lengths, finite even where their squares are not."""
     with np.errstate(over="ignore"):
-        lengths = np.sqrt(np.einsum("nd,nd->n", gaps, gaps))
+        lengths = np.sqrt(np.einsum("nd,nd->n", vectors, vectors))
         huge = np.isinf(lengths)
-        lengths[huge] = np.hypot.reduce(gaps[huge], axis=1)
+        lengths[huge] = np.hypot.reduce(vectors[huge], axis=1)
     return lengths
+
+
+def unit_vectors(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(lengths_of(vectors), 1e-300)[:, None]

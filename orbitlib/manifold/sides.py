@@ -1,68 +1,192 @@
-"""Which side of a surface is positive, and where it ends, for one that is not blended."""
+"""Whether a surface is terrain, which of its sides is positive, and where it ends."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any, NamedTuple
+
 import numpy as np
-from scipy.sparse import coo_array, csgraph
+from scipy.sparse import coo_array, csgraph, csr_array
 from scipy.spatial import KDTree
 
-MOST_PLACES = 50_000
+from orbitlib.manifold.fitted import UP, Manifold, Projection
+from orbitlib.manifold.frame import distances, unit_vectors
+
+_TERRAIN_SAMPLES = (32_768, 4096, 512)
 
 
-def normals_of(tangents: np.ndarray) -> np.ndarray:
-    normals = np.cross(tangents[:, 0], tangents[:, 1])
-    return normals / np.maximum(np.linalg.norm(normals, axis=1, keepdims=True), 1e-300)
+def has_one_height(sample: np.ndarray, exceptions: float) -> bool:
+    """Whether shuffled points are terrain: under that share of them lie on walls or in layers.
+
+    They are judged at the finest spacing at which they form sheets. Points that never do, such as
+    those of trees, suit no chart, and level ones are the quickest.
+    """
+    for size in _TERRAIN_SAMPLES:
+        points = np.unique(sample[:size], axis=0)
+        if len(points) < 16:
+            break
+        asked = points[:: 1 + len(points) // 2000]
+        reaches, near = KDTree(points).query(asked, 16)
+        offsets = points[near] - points[near].mean(axis=1, keepdims=True)
+        variances = np.linalg.eigvalsh(offsets.transpose(0, 2, 1) @ offsets)
+        if np.mean(variances[:, 0] > 0.1 * variances.sum(axis=1)) < 0.1:
+            # On a wall or under a second layer, the neighbours in plan are far off in space.
+            in_plan = KDTree(points[:, :2]).query(asked[:, :2], 5)[1]
+            rises = np.abs(points[in_plan, 2] - asked[:, 2:]).max(axis=1)
+            return bool(np.mean(rises > 1.5 * reaches[:, 8]) < exceptions)
+    return bool(sample[:, 2].std() < 0.5 * sample[:, :2].std(axis=0).max())
 
 
-class Sides:
-    """A surface's orientation, from places spread over it and the tangents (n, 2, 3) there.
+class Normals(NamedTuple):
+    """Unit `normals` at `places` all over a surface. Those of one of the `patches` agree in side.
 
-    On terrain, up is positive. On any other surface one side is followed from neighbour to
-    neighbour: the upper if it has one, and otherwise the outer.
+    Each place stands for one of the `areas`, and its vote on a side has one of the `weights`.
+    Places that lie closer than their `spacings` are taken to coincide.
     """
 
-    def __init__(self, places: np.ndarray, tangents: np.ndarray) -> None:
-        normals, spread = normals_of(tangents), places.std(axis=0)
-        is_level = np.mean(np.abs(normals[:, 2]) > 0.5) > 0.8
-        self.is_terrain = is_level or spread[2] < 0.15 * np.linalg.norm(spread) or len(places) < 2
-        self._tree = KDTree(places)
-        reaches = self._tree.query(places[:: 1 + len(places) // 2000], [min(6, len(places))])[0]
-        self._reach = 1.5 * float(np.quantile(reaches, 0.99))
-        if not self.is_terrain:
-            self._normals = _oriented(places, normals, self._tree)
+    places: np.ndarray
+    normals: np.ndarray
+    patches: np.ndarray
+    areas: np.ndarray
+    weights: np.ndarray
+    spacings: np.ndarray
 
-    def covers(self, nearest: np.ndarray, rises: np.ndarray, errors: np.ndarray) -> np.ndarray:
-        """Whether points lie over the scanned area, from their `rises` along the normals.
+    def sides(self, least_upward: float) -> np.ndarray:
+        """1 or −1 for each patch, passed on between the neighbours that agree most clearly.
 
-        Past an edge, a point is off to the side of its nearest point, or that is far from the data.
+        Then each separate piece takes its upper side if its mean normal rises by `least_upward`,
+        and otherwise its outer.
         """
+        places, normals, patches, areas = self[:4]
+        votes, sides = self._votes(), np.ones(patches.max() + 1)
+        costs = abs(votes)
+        costs.eliminate_zeros()
+        costs.data = 1 / (costs.data + 1e-9)
+        forest = csgraph.minimum_spanning_tree(costs)
+        pieces = csgraph.connected_components(forest, directed=False)[1]
+        rows = votes.indptr[1:-1]
+        neighbours, agreements = np.split(votes.indices, rows), np.split(votes.data, rows)
+        for root in np.unique(pieces, return_index=True)[1]:
+            order, parents = csgraph.breadth_first_order(forest, root, directed=False)
+            for patch in order[1:]:
+                (agreement,) = agreements[patch][neighbours[patch] == parents[patch]]
+                sides[patch] = sides[parents[patch]] * np.sign(agreement)
+            for patch in np.tile(order, 2):  # one false link must not outvote the other neighbours
+                sides[patch] = np.sign(agreements[patch] @ sides[neighbours[patch]]) or sides[patch]
+            own = pieces[patches] == pieces[root]
+            facing = normals[own] * (sides[patches[own]] * areas[own])[:, None]
+            upward = facing[:, 2].sum() / areas[own].sum()
+            outward = (facing * (places[own] - np.average(places[own], 0, areas[own]))).sum()
+            sides[order] *= 1 if (upward if abs(upward) > least_upward else outward) >= 0 else -1
+        return sides.astype(np.int8)
+
+    def _votes(self) -> csr_array:
+        """For each pair of patches, how clearly their normals are of one side, or of opposite ones.
+
+        A normal is mirrored in the plane halfway to its neighbour. That carries a side round a
+        crease, and from the front of a thin sheet to its back.
+        """
+        places, normals, patches, _, weights, spacings = self
+        second = KDTree(places).query(places, np.arange(1, min(len(places), 20) + 1))[1]
+        first, ranks = np.nonzero(patches[second] != patches[:, None])
+        second = second[first, ranks]
+        chords = places[second] - places[first]
+        lengths = np.linalg.norm(chords, axis=1)
+        rises = [
+            (normals[end] * chords).sum(axis=1) / (lengths + 1e-300) for end in (first, second)
+        ]
+        cosines = (normals[first] * normals[second]).sum(axis=1) - 2 * rises[0] * rises[1]
+        # Two patches of one sheet lie on each other, and the chord between those has no direction.
+        is_apart = lengths > 0.8 * np.maximum(spacings[first], spacings[second])
+        each = is_apart * cosines**3 * weights[first] * weights[second]
+        pairs = (patches[first], patches[second])
+        votes = coo_array((each, pairs), (patches.max() + 1,) * 2).tocsr()
+        return votes + votes.T
+
+
+class Unblended(Manifold):
+    """A manifold that saves neither its sides nor its edge, but finds them from its anchors."""
+
+    @abstractmethod
+    def linearise(self, times: np.ndarray, charts: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The points (n, d), and the tangents (n, m, d) there."""
+
+    @abstractmethod
+    def anchors(self) -> tuple[np.ndarray, Any]:
+        """The times and charts of some thousands of places among the data."""
+
+    @cached_property
+    def _places(self) -> KDTree:
+        return KDTree(self.decode(*self.anchors()))
+
+    @cached_property
+    def _reach(self) -> float:
+        """How far the scanned area reaches from an anchor."""
+        tree = self._places
+        gaps = tree.query(tree.data[:: 1 + tree.n // 2000], [min(6, tree.n)])[0]
+        return 1.5 * float(np.quantile(gaps, 0.99))
+
+    @cached_property
+    def is_terrain(self) -> bool:
+        """For a file that does not say, the rule by which its errors were signed and stored."""
+        if not self.has_sides:
+            return False
+        spread = self._places.data.std(axis=0)
+        is_level = np.mean(np.abs(self._normals[:, 2]) > 0.5) > 0.8
+        return bool(is_level or spread[2] < 0.15 * np.linalg.norm(spread) or self._places.n < 2)
+
+    @cached_property
+    def _normals(self) -> np.ndarray:
+        return _unit_normals(self.linearise(*self.anchors())[1])
+
+    @cached_property
+    def _oriented_normals(self) -> np.ndarray:
+        """At the anchors. Each is a patch of its own, since an orbit turns over at a pole."""
+        ones = np.ones(count := self._places.n)
+        found = Normals(self._places.data, self._normals, np.arange(count), ones, ones, 0 * ones)
+        return self._normals * found.sides(least_upward=0.3)[:, None]
+
+    def positive_side(self, points: np.ndarray) -> np.ndarray:
+        return UP if self.is_terrain else self._oriented_normals[self._places.query(points)[1]]
+
+    def _tangent_planes(self, times: np.ndarray, charts: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The points at these times, and the unit normals on their positive side."""
+        places, tangents = self.linearise(times, charts)
+        normals = _unit_normals(tangents)
+        is_reversed = (normals * self.positive_side(places)).sum(axis=1, keepdims=True) < 0
+        return places, np.where(is_reversed, -normals, normals)
+
+    def project(self, points: np.ndarray) -> Projection:
+        times, charts = self.encode(points)
+        if not self.has_sides:
+            nearest = self.decode(times, charts)
+            return Projection(times, charts, nearest, distances(points, nearest))
+        nearest, normals = self._tangent_planes(times, charts)
+        errors, rises = distances(points, nearest), ((points - nearest) * normals).sum(axis=1)
+        # Past an edge, a point is off to the side of its nearest point, or that is far from data.
         is_beside = errors**2 - rises**2 > np.maximum(0.5 * errors, 0.1 * self._reach) ** 2
-        return ~is_beside & (self._tree.query(nearest)[0] <= self._reach)
+        covered = ~is_beside & (self._places.query(nearest)[0] <= self._reach)
+        signed = np.where(covered, np.copysign(errors, rises), np.nan)
+        dz = np.full(len(points), np.nan)
+        if self.is_terrain:
+            dz[covered] = self._heights_above(points[covered], nearest[covered], normals[covered])
+        return Projection(times, charts, nearest, errors, signed, covered, dz)
 
-    def outward(self, places: np.ndarray, tangents: np.ndarray) -> np.ndarray:
-        """Unit normals at these places of the surface, on its positive side."""
-        normals = normals_of(tangents)
-        guide = [0, 0, 1] if self.is_terrain else self._normals[self._tree.query(places)[1]]
-        return np.where((normals * guide).sum(axis=1, keepdims=True) < 0, -normals, normals)
+    def _heights_above(
+        self, points: np.ndarray, nearest: np.ndarray, normals: np.ndarray
+    ) -> np.ndarray:
+        """Heights above terrain, by Newton's method down each vertical."""
+        under, rows = points.copy(), np.arange(len(points))
+        for _ in range(3):
+            rises = ((under[rows] - nearest) * normals).sum(axis=1)
+            steps = rises / np.maximum(normals[:, 2], 0.05)
+            under[rows, 2] -= steps
+            if not len(rows := rows[np.abs(steps) > 1e-3 * self.frame.scale.mean()]):
+                break
+            nearest, normals = self._tangent_planes(*self.encode(under[rows]))
+        return points[:, 2] - under[:, 2]
 
 
-def _oriented(places: np.ndarray, normals: np.ndarray, tree: KDTree) -> np.ndarray:
-    """Normals made to agree along a spanning tree that prefers parallel, adjacent neighbours."""
-    count = len(places)
-    second = tree.query(places, np.arange(2, min(count, 12) + 1))[1]
-    first, second = np.repeat(np.arange(count), second.shape[1]), second.ravel()
-    chords = places[second] - places[first]
-    lengths = np.linalg.norm(chords, axis=1) + 1e-300
-    across = np.abs((chords * normals[first]).sum(axis=1)) / lengths
-    costs = 1.001 - np.abs((normals[first] * normals[second]).sum(axis=1)) + across
-    forest = csgraph.minimum_spanning_tree(coo_array((costs, (first, second)), (count, count)))
-    pieces = csgraph.connected_components(forest, directed=False)[1]
-    normals, centre = normals.copy(), places.mean(axis=0)
-    for root in np.unique(pieces, return_index=True)[1]:
-        order, parents = csgraph.breadth_first_order(forest, root, directed=False)
-        for place in order[1:]:
-            normals[place] *= 1 if normals[place] @ normals[parents[place]] >= 0 else -1
-        upward = normals[order, 2].mean()
-        outward = (normals[order] * (places[order] - centre)).sum()
-        normals[order] *= 1 if (upward if abs(upward) > 0.3 else outward) >= 0 else -1
-    return normals
+def _unit_normals(tangents: np.ndarray) -> np.ndarray:
+    return unit_vectors(np.cross(tangents[:, 0], tangents[:, 1]))

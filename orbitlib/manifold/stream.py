@@ -1,4 +1,4 @@
-"""What a fit needs from its caller: points in shards, and somewhere to keep its progress."""
+"""What a fit needs from its caller: points in shards, their moments, and a place for progress."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+
+from orbitlib.errors import InputError
 
 _SHARD_VALUES = 8_000_000
 
@@ -54,6 +56,17 @@ class Moments:
     def units(self, standardize: bool) -> np.ndarray:
         """What each column is divided by: its deviation if it varies and is standardized, or 1."""
         return np.where(standardize & (self.deviations > 0), self.deviations, 1.0)
+
+    def scale(self, standardize: bool) -> np.ndarray:
+        """The `units`, enlarged until the cloud has radius one in them."""
+        if not np.isfinite(self.radius):
+            raise InputError("the coordinates are too large to square. Rescale them.")
+        if not self.radius:
+            raise InputError(
+                "the training points are too few, or all the same point. Check the columns."
+            )
+        units = self.units(standardize)
+        return units * np.linalg.norm(self.deviations / units)
 
 
 class PointStream(Protocol):

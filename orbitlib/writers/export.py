@@ -106,7 +106,7 @@ def _write_mesh(store: Store, run: Run, output: Location) -> tuple[int, str | No
     fit = run_rows(store, "fits", run).head(1).to_pylist()[0]
     system, models = fit["input_crs"] or fit["crs"], list(map(load_manifold, models_of(store, run)))
     for model in models:
-        if (model.dim_, model.n_features_in_) != (2, 3):
+        if not model.manifold_.has_sides:
             raise InputError(
                 f'A mesh is of a surface in three dimensions, and job "{run.job}" fitted '
                 f"{model.dim_} in {model.n_features_in_}. Fit x, y and z."

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from orbitlib.elevation import reprojection
 from orbitlib.errors import InputError
+from orbitlib.manifold.splits import SPLITS
 from orbitlib.readers.clouds import CloudPlan, Piece, plan_cloud, read_piece
 from orbitlib.readers.clouds.choice import spatial_axes
 from orbitlib.readers.clouds.plan import stamp_of
@@ -33,7 +34,7 @@ _RESULTS = (
     "id",
     "nearest_class",
 )
-_SPLIT_CODES = ("train", "validation", "test", "applied")
+_SPLIT_CODES = (*SPLITS, "applied")
 _log = logging.getLogger("orbitlib")
 
 

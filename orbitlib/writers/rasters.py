@@ -11,9 +11,9 @@ import numpy as np
 from orbitlib.elevation import crs, reprojection
 from orbitlib.elevation.change import difference, in_one_system
 from orbitlib.elevation.ground import Ground
-from orbitlib.elevation.regions import blocks_under
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
+from orbitlib.manifold.charts.spline.boxes import blocks_under
 
 SUFFIXES = (".tif", ".tiff")
 NO_DATA = float(np.finfo(np.float32).min)

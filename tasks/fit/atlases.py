@@ -13,22 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas
 from orbitlib.manifold.archive import nested, pack, unpack, within
+from orbitlib.manifold.charts.atlas import Atlas
 from orbitlib.manifold.charts.cells import Cell
 from orbitlib.manifold.charts.plan import AtlasOptions, Plan, fitted_splits, plan_atlas
 from orbitlib.manifold.charts.saving import leaf_arrays, leaves_of
-from orbitlib.manifold.charts.softplus.atlas import Atlas
-from orbitlib.manifold.charts.spline.surface import Surface
-from orbitlib.manifold.orbit_atlas import JUDGED_POINTS
+from orbitlib.manifold.orbit_atlas import CALIBRATION_POINTS
 from tasks.cluster.context import Context
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Device, Workload
 from tasks.fit.cloud import ClassGroups, ReadCloud
 from tasks.fit.segments import Group, Segments, SegmentStream
-from tasks.fit.worker import ClassModel, Naming, describe
+from tasks.fit.worker import ClassModel, Naming, describe, noting_unfit
 from tasks.runs import ActiveRun, stage
 
 _PLAN, _CHARTS = "atlas plan", "group of charts"
@@ -40,6 +38,10 @@ class AtlasFiles:
 
     folder: Location
     earlier: Location | None
+
+    @property
+    def plan(self) -> Location:
+        return self.folder / "plan.safetensors"
 
     @property
     def outline(self) -> Location:
@@ -63,7 +65,7 @@ class AtlasFiles:
         return self.folder / "charts" / f"{group}.safetensors"
 
 
-class Share(NamedTuple):
+class Item(NamedTuple):
     """An item of work: the `groups` of points that it reads, and any charts that it fits."""
 
     files: AtlasFiles
@@ -77,54 +79,49 @@ class Share(NamedTuple):
 @lru_cache(maxsize=4)
 def _plan(files: AtlasFiles, attempt: str) -> Plan:
     """`attempt` keeps a worker from serving a plan of another run."""
-    header, arrays = unpack(_PLAN, (files.folder / "plan.safetensors").read())
+    header, arrays = unpack(_PLAN, files.plan.read())
     return Plan.from_arrays(header["charts"], header["radius"], arrays)
 
 
 @lru_cache(maxsize=4)
-def _earlier(file: Location | None) -> Atlas | Surface | None:
-    return OrbitAtlas.load(file).atlas_ if file else None
+def _earlier(file: Location | None) -> Atlas | None:
+    return OrbitAtlas.load(file).manifold_ if file else None
 
 
 def plan_atlases(
-    shares: Sequence[Share], context: Context, segments: Segments, atlas: OrbitAtlas
+    items: Sequence[Item], context: Context, segments: Segments, atlas: OrbitAtlas
 ) -> list[None]:
     options = AtlasOptions.of(atlas.get_params())
-    for files, groups, _ in shares:
+    for files, groups, _ in items:
         sample = SegmentStream(segments, groups, context).sample(
             0, options.sample_size(segments.dimension)
         )
         splits = fitted_splits(options.dim, segments.dimension)
         count = sum(group.size for group in groups if group.split in splits)
-        try:
+        with noting_unfit(files.outline, segments):
             with context.computing():
                 plan = plan_atlas(sample, count, options, _earlier(files.earlier), context.alive)
-        except InputError as error:
-            if not segments.per_class:
-                raise
-            files.outline.write(json.dumps({"groups": 0, "unfit": str(error)}).encode())
-            continue
-        header = {"charts": plan.kind, "radius": plan.radius}
-        (files.folder / "plan.safetensors").write(pack(_PLAN, header, plan.arrays()))
-        files.outline.write(json.dumps({"groups": len(plan.groups)}).encode())
-    return [None] * len(shares)
+            header = {"charts": plan.kind, "radius": plan.radius}
+            files.plan.write(pack(_PLAN, header, plan.arrays()))
+            files.outline.write(json.dumps({"groups": len(plan.groups)}).encode())
+    return [None] * len(items)
 
 
-def sort_into_cells(shares: Sequence[Share], context: Context, segments: Segments) -> list[None]:
+def sort_into_cells(items: Sequence[Item], context: Context, segments: Segments) -> list[None]:
     """Each item is one segment's points of one class and split."""
-    for files, (group,), _ in shares:
+    for files, (group,), _ in items:
         with context.computing():
             points = segments.coordinates(group.segment, group.start, group.size)
             cells = _plan(files, str(context.attempt)).sort(points)
             rows = [np.column_stack([cell.outside, cell.points]) for cell in cells]
         starts = np.cumsum([0, *map(len, rows)], dtype="<i8")
         files.cells(group).write(starts.tobytes() + np.concatenate(rows, dtype="<f8").tobytes())
-    return [None] * len(shares)
+    return [None] * len(items)
 
 
-def fit_groups(shares: Sequence[Share], context: Context, atlas: OrbitAtlas) -> list[None]:
+def fit_groups(items: Sequence[Item], context: Context, atlas: OrbitAtlas) -> list[None]:
     options = AtlasOptions.of(atlas.get_params())
-    for files, groups, number in shares:
+    for files, groups, number in items:
         plan, earlier = _plan(files, str(context.attempt)), _earlier(files.earlier)
         known = {chart.digest: chart for chart in earlier.charts} if earlier else {}
         cell = _gathered(files, groups, plan, number, context)
@@ -135,7 +132,7 @@ def fit_groups(shares: Sequence[Share], context: Context, atlas: OrbitAtlas) -> 
             arrays |= nested(str(leaf), leaf_arrays(tree, charts))
         reused = sum(chart.digest in known for _, charts in fitted for chart in charts if chart)
         files.charts(number).write(pack(_CHARTS, {"reused": reused}, arrays))
-    return [None] * len(shares)
+    return [None] * len(items)
 
 
 def _gathered(
@@ -152,9 +149,13 @@ def _gathered(
 
 
 def assemble_atlases(
-    shares: Sequence[Share], context: Context, segments: Segments, atlas: OrbitAtlas, naming: Naming
+    items: Sequence[Item],
+    context: Context,
+    segments: Segments,
+    atlas: OrbitAtlas,
+    naming: Naming,
 ) -> list[None]:
-    for files, groups, _ in shares:
+    for files, groups, _ in items:
         plan, fitted, reused = _plan(files, str(context.attempt)), [], 0
         for number, leaves in enumerate(plan.groups):
             header, arrays = unpack(_CHARTS, files.charts(number).read())
@@ -163,18 +164,14 @@ def assemble_atlases(
             context.alive()
         cloud = SegmentStream(segments, groups, context)
         samples = [cloud.sample(split, 4096) for split in (0, 1)]
-        test = cloud.sample(2, min(JUDGED_POINTS, 2**23 // segments.dimension))
-        try:
+        test = cloud.sample(2, min(CALIBRATION_POINTS, 2**23 // segments.dimension))
+        with noting_unfit(files.description, segments):
             with context.computing():
                 atlas.assemble(plan, fitted, samples, test)
-        except InputError as error:
-            if not segments.per_class:
-                raise
-            files.description.write(json.dumps({"unfit": str(error)}).encode())
-            continue
-        naming.named(atlas).save(files.model)
-        files.description.write(json.dumps(describe(atlas) | {"charts_reused": reused}).encode())
-    return [None] * len(shares)
+            naming.named(atlas).save(files.model)
+            described = describe(atlas) | {"charts_reused": reused}
+            files.description.write(json.dumps(described).encode())
+    return [None] * len(items)
 
 
 @stage
@@ -184,32 +181,32 @@ def fit_atlases(
     """`earlier` has the last run's atlas of each class, if it was fitted in the same way."""
 
     def run(
-        title: str, unit: str, work: Callable[..., Any], shared: Any, items: list[Share]
+        title: str, unit: str, work: Callable[..., Any], shared: Any, items: list[Item]
     ) -> None:
         device: Device | None = None if work is fit_groups else "cpu"
-        active.run(Workload[Share](title, unit, work, shared, Sizing(largest=16)), items, device)
+        active.run(Workload[Item](title, unit, work, shared, Sizing(largest=16)), items, device)
 
     classes, segments = ClassGroups.of(cloud, atlas.dim), cloud.segments
     whole = {
-        label: Share(AtlasFiles(segments.folder / "atlases" / name, earlier.get(label)), groups)
+        label: Item(AtlasFiles(segments.folder / "atlases" / name, earlier.get(label)), groups)
         for label, (name, groups) in classes.fittable.items()
     }
-    pending = [share for share in whole.values() if not share.files.outline.exists()]
+    pending = [item for item in whole.values() if not item.files.outline.exists()]
     run("Planning", "atlases", plan_atlases, (segments, atlas), pending)
 
-    counts = {label: json.loads(s.files.outline.read())["groups"] for label, s in whole.items()}
-    whole = {label: share for label, share in whole.items() if counts[label]}
+    counts = {c: json.loads(item.files.outline.read()).get("groups") for c, item in whole.items()}
+    whole = {label: item for label, item in whole.items() if counts[label]}
     sorting, fitting = [], []
     for label, (files, groups, _) in whole.items():
         train = [
             group for group in groups if group.split in fitted_splits(atlas.dim, segments.dimension)
         ]
-        sorting += [Share(files, [g]) for g in train if not files.cells(g).exists()]
-        fitting += [Share(files, train, n) for n in range(counts[label])]
+        sorting += [Item(files, [g]) for g in train if not files.cells(g).exists()]
+        fitting += [Item(files, train, n) for n in range(counts[label])]
     run("Sorting", "segments", sort_into_cells, (segments,), sorting)
-    pending = [share for share in fitting if not share.files.charts(share.number).exists()]
+    pending = [item for item in fitting if not item.files.charts(item.number).exists()]
     run("Fitting", "groups of charts", fit_groups, (atlas,), pending)
-    pending = [share for share in whole.values() if not share.files.description.exists()]
+    pending = [item for item in whole.values() if not item.files.description.exists()]
     run("Assembling", "atlases", assemble_atlases, (segments, atlas, cloud.naming), pending)
-    found = {c: (s.files.model, json.loads(s.files.description.read())) for c, s in whole.items()}
+    found = {c: (i.files.model, json.loads(i.files.description.read())) for c, i in whole.items()}
     return classes.fits({label: fit for label, fit in found.items() if "unfit" not in fit[1]})

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,8 @@ import pyarrow as pa
 from orbitlib.errors import InputError
 from orbitlib.files.columns import list_column
 from orbitlib.files.locations import Location
-from orbitlib.manifold import OrbitAtlas, OrbitManifold, load_manifold
+from orbitlib.manifold import OrbitManifold, load_manifold
+from orbitlib.manifold.estimator import ManifoldEstimator
 from orbitlib.manifold.local_pca import local_pca_errors
 from orbitlib.manifold.splits import SPLITS
 from orbitlib.store.parts import read_part, write_part
@@ -23,7 +25,6 @@ from orbitlib.store.schemas import SCHEMAS, conform
 from tasks.cluster.context import Context
 from tasks.fit.segments import Group, Segments, SegmentStream
 
-_Fit = TypeVar("_Fit", OrbitManifold, OrbitAtlas)
 _PLANE_POINTS = 131_072
 
 
@@ -36,7 +37,7 @@ class Naming:
     input_crs: str | None
     unit: str | None
 
-    def named(self, fit: _Fit) -> _Fit:
+    def named(self, fit: ManifoldEstimator) -> ManifoldEstimator:
         fit.crs_, fit.input_crs_ = self.crs, self.input_crs
         if len(self.columns) == fit.n_features_in_:
             fit.feature_names_in_ = np.array(self.columns, dtype=object)
@@ -83,36 +84,41 @@ def fit_starts(
     orbit.set_params(device=str(context.torch_device()))
     for start in starts:
         cloud = SegmentStream(segments, start.groups, context)
-        try:
+        with noting_unfit(start.file("json"), segments):
             with warnings.catch_warnings(), context.computing():
-                warnings.simplefilter("ignore")  # the driver reads `status_`, and warns the user
+                warnings.simplefilter("ignore")  # the job reads `status_`, and warns the user
                 orbit.fit_stream(cloud, start.number, _SavedState(start.file("state"), context))
-        except InputError as error:
-            if not segments.per_class:
-                raise
-            start.file("json").write(json.dumps({"unfit": str(error)}).encode())
-            continue
-        naming.named(orbit).save(start.file("safetensors"))
-        start.file("json").write(json.dumps(describe(orbit)).encode())
+            naming.named(orbit).save(start.file("safetensors"))
+            start.file("json").write(json.dumps(describe(orbit)).encode())
     return [None] * len(starts)
 
 
-def describe(fit: OrbitManifold | OrbitAtlas) -> dict[str, Any]:
+@contextmanager
+def noting_unfit(note: Location, segments: Segments) -> Iterator[None]:
+    """Write down why one class cannot be fitted, so that the others go on."""
+    try:
+        yield
+    except InputError as error:
+        if not segments.per_class:
+            raise
+        note.write(json.dumps({"unfit": str(error)}).encode())
+
+
+def describe(fit: ManifoldEstimator) -> dict[str, Any]:
     """What the `fits` table takes from a model."""
     row = {
         "status": fit.status_,
         "dim": int(fit.dim_),
+        "fields": fit.fields_,
+        "charts": fit.n_charts_,
         "radius": fit.radius_,
         "validation_error": fit.validation_error_,
         "flow_error": fit.flow_error_,
+        "history": [
+            dict(zip(("step", "train", "validation"), r, strict=True)) for r in fit.history_
+        ],
     }
-    if not fit.is_terrain:
-        row["vertical_rmse"] = None
-    if isinstance(fit, OrbitAtlas):
-        fields = "spline" if fit.is_blended else "mlp"
-        return row | {"fields": fields, "charts": fit.n_charts_, "history": []}
-    history = [dict(zip(("step", "train", "validation"), r, strict=True)) for r in fit.history_]
-    return row | {"fields": fit.fields, "history": history}
+    return row if fit.is_terrain else row | {"vertical_rmse": None}
 
 
 def measure_planes(
@@ -148,7 +154,7 @@ class Encoding:
     full: bool
     refine: bool | None
 
-    def model(self, fit: ClassModel, context: Context) -> OrbitManifold | OrbitAtlas:
+    def model(self, fit: ClassModel, context: Context) -> ManifoldEstimator:
         return _load(fit.model, str(context.torch_device()), self.refine, str(context.attempt))
 
     @staticmethod
@@ -157,11 +163,12 @@ class Encoding:
 
 
 @lru_cache(maxsize=64)
-def _load(model: Location, device: str, refine: bool | None, attempt: str) -> Any:
+def _load(model: Location, device: str, refine: bool | None, attempt: str) -> ManifoldEstimator:
     """`attempt` keeps a worker from serving a model that another run wrote to the same place."""
     fit = load_manifold(model, device)
     # A fit that was saved without landmarks is applied unrefined, unless that is asked for.
-    if isinstance(fit, OrbitManifold) and (refine is not None or fit.refine):
+    saved = fit.get_params(deep=False)
+    if "refine" in saved and (refine is not None or saved["refine"]):
         fit.set_params(refine=refine)
     return fit
 

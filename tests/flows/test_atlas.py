@@ -67,13 +67,13 @@ def test_a_survey_is_filtered_fitted_exported_and_fitted_again_where_it_changed(
         out, "SELECT charts, charts_reused, test_error, model_path FROM fits"
     )
     before, after = (
-        {c.digest: c for c in a.atlas_.charts}
+        {c.digest: c for c in a.manifold_.charts}
         for a in (saved, orbitlib.OrbitAtlas.load(out / path))
     )
     assert (charts, reused) == (12, len(before.keys() & after.keys()))
     assert 4 <= reused < 12
     refitted = np.array([after[digest].centre for digest in after.keys() - before.keys()])
-    assert (saved.atlas_.frame.lift(refitted)[:, 0] > CORNER[0] + 50).all()
+    assert (saved.manifold_.frame.lift(refitted)[:, 0] > CORNER[0] + 50).all()
     assert error < 0.01
 
 

@@ -55,7 +55,7 @@ def test_a_chart_is_the_composed_flows_of_its_fields(globe, columns):
             span = torch.tensor([0, length])
             with torch.no_grad():
                 place = torchdiffeq.odeint(lambda t, y, f=field: f(y), place, span, rtol=1e-9)[1]
-        flowed = globe.atlas_.frame.lift(centre + place.numpy())
+        flowed = globe.manifold_.frame.lift(centre + place.numpy())
         assert flowed == pytest.approx(globe.inverse_transform([time], 3), abs=1e-5)
     assert 0 < globe.flow_error_ < 1e-5
 
@@ -150,7 +150,7 @@ def test_standardising_makes_the_fit_independent_of_each_columns_unit():
 
 def test_a_cell_too_large_for_memory_is_thinned_and_still_counted(monkeypatch):
     monkeypatch.setattr(plan, "GROUP_VALUES", 1000)
-    (chart,) = OrbitAtlas(charts=1).fit(terrain(5000)).atlas_.charts
+    (chart,) = OrbitAtlas(charts=1).fit(terrain(5000)).manifold_.charts
     assert chart.count == pytest.approx(4000, rel=0.15)
     assert chart.count % 8 == 0
 

@@ -15,7 +15,7 @@ from scipy.spatial import KDTree
 
 from orbitlib.manifold.splits import point_hashes
 
-_JUDGED_POINTS = 768
+_CUT_SAMPLE = 768
 _MOST_TERMS = 21
 _SHEET = 0.3
 FEWEST_POINTS = 8
@@ -40,7 +40,7 @@ class Cell(NamedTuple):
         return self.points[self.outside == 0]
 
 
-def canonical(cell: Cell, seed: int) -> Cell:
+def deduplicated(cell: Cell, seed: int) -> Cell:
     """The cell without repeated points, shuffled independently of the order they came in."""
     rows = np.unique(point_hashes(cell.points, seed), return_index=True)[1]
     return Cell(cell.points[rows], cell.outside[rows])
@@ -204,30 +204,30 @@ def best_cut(
 
     The cloud has `density` points for each of these, and `overlap` is in their spacings.
     """
-    judged, fewest = points[:_JUDGED_POINTS], fewest_points(dim)
+    sample, fewest = points[:_CUT_SAMPLE], fewest_points(dim)
     if len(points) < 2 * fewest:
         return None
-    centre, deviations, axes = principal_axes(judged)
-    terms = int(np.clip(len(judged) // 8, 1, _MOST_TERMS))
+    centre, deviations, axes = principal_axes(sample)
+    terms = int(np.clip(len(sample) // 8, 1, _MOST_TERMS))
     # Do not cut along a thin axis: slices of mere noise would look smooth.
     # Do not cut one sheet across its heights, which would turn a dome into steep rings.
-    is_sheet = roughness(judged, dim, terms) < _SHEET * np.linalg.norm(deviations[dim:])
+    is_sheet = roughness(sample, dim, terms) < _SHEET * np.linalg.norm(deviations[dim:])
     normals = list(axes[deviations > deviations[0] / 5][: dim if is_sheet else dim + 2])
     pairs = itertools.combinations(normals[:3], 2)
     normals += [(a + sign * b) / 2**0.5 for a, b in pairs for sign in (1, -1)]
     options = []
     for normal in normals:
-        is_above = (judged - centre) @ normal > 0
-        if min(is_above.sum(), (~is_above).sum()) >= fewest * len(judged) / len(points) * 0.99 > 0:
-            sides = (judged[~is_above], judged[is_above])
+        is_above = (sample - centre) @ normal > 0
+        if min(is_above.sum(), (~is_above).sum()) >= fewest * len(sample) / len(points) * 0.99 > 0:
+            sides = (sample[~is_above], sample[is_above])
             if min(map(len, sides)) > dim:
-                errors = [roughness(side, dim, terms) * len(side) / len(judged) for side in sides]
+                errors = [roughness(side, dim, terms) * len(side) / len(sample) for side in sides]
                 options.append((sum(errors), errors, normal, sides))
     if not options:
         return None
     _, errors, normal, sides = min(options, key=lambda option: option[0])
     lower, upper = (
-        _margin(side, overlap / (len(side) / len(judged) * len(points) * density) ** (1 / dim))
+        _margin(side, overlap / (len(side) / len(sample) * len(points) * density) ** (1 / dim))
         for side in sides
     )
     cut = Cut(normal, float(centre @ normal), (lower, upper))

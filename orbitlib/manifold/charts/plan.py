@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from orbitlib.errors import InputError, check_integer, check_positive
 from orbitlib.manifold.archive import nested, within
+from orbitlib.manifold.charts.atlas import Atlas, Kind
 from orbitlib.manifold.charts.cells import Cell, Tree, best_cut, is_stray, plan_cells
-from orbitlib.manifold.charts.softplus.atlas import Atlas
-from orbitlib.manifold.charts.softplus.growth import Tolerance, fit_cells
+from orbitlib.manifold.charts.softplus.atlas import SoftplusAtlas
 from orbitlib.manifold.charts.softplus.solver import Solver
-from orbitlib.manifold.charts.spline.growth import Growth, cut_of
-from orbitlib.manifold.charts.spline.surface import Surface
-from orbitlib.manifold.charts.spline.terrain import is_terrain
-from orbitlib.manifold.frame import Frame
+from orbitlib.manifold.charts.softplus.subdivision import Tolerance, fit_cells
+from orbitlib.manifold.charts.spline.subdivision import Subdivision, cut_of
+from orbitlib.manifold.charts.spline.surface import Surface, sides_of
+from orbitlib.manifold.frame import WORKING_AXES, Frame
 from orbitlib.manifold.options import device_of, seed_of
+from orbitlib.manifold.sides import has_one_height
 from orbitlib.manifold.splits import point_hashes
 from orbitlib.manifold.stream import Moments
 
@@ -29,12 +30,8 @@ GROUP_VALUES = 2_000_000
 
 DEFAULT_CHARTS = 128
 MOST_CHARTS = 1_000_000
-_WORKING_AXES = 64
 _SAMPLE_VALUES = 16_000_000
 _FEWEST_OF_A_SURFACE = 24
-
-Kind = Literal["terrain", "surface", "softplus"]
-"""The charts: level splines, splines that each face their own way, or sums of softplus units."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ class AtlasOptions:
             device_of(given["device"]),
         )
 
-    def grows(self, kind: Kind) -> bool:
+    def subdivides(self, kind: Kind) -> bool:
         """Whether the cells are cut further as they are fitted."""
         is_open = self.charts is None and kind != "softplus"
         return is_open or self.tolerance is not None or kind == "surface"
@@ -73,7 +70,10 @@ class AtlasOptions:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """`counts` estimates each leaf's points. `radius` is the cloud's, without its strays."""
+    """An atlas's frame and first cells, which workers share.
+
+    `counts` estimates each leaf's points. `radius` is the cloud's, without its strays.
+    """
 
     kind: Kind
     frame: Frame
@@ -125,13 +125,11 @@ class Plan:
         cells = [Cell(whole.points[rows], outside) for rows, outside in routes]
         fitted = list[tuple[Tree, list[Any]]]()
         # Under a limit, each leaf has its share of the charts that are left.
-        most = np.full(len(cells), np.inf if options.grows(self.kind) else 1)
-        if options.charts and options.grows(self.kind):
+        most = np.full(len(cells), np.inf if options.subdivides(self.kind) else 1)
+        if options.charts and options.subdivides(self.kind):
             shares = np.cumsum([0, *self.counts]) / self.counts.sum()
-            most = (
-                1
-                + np.diff(np.rint(shares * (options.charts - len(self.counts))))[self.groups[group]]
-            )
+            extra = np.diff(np.rint(shares * (options.charts - len(self.counts))))
+            most = 1 + extra[self.groups[group]]
         if self.kind == "softplus":
             stretch, tolerance = self.frame.basis * self.frame.scale, None
             if options.tolerance:
@@ -140,14 +138,27 @@ class Plan:
             fitted += fit_cells(cells, solver, options.seed, tolerance, earlier)
         else:
             distance = (options.tolerance or 0) / self.frame.scale.max()
-            fills = bool(options.charts and not options.tolerance)
-            growth = Growth(self.kind == "terrain", distance, fills, options.seed, earlier, alive)
-            fitted += map(growth.fit, cells, most)
+            uses_every_chart = bool(options.charts and not options.tolerance)
+            subdivision = Subdivision(
+                self.kind == "terrain", distance, uses_every_chart, options.seed, earlier, alive
+            )
+            fitted += map(subdivision.fit, cells, most)
         for _, charts in fitted:
             for number, chart in enumerate(charts):
                 if chart and chart.digest not in earlier:
                     charts[number] = replace(chart, count=self._thinning(group) * chart.count)
         return fitted
+
+    def assemble(self, fitted: Sequence[tuple[Tree, Sequence[Any]]], device: torch.device) -> Atlas:
+        """The atlas of what `fit` returned for each group in turn."""
+        tree = self.tree.grafted([subtree for subtree, _ in fitted])
+        leaves = [chart for _, charts in fitted for chart in charts]
+        if not any(leaves):
+            raise InputError("the points lie too far apart to form a surface. Check the columns.")
+        if self.kind == "softplus":
+            return SoftplusAtlas(self.frame, tree, leaves, device)
+        sides = None if self.kind == "terrain" else sides_of(list(filter(None, leaves)))
+        return Surface(self.frame, tree, leaves, sides)
 
     def arrays(self) -> dict[str, np.ndarray]:
         frames = nested("frame", vars(self.frame)) | nested("pca", vars(self.pca))
@@ -169,30 +180,24 @@ def plan_atlas(
     sample: np.ndarray,
     count: int,
     options: AtlasOptions,
-    earlier: Atlas | Surface | None = None,
+    earlier: Atlas | None = None,
     alive: Callable[[], None] = lambda: None,
 ) -> Plan:
-    """From a shuffled sample of `count` points. An `earlier` frame and cells stay if they suit."""
+    """Plan from a shuffled sample of `count` points, keeping `earlier` cells that still fit."""
     columns, dim, density = sample.shape[1], options.dim, count / max(len(sample), 1)
     with np.errstate(over="ignore", invalid="ignore"):
         if len(sample) > dim:
             units = Moments.of(sample).units(options.standardize)
             sample = sample[~is_stray(sample / units)]
         moments = Moments.of(sample)
-    if not np.isfinite(moments.radius):
-        raise InputError("the coordinates are too large to square. Rescale them.")
-    if not moments.radius or len(sample) <= dim:
-        raise InputError(
-            "the training points are too few, or all the same point. Check the columns."
-        )
-    units = moments.units(options.standardize)
-    scale = units * np.linalg.norm(moments.deviations / units)
-    most = min(columns, max(_WORKING_AXES, 2 * dim))
-    pca = Frame.principal(sample, moments.mean, scale, dim + 1, most)
-    frame = pca if columns > _WORKING_AXES else Frame(moments.mean, scale, np.eye(columns))
+    if len(sample) <= dim:
+        raise InputError(f"the training points are too few for dim={dim}. Check the columns.")
+    scale = moments.scale(options.standardize)
+    pca = Frame.principal(sample, moments.mean, scale, dim)
+    frame = pca if columns > WORKING_AXES else Frame(moments.mean, scale, np.eye(columns))
     kind: Kind = "softplus"
     if (dim, columns) == (2, 3) and len(np.unique(sample[:4096], axis=0)) >= _FEWEST_OF_A_SURFACE:
-        kind = "terrain" if is_terrain(frame.lower(sample[:32_768])) else "surface"
+        kind = "terrain" if has_one_height(frame.lower(sample[:32_768]), 0.01) else "surface"
 
     def cut(points: np.ndarray) -> Any:
         alive()
@@ -200,36 +205,30 @@ def plan_atlas(
             return best_cut(points, dim, density)
         return cut_of(points, density, kind == "terrain")
 
-    is_near = earlier and _kind_of(earlier) == kind and _is_near(earlier.frame, frame)
-    is_open = options.tolerance or not options.charts
-    if (
-        earlier
-        and is_near
-        and ((is_open and options.grows(kind)) or _still_suits(earlier, sample, density))
-    ):
+    can_adapt = options.subdivides(kind) and (options.tolerance or not options.charts)
+    if earlier and not (earlier.kind == kind and _frame_still_fits(earlier.frame, frame)):
+        earlier = None
+    if earlier and (can_adapt or _cells_still_fit(earlier, sample, density)):
         frame, tree = earlier.frame, earlier.tree
-    elif options.grows(kind):
+    elif options.subdivides(kind):
         tree = Tree()
     else:
         tree = plan_cells(frame.lower(sample), options.charts or DEFAULT_CHARTS, cut, True)
     points = frame.lower(sample)
-    if options.grows(kind):
+    if options.subdivides(kind):
         # Each of these cells is cut further by its own task, so here they need only fit in memory.
-        spare, subtrees = (options.charts or MOST_CHARTS) - tree.leaves, []
+        remaining, subtrees = (options.charts or MOST_CHARTS) - tree.leaves, []
         for rows, _ in tree.route(points, overlap=False):
-            wanted = 1 + min(int(len(rows) * density * points.shape[1] / GROUP_VALUES * 1.5), spare)
+            needed = int(len(rows) * density * points.shape[1] / GROUP_VALUES * 1.5)
+            wanted = 1 + min(needed, remaining)
             subtrees.append(plan_cells(points[rows], wanted, cut, False))
-            spare -= subtrees[-1].leaves - 1
+            remaining -= subtrees[-1].leaves - 1
         tree = tree.grafted(subtrees)
     counts = density * np.bincount(tree.locate(points), minlength=tree.leaves)
     return Plan(kind, frame, pca.leading(dim), tree, counts, moments.radius)
 
 
-def _kind_of(atlas: Atlas | Surface) -> Kind:
-    return "softplus" if isinstance(atlas, Atlas) else "terrain" if atlas.is_terrain else "surface"
-
-
-def _is_near(before: Frame, now: Frame) -> bool:
+def _frame_still_fits(before: Frame, now: Frame) -> bool:
     """Whether a frame still fits the cloud: within a radius of its centre, and of like size."""
     if before.scale.shape != now.scale.shape:
         return False
@@ -237,7 +236,7 @@ def _is_near(before: Frame, now: Frame) -> bool:
     return bool(shift < 1 and np.abs(np.log2(now.scale / before.scale)).max() < 1)
 
 
-def _still_suits(earlier: Atlas | Surface, sample: np.ndarray, density: float) -> bool:
+def _cells_still_fit(earlier: Atlas, sample: np.ndarray, density: float) -> bool:
     """Whether earlier cells can be kept.
 
     They cannot if the cloud has spread, since all new points would fall to the charts at its edge.

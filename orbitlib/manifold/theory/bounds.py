@@ -1,6 +1,6 @@
 """The paper's excess-risk bound (Theorems 2 and 3), up to its unknown absolute constant.
 
-These numbers show how the bound scales. For a guarantee, see `confidence`.
+These numbers show how the bound scales. For a guarantee, see `held_out_bound`.
 """
 
 from __future__ import annotations

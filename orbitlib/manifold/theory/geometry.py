@@ -1,4 +1,4 @@
-"""The dimension of an orbit, from the Lie brackets of its fields."""
+"""The geometry of an orbit: its dimension, from Lie brackets, and paths within it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from orbitlib.errors import InputError
 from orbitlib.manifold.orbit.integrate.flows import VectorField, checked_velocity
-from orbitlib.manifold.orbit.model.reconstruction import Model
 
 
 def lie_bracket(first: VectorField, second: VectorField) -> VectorField:
@@ -79,20 +78,3 @@ class SteeringPath:
     times: np.ndarray
     legs: np.ndarray
     miss: float
-
-
-def steering_path(
-    model: Model, target: np.ndarray, times: np.ndarray, samples: int, integrator: str
-) -> SteeringPath:
-    dim = len(times)
-    done, flowing = np.tri(dim, k=-1)[:, None], np.eye(dim)[:, None]
-    shares = done + flowing * np.linspace(0, 1, samples)[:, None]
-    legs = model.decode((shares * times).reshape(-1, dim), integrator).reshape(dim, samples, -1)
-    return SteeringPath(times, legs, float(np.linalg.norm(legs[-1, -1] - target)))
-
-
-def tangent_spaces(model: Model, times: np.ndarray, tolerance: float) -> np.ndarray:
-    """Orthonormal rows (n, m, d) that span ∂g/∂t; rows beyond its rank are zero."""
-    _, values, axes = np.linalg.svd(model.tangents(times), full_matrices=False)
-    bases = np.linalg.qr(model.frame.stretch(axes).mT)[0].mT
-    return bases * (values > tolerance * values[:, :1])[:, :, None]

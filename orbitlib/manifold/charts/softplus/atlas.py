@@ -2,71 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
+from scipy import ndimage
 
-from orbitlib.manifold.charts.cells import Tree
-from orbitlib.manifold.charts.softplus.chart import Chart
-from orbitlib.manifold.charts.softplus.stack import ChartStack, grid_times
-from orbitlib.manifold.frame import Frame, distances
+from orbitlib.manifold.charts.atlas import Atlas, grid_times
+from orbitlib.manifold.charts.softplus.stack import ChartStack
+from orbitlib.manifold.fitted import MeshGrid, in_batches
+from orbitlib.manifold.frame import distances
 from orbitlib.manifold.orbit.model.decoder import Decoder
+from orbitlib.manifold.sides import Unblended
 
 _BATCH_VALUES = 2**20
+_MOST_ANCHORS = 50_000
 _CHARTS_TOGETHER = 256
 
 
-@dataclass(frozen=True, eq=False)
-class Atlas:
-    """`leaves` has the chart of each leaf of the `tree`, or None for a leaf without points."""
+@dataclass(eq=False)
+class SoftplusAtlas(Atlas, Unblended):
+    """Charts that meet within their error. They are evaluated on this `device`."""
 
-    frame: Frame
-    tree: Tree
-    leaves: Sequence[Chart | None]
     device: torch.device
-
-    @cached_property
-    def charts(self) -> list[Chart]:
-        return [chart for chart in self.leaves if chart]
+    kind = "softplus"
 
     @cached_property
     def stack(self) -> ChartStack:
         return ChartStack(self.charts, self.device)
 
-    def _batches(self, count: int) -> list[slice]:
-        size = max(1, _BATCH_VALUES // len(self.frame.centre))
-        return [slice(start, start + size) for start in range(0, max(count, 1), size)]
+    @property
+    def _batch(self) -> int:
+        return max(1, _BATCH_VALUES // len(self.frame.centre))
 
     def encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's times and chart."""
-        batches = (self.frame.lower(points[rows]) for rows in self._batches(len(points)))
-        times, charts = zip(*map(self.stack.encode, batches), strict=True)
-        return np.concatenate(times), np.concatenate(charts)
+        return in_batches(lambda x: self.stack.encode(self.frame.lower(x)), self._batch, points)
 
     def decode(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
-        batches = self._batches(len(times))
-        return np.concatenate(
-            [self.frame.lift(self.stack.decode(times[r], charts[r])[0]) for r in batches]
-        )
+        def batch(times: np.ndarray, charts: np.ndarray) -> np.ndarray:
+            return self.frame.lift(self.stack.decode(times, charts)[0])
+
+        return in_batches(batch, self._batch, times, charts)
 
     def linearise(self, times: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The points (n, d), and the tangents (n, m, d) there."""
         points, tangents = self.stack.decode(times, charts)
         return self.frame.lift(points), self.frame.stretch(tangents)
 
-    def owners(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
-        """Whether each of these places lies in its chart's own cell, and not in the overlap."""
-        leaves = np.flatnonzero([chart is not None for chart in self.leaves])
-        return self.tree.locate(self.stack.decode(times, charts)[0]) == leaves[charts]
+    def anchors(self) -> tuple[np.ndarray, np.ndarray]:
+        times, charts = self.stack.anchors
+        every = 1 + len(times) // _MOST_ANCHORS
+        return times[::every], charts[::every]
 
     def decoder(self, chart: int) -> Decoder:
         return self.charts[chart].decoder()
 
     def flow_error(self) -> float:
-        """The largest gap of the closed form from torchdiffeq's flows, on a few charts."""
         times, owners = self.stack.anchors
         gaps = []
         for number in np.unique(np.linspace(0, len(self.charts) - 1, 3).astype(int)):
@@ -78,51 +70,36 @@ class Atlas:
             gaps.append(distances(closed, self.frame.lift(chart.centre + flowed.numpy())).max())
         return float(max(gaps))
 
+    def grids(self, most: float) -> Iterator[MeshGrid]:
+        """The charts' domains, a few at a time, laid end to end with an empty row after each."""
+        for first in range(0, len(self.charts), _CHARTS_TOGETHER):
+            own = self.charts[first : first + _CHARTS_TOGETHER]
+            width = max(chart.domain.shape[1] for chart in own)
+            domains = [np.pad(c.domain, ((0, 1), (0, width - c.domain.shape[1]))) for c in own]
+            times = [grid_times(chart) for chart in own]
+            charts = first + np.repeat(np.arange(len(own)), list(map(len, times)))
+            yield self._cut_at_seams(np.vstack(domains), np.concatenate(times), charts)
 
-def mesh_pieces(atlas: Atlas) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For a few charts at a time: the vertices' times, their charts, and triangles of them.
+    def _cut_at_seams(self, domains: np.ndarray, times: np.ndarray, charts: np.ndarray) -> MeshGrid:
+        """The grid cut back to each chart's own cell, so that neighbours meet but do not overlap.
 
-    Each chart is a grid, cut back to its own cell, so that neighbours meet without overlapping.
-    """
-    for first in range(0, len(atlas.charts), _CHARTS_TOGETHER):
-        grids = [_grid(chart) for chart in atlas.charts[first : first + _CHARTS_TOGETHER]]
-        sizes = [len(times) for times, _ in grids]
-        times = np.concatenate([times for times, _ in grids])
-        charts = first + np.repeat(np.arange(len(grids)), sizes)
-        starts = np.cumsum([0, *sizes])
-        triangles = np.concatenate(
-            [own + start for (_, own), start in zip(grids, starts, strict=False)]
-        )
-        is_own = atlas.owners(times, charts)
-        triangles = triangles[is_own[triangles].any(axis=1)]
-        _pull_to_the_seam(atlas, times, charts, triangles, is_own)
-        used, triangles = np.unique(triangles, return_inverse=True)
-        yield times[used], charts[used], triangles.reshape(-1, 3)
+        A node just outside moves towards its neighbours within, by bisection.
+        """
+        is_own = self._is_in_own_cell(times, charts)
+        sums = np.zeros((*domains.shape, 3))
+        sums[domains] = np.insert(times, 0, 1, axis=1) * is_own[:, None]
+        sums = ndimage.correlate(sums, np.ones((3, 3, 1)), mode="constant")
+        has_vertex, sums = domains & (sums[..., 0] > 0), sums[domains]
+        is_kept = has_vertex[domains]
+        rim = is_kept & ~is_own
+        inner, outer = sums[rim, 1:] / sums[rim, :1], times[rim]
+        for _ in range(6):
+            middle = (inner + outer) / 2
+            is_within = self._is_in_own_cell(middle, charts[rim])[:, None]
+            inner, outer = np.where(is_within, middle, inner), np.where(is_within, outer, middle)
+        times[rim] = outer
+        return MeshGrid(has_vertex, self.decode(times[is_kept], charts[is_kept]), charts[is_kept])
 
-
-def _grid(chart: Chart) -> tuple[np.ndarray, np.ndarray]:
-    """The middles of the domain's cells, and the triangles between neighbours."""
-    numbers = np.where(chart.domain, chart.domain.cumsum().reshape(chart.domain.shape) - 1, -1)
-    a, b, c, d = (
-        corner.ravel()
-        for corner in (numbers[:-1, :-1], numbers[1:, :-1], numbers[1:, 1:], numbers[:-1, 1:])
-    )
-    triangles = np.concatenate([np.column_stack([a, b, c]), np.column_stack([a, c, d])])
-    return grid_times(chart, np.argwhere(chart.domain)), triangles[triangles.min(axis=1) >= 0]
-
-
-def _pull_to_the_seam(
-    atlas: Atlas, times: np.ndarray, charts: np.ndarray, triangles: np.ndarray, is_own: np.ndarray
-) -> None:
-    """Move each vertex beyond its chart's cell towards its neighbours within, by bisection."""
-    edges = triangles[:, [0, 1, 1, 2, 2, 0, 1, 0, 2, 1, 0, 2]].reshape(-1, 2)
-    edges = edges[~is_own[edges[:, 0]] & is_own[edges[:, 1]]]
-    beyond, which, counts = np.unique(edges[:, 0], return_inverse=True, return_counts=True)
-    inner = np.zeros((len(beyond), 2))
-    np.add.at(inner, which, times[edges[:, 1]] / counts[which, None])
-    outer = times[beyond]
-    for _ in range(6):
-        middle = (inner + outer) / 2
-        is_within = atlas.owners(middle, charts[beyond])[:, None]
-        inner, outer = np.where(is_within, middle, inner), np.where(is_within, outer, middle)
-    times[beyond] = outer
+    def _is_in_own_cell(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
+        leaves = np.flatnonzero([chart is not None for chart in self.leaves])
+        return self.tree.locate(self.stack.decode(times, charts)[0]) == leaves[charts]

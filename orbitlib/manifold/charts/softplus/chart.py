@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -96,47 +95,3 @@ class Chart:
             fields.append(Field("mlp", outer, inner))
         origin = polynomial[0] + torch.nn.functional.softplus(units[:, dim]) @ weights
         return Decoder(origin, fields)
-
-
-_STACKED = {
-    "centre": np.float64,
-    "axes": np.float32,
-    "half": np.float32,
-    "polynomial": np.float32,
-    "step": np.float32,
-    "count": np.int64,
-    "digest": np.int64,
-}
-
-
-def to_arrays(charts: Sequence[Chart]) -> dict[str, np.ndarray]:
-    if not charts:
-        return {}
-    stacked = {
-        name: np.array([getattr(c, name) for c in charts], kind) for name, kind in _STACKED.items()
-    }
-    return stacked | {
-        "units": np.array([len(chart.weights) for chart in charts], np.int16),
-        "weights": np.concatenate([chart.weights for chart in charts]),
-        "grids": np.array([chart.domain.shape for chart in charts], np.int16),
-        "domains": np.packbits(np.concatenate([chart.domain.ravel() for chart in charts])),
-    }
-
-
-def from_arrays(arrays: dict[str, np.ndarray]) -> list[Chart]:
-    if not arrays:
-        return []
-    grids = arrays["grids"].astype(np.int64)
-    weights = np.split(arrays["weights"], arrays["units"].cumsum())
-    domains = np.split(np.unpackbits(arrays["domains"]).view(bool), grids.prod(axis=1).cumsum())
-    return [
-        Chart(
-            **{
-                name: arrays[name][n] if arrays[name].ndim > 1 else arrays[name][n].item()
-                for name in _STACKED
-            },
-            weights=weights[n],
-            domain=domains[n].reshape(grid),
-        )
-        for n, grid in enumerate(grids)
-    ]

@@ -26,6 +26,7 @@ from orbitlib.manifold.charts.softplus.chart import (
     polynomial_terms,
     unit_inputs,
 )
+from orbitlib.manifold.ridge import best_ridges
 
 REFINED_POINTS = 2048
 _ROUNDED_POINTS = 512
@@ -116,7 +117,9 @@ class Solver:
             heights = local[..., self.dim :]
             weights = torch.where(is_own > 0, 1.0, 0.01 * (is_own == 0)).to(local)
             for _ in range(2):
-                coefficients, penalties, gaps = _ridge(features, heights, weights, is_own > 0)
+                coefficients, penalties, gaps = best_ridges(
+                    features, heights, weights, is_own > 0, _PENALTIES
+                )
                 lengths = gaps.norm(dim=2)
                 typical = lengths.masked_fill(is_own <= 0, torch.nan).nanmedian(1, keepdim=True)[0]
                 softness = 2 * typical + 1e-9 * lengths.amax(1, keepdim=True) + 1e-100
@@ -145,16 +148,16 @@ class Solver:
             return
         size = _BATCH_VALUES[self._device.type] // patch.units
         gram = patch.penalty * torch.eye(len(patch.coefficients)).to(patch.coefficients)
-        pull = -patch.penalty * patch.coefficients
+        right_side = -patch.penalty * patch.coefficients
         points, flags = self._tensor(patch.local), self._tensor(patch.is_own)
         for local, is_own in zip(points.split(size), flags.split(size), strict=True):
             features = self._features(local[:, : self.dim], patch.units)
             gaps = local[:, self.dim :] - features @ patch.coefficients
             weighted = features.T * _weights(gaps.norm(dim=1) / patch.softness, is_own > 0)
             gram.addmm_(weighted, features)
-            pull.addmm_(weighted, gaps)
+            right_side.addmm_(weighted, gaps)
         gram.diagonal().add_(1e-15 * gram.trace())
-        patch.coefficients = patch.coefficients + torch.linalg.solve(gram, pull)
+        patch.coefficients = patch.coefficients + torch.linalg.solve(gram, right_side)
         self._alive()
 
     def verify(self, patch: Patch) -> Chart:
@@ -203,24 +206,6 @@ def _weights(lengths: Tensor, is_own: Tensor) -> Tensor:
     """
     weights = (1 + lengths.square()).rsqrt()
     return torch.where(is_own, weights, weights / (1 + lengths.square() / 9))
-
-
-def _ridge(
-    features: Tensor, targets: Tensor, weights: Tensor, is_judged: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each regression's coefficients, its best penalty, and its leave-one-out gaps."""
-    weighted = features.mT * weights[:, None]
-    values, vectors = torch.linalg.eigh(weighted @ features)
-    penalties = values[:, -1:] * values.new_tensor(_PENALTIES)
-    inverses = 1 / (values.clamp(min=0)[:, :, None] + penalties[:, None])
-    turned, matches = features @ vectors, vectors.mT @ (weighted @ targets)
-    kept = (1 - turned.square() @ inverses * weights[:, :, None]).clamp(min=1e-6)
-    solutions = inverses[..., None] * matches[:, :, None]
-    fitted = (turned @ solutions.flatten(2)).unflatten(2, solutions.shape[2:])
-    gaps = (targets[:, :, None] - fitted) / kept[..., None]
-    best = (gaps.norm(dim=3) * is_judged[:, :, None]).sum(1).argmin(1)
-    rows = torch.arange(len(features), device=features.device)
-    return vectors @ solutions[rows, :, best], penalties[rows, best], gaps[rows, :, best]
 
 
 def rounded(features: Tensor, exact: Tensor, terms: int) -> tuple[np.ndarray, np.ndarray, float]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from scipy.ndimage import distance_transform_edt
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from orbitlib.manifold.charts.atlas import grid_times
 from orbitlib.manifold.charts.softplus.chart import (
     Chart,
     hidden_units,
@@ -19,17 +19,12 @@ from orbitlib.manifold.charts.softplus.chart import (
     quadratic_pairs,
     unit_inputs,
 )
+from orbitlib.manifold.fitted import in_batches
 
 _BATCH_VALUES = {"cpu": 2**19, "cuda": 2**26}
 _ANCHORS = 64
 _NEAREST_ANCHORS = 8
 _ROUNDS = 8
-
-
-def grid_times(chart: Any, cells: np.ndarray) -> np.ndarray:
-    """The times at the middles of those cells of the chart's domain, given as (n, axes)."""
-    times = (cells + 0.5) / chart.domain.shape * 2 - 1
-    return np.pad(times, ((0, 0), (0, len(chart.half) - chart.domain.ndim)))
 
 
 class ChartStack:
@@ -49,14 +44,11 @@ class ChartStack:
         self._polynomial = self._tensor(np.array([chart.polynomial.T for chart in charts]))
         self._grids = np.array([chart.domain.shape for chart in charts])
         self._first_cell = np.cumsum([0, *self._grids.prod(axis=1)])
+        values = max(self._weights[0].numel(), self._axes[0].size)
+        self._batch = max(1, _BATCH_VALUES[device.type] // values)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.float32, device=self._device)
-
-    def _batches(self, count: int) -> Iterator[slice]:
-        values = max(self._weights[0].numel(), self._axes[0].size)
-        size = max(1, _BATCH_VALUES[self._device.type] // values)
-        return (slice(start, start + size) for start in range(0, count, size))
 
     def _local(self, times: Tensor, charts: Tensor) -> tuple[Tensor, Tensor]:
         """Points (n, m + r) in their charts' axes, and the heights' slopes (n, r, m)."""
@@ -76,17 +68,14 @@ class ChartStack:
 
     def decode(self, times: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Points (n, k) and tangents (n, m, k), at times first moved into their domains."""
-        points = np.empty((len(times), self._centres.shape[1]))
-        tangents = np.empty((len(times), self.dim, points.shape[1]), np.float32)
-        for rows in self._batches(len(times)):
-            own = charts[rows]
-            index, axes = torch.as_tensor(own, device=self._device), self._axes[own]
-            local, slopes = self._local(self._tensor(self.confined(times[rows], own)), index)
-            offsets = np.einsum("na,nak->nk", local.double().cpu().numpy(), axes)
-            points[rows] = self._centres[own] + offsets
-            along = torch.cat([self._half[index].diag_embed(), slopes.mT], 2)
-            tangents[rows] = (along @ self._tensor(axes)).cpu().numpy()
-        return points, tangents
+        return in_batches(self._decode, self._batch, times, charts)
+
+    def _decode(self, times: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        index, axes = torch.as_tensor(charts, device=self._device), self._axes[charts]
+        local, slopes = self._local(self._tensor(self.confined(times, charts)), index)
+        offsets = np.einsum("na,nak->nk", local.double().cpu().numpy(), axes)
+        along = torch.cat([self._half[index].diag_embed(), slopes.mT], 2)
+        return self._centres[charts] + offsets, (along @ self._tensor(axes)).cpu().numpy()
 
     @cached_property
     def _nearest_cells(self) -> np.ndarray:
@@ -155,24 +144,21 @@ class ChartStack:
             own = candidates[:, rank]
             is_new = (candidates[:, :rank] != own[:, None]).all(axis=1)
             rows = np.flatnonzero(is_new & (gaps[:, rank] - reaches[own] < least))
-            rows = rows[self._beside(points[rows], own[rows]) < least[rows]] if rank else rows
-            for batch in self._batches(len(rows)):
-                some = rows[batch]
-                found, distances = self._project(points[some], own[some])
-                better = distances < least[some]
-                some = some[better]
-                times[some], charts[some], least[some] = found[better], own[some], distances[better]
+            if rank:
+                bounds = in_batches(self._distance_bound, self._batch, points[rows], own[rows])
+                rows = rows[bounds < least[rows]]
+            if len(rows):
+                found, distances = in_batches(self._project, self._batch, points[rows], own[rows])
+                better = distances < least[rows]
+                rows = rows[better]
+                times[rows], charts[rows], least[rows] = found[better], own[rows], distances[better]
         return times, charts
 
-    def _beside(self, points: np.ndarray, charts: np.ndarray) -> np.ndarray:
+    def _distance_bound(self, points: np.ndarray, charts: np.ndarray) -> np.ndarray:
         """A lower bound on each point's distance from its chart, from its times alone."""
-        found = np.empty(len(points))
-        for rows in self._batches(len(points)):
-            own = charts[rows]
-            offsets = points[rows] - self._centres[own]
-            along = np.abs(np.einsum("nk,nak->na", offsets, self._axes[own, : self.dim]))
-            found[rows] = np.linalg.norm((along - self._halves[own]).clip(min=0), axis=1)
-        return found
+        offsets = points - self._centres[charts]
+        along = np.abs(np.einsum("nk,nak->na", offsets, self._axes[charts, : self.dim]))
+        return np.linalg.norm((along - self._halves[charts]).clip(min=0), axis=1)
 
     def _project(self, points: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The nearest times within these charts' domains, and the distances left."""

@@ -15,8 +15,8 @@ from scipy.ndimage import distance_transform_edt
 
 from orbitlib.manifold.charts.spline import splines
 from orbitlib.manifold.charts.spline.boxes import Boxes
-from orbitlib.manifold.charts.spline.chart import SplineChart
-from orbitlib.manifold.charts.spline.domains import BLEND, ramp_of, shares_of
+from orbitlib.manifold.charts.spline.chart import BLEND, SplineChart, areas_per_point, ramp_of
+from orbitlib.manifold.fitted import in_batches
 
 EDGE = 1 - 0.5 / BLEND
 """A chart's ramp at the edge of its domain. It is 1 within, and 0 where its share ends."""
@@ -47,13 +47,16 @@ class Blended(NamedTuple):
 
 
 class Blend:
-    """`sides` turn each chart's heights towards the positive side. Off terrain, a chart has a share
-    only near its own sheet, and at least `band` from it."""
+    """The function. Call it on points (n, 3) in working coordinates.
+
+    `sides` turn each chart's heights towards the positive side. Off terrain, a chart has a share
+    only within a band round its own sheet, which is at least `band` wide.
+    """
 
     def __init__(
-        self, charts: Sequence[SplineChart], sides: np.ndarray, is_level: bool, band: float = 0.0
+        self, charts: Sequence[SplineChart], sides: np.ndarray, is_terrain: bool, band: float = 0.0
     ) -> None:
-        self.charts, self.sides, self.is_level = charts, sides, is_level
+        self.charts, self.sides, self.is_terrain = charts, sides, is_terrain
 
         def stacked(name: str) -> np.ndarray:
             return np.array([getattr(chart, name) for chart in charts])
@@ -68,14 +71,17 @@ class Blend:
         self._first_cell = np.cumsum([0, *self._grids.prod(axis=0)])
         self._weights = np.concatenate([chart.weights.ravel() for chart in charts])
         self.cells = 2 * self.halves[:, 0] / self._grids[0]
+        self.domain_areas = np.array([chart.domain.sum() for chart in charts]) * self.cells**2
         self.knot_spacings = (2 * self.halves / (self._knots.T - 3)).min(axis=1)
-        self._bands = np.maximum(
-            3 * self.spacings + 4 * np.minimum(self.noise, self.spacings), band
-        )
+        noise = np.minimum(self.noise, self.spacings)
+        self._thicknesses = self.spacings + 2 * noise
+        self._bands = np.maximum(3 * self.spacings + 4 * noise, band)
         ends = [(chart.weights.min(), chart.weights.max()) for chart in charts]
         self._ranges = np.array(ends).T * self._steps
-        usual = float(np.median(self.noise if is_level else self.noise + 0.1 * self.spacings))
-        self._fields = np.concatenate([_fields(chart, usual, is_level) for chart in charts], axis=1)
+        usual = float(np.median(self.noise if is_terrain else self.noise + 0.1 * self.spacings))
+        self._cell_values = np.concatenate(
+            [_cell_values(chart, usual, is_terrain) for chart in charts], axis=1
+        )
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -89,14 +95,14 @@ class Blend:
     @cached_property
     def _boxes(self) -> Boxes:
         low, high = self.bounds
-        if self.is_level:
+        if self.is_terrain:
             return Boxes(low[:, :2], high[:, :2])
         return Boxes(low - self._bands[:, None], high + self._bands[:, None])
 
     def local(self, points: np.ndarray, charts: np.ndarray) -> np.ndarray:
         """The points in their charts' axes, as (3, n)."""
         offsets = points - self.centres.take(charts, axis=0)
-        if self.is_level:
+        if self.is_terrain:
             return offsets.T
         return np.einsum("akn,kn->an", self._turns.take(charts, axis=2), offsets.T.copy())
 
@@ -111,24 +117,19 @@ class Blend:
         gradients = np.vstack([slopes * (knots - 3) * (-0.5 * steps / halves), np.ones(len(steps))])
         ramps, weights, errors = self._on_grid(shares, charts)
         errors *= self.noise.take(charts)
-        if not self.is_level:
+        if not self.is_terrain:
             cosines = 1 / np.linalg.norm(gradients, axis=0)
             reach = np.maximum(1 - np.square(values / self._bands[charts]), 0)
-            values *= cosines * self.sides[charts]
-            gradients = np.einsum(
-                "an,akn->kn",
-                gradients * cosines * self.sides[charts],
-                self._turns.take(charts, axis=2),
-            )
-            away = (
-                np.abs(values) / (self.spacings + 2 * np.minimum(self.noise, self.spacings))[charts]
-            )
+            scales = cosines * self.sides[charts]
+            values *= scales
+            gradients = np.einsum("an,akn->kn", gradients * scales, self._turns.take(charts, 2))
+            away = np.abs(values) / self._thicknesses[charts]
             weights *= np.square(cosines * reach) / (1 + away**4)
             ramps = np.where(away < 1, ramps, 0)
         return Heights(charts, values, gradients, weights, ramps, errors)
 
     def _on_grid(self, shares: np.ndarray, charts: np.ndarray) -> np.ndarray:
-        """The `_fields` (3, n), interpolated between the cells' middles."""
+        """The `_cell_values` (3, n), interpolated between the cells' middles."""
         grids = self._grids.take(charts, axis=1)
         places = np.clip(shares * grids - 0.5, 0, grids - 1.000001)
         cells = places.astype(np.intp)
@@ -136,34 +137,28 @@ class Blend:
         first = self._first_cell.take(charts) + cells[0] * grids[1] + cells[1]
         corners = np.array([first, first + 1, first + grids[1], first + grids[1] + 1])
         parts = np.array([1 - across, across])[:, None] * np.array([1 - along, along])
-        return np.einsum(
-            "cn,fcn->fn", parts.reshape(4, -1), self._fields.take(corners, axis=1).astype(float)
-        )
+        values = self._cell_values.take(corners, axis=1).astype(float)
+        return np.einsum("cn,fcn->fn", parts.reshape(4, -1), values)
 
     def areas(self, points: np.ndarray, charts: np.ndarray) -> np.ndarray:
         """The area that the scan's point nearest to each has to itself; off terrain, the usual."""
-        if not self.is_level:
+        if not self.is_terrain:
             return np.square(self.spacings[charts])
-        grids, shares = (
-            self._grids[:, charts],
-            self.local(points, charts)[:2] / self.halves[charts].T,
-        )
+        grids = self._grids[:, charts]
+        shares = self.local(points, charts)[:2] / self.halves[charts].T
         cells = np.clip((shares + 1) / 2 * grids, 0, grids - 1).astype(np.intp)
-        return (
-            self._shares[self._first_cell[charts] + cells[0] * grids[1] + cells[1]]
-            * self.cells[charts] ** 2
-        )
+        numbers = self._first_cell[charts] + cells[0] * grids[1] + cells[1]
+        return self._areas_per_point[numbers] * self.cells[charts] ** 2
 
     @cached_property
-    def _shares(self) -> np.ndarray:
-        return np.concatenate(
-            [shares_of(c.counts, c.domain).ravel() for c in self.charts], dtype="f4"
-        )
+    def _areas_per_point(self) -> np.ndarray:
+        areas = [areas_per_point(chart.counts, chart.domain).ravel() for chart in self.charts]
+        return np.concatenate(areas, dtype="f4")
 
     def pairs(self, points: np.ndarray) -> tuple[np.ndarray, Heights]:
         """Rows of the points, and their heights above each chart that may have a share there."""
-        rows, charts = self._boxes.holding(points[:, :2] if self.is_level else points)
-        if not self.is_level:  # a turned chart fills little of its box
+        rows, charts = self._boxes.holding(points[:, :2] if self.is_terrain else points)
+        if not self.is_terrain:  # a turned chart uses_every_chart little of its box
             local = self.local(points.take(rows, axis=0), charts)
             (low, high), bands = self._ranges.take(charts, axis=1), self._bands.take(charts)
             is_near = (np.abs(local[:2]) < self.halves.take(charts, axis=0).T).all(axis=0)
@@ -172,9 +167,7 @@ class Blend:
         return rows, self.above(points.take(rows, axis=0), charts)
 
     def __call__(self, points: np.ndarray) -> Blended:
-        starts = range(0, max(len(points), 1), _BATCH)
-        parts = [self._blended(points[start : start + _BATCH]) for start in starts]
-        return Blended(*map(np.concatenate, zip(*parts, strict=True)))
+        return Blended(*in_batches(self._blended, _BATCH, points))
 
     def _blended(self, points: np.ndarray) -> Blended:
         count, (rows, each) = len(points), self.pairs(points)
@@ -191,13 +184,13 @@ class Blend:
         values = np.where(total > 0, values, np.nan)
         return Blended(values, np.column_stack(gradients), charts, errors, total)
 
-    def settle(
+    def onto_surface(
         self, points: np.ndarray, directions: np.ndarray | None = None
     ) -> tuple[np.ndarray, Blended]:
         """The points moved onto the surface along `directions`, or else along its normals, and the
         blend there. Its `charts` are −1 for those that met no scanned surface."""
         points, found = points.copy(), self(points)
-        if self.is_level:  # where the direction is always the vertical
+        if self.is_terrain:  # where the direction is always the vertical
             points[:, 2] -= np.nan_to_num(found.values)
             return points, found
         active, scale = np.arange(len(points)), np.median(self.spacings)
@@ -234,21 +227,15 @@ class Blend:
             times[rows] = (nearest[:, *cells.astype(int).T].T + 0.5) / domain.shape * 2 - 1
         return times
 
-    def middles(self, number: int) -> np.ndarray:
-        """The times at the middles of that chart's domain's cells."""
-        domain = self.charts[number].domain
-        return (np.argwhere(domain) + 0.5) / domain.shape * 2 - 1
 
-
-def _fields(chart: SplineChart, usual_noise: float, is_level: bool) -> np.ndarray:
+def _cell_values(chart: SplineChart, usual_noise: float, is_terrain: bool) -> np.ndarray:
     """For each cell of a chart's grid: its ramp, its weight, and its error over the chart's noise.
 
     The weight is the precision, so a chart gives way to one that knows the place better.
     """
     ramps, ratios = ramp_of(chart.domain).ravel(), 2 ** (chart.grades.ravel() / 2)
     # Off terrain, the splines of a clean scan are not as sure beside a crease as their noise says.
-    floor = 0 if is_level else 0.1 * chart.spacing
-    weights = (
-        ramps**2 * (3 - 2 * ramps) * (usual_noise / np.hypot(ratios * chart.noise, floor)) ** 2
-    )
+    floor = 0 if is_terrain else 0.1 * chart.spacing
+    precisions = (usual_noise / np.hypot(ratios * chart.noise, floor)) ** 2
+    weights = ramps**2 * (3 - 2 * ramps) * precisions
     return np.array([ramps, weights, ratios], np.float32)

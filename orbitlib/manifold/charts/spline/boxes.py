@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 _PRIMES = np.array([0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB])
@@ -45,6 +47,15 @@ class Boxes:
             values = values.take(rows)
             is_within &= (low.take(boxes) < values) & (values < high.take(boxes))
         return rows[is_within], boxes[is_within].astype(np.intp)
+
+
+def blocks_under(
+    low: np.ndarray, high: np.ndarray, side: np.ndarray | float
+) -> set[tuple[int, ...]]:
+    """The blocks of that side, counted from the origin, that any of these boxes (n, 2) touch."""
+    first, last = (np.floor(ends / side).astype(int) for ends in (low, high))
+    spans = np.unique(np.hstack([first, last + 1]), axis=0).tolist()
+    return {block for s in spans for block in itertools.product(*map(range, s[:2], s[2:]))}
 
 
 def runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,25 +9,30 @@ from scipy.spatial import KDTree
 
 from orbitlib.manifold.charts.cells import Cell, principal_axes
 from orbitlib.manifold.charts.spline import splines
-from orbitlib.manifold.charts.spline.chart import SplineChart
-from orbitlib.manifold.charts.spline.domains import domain_of, gap_errors, grades_of, spacing_of
+from orbitlib.manifold.charts.spline.chart import (
+    SplineChart,
+    domain_of,
+    gap_errors,
+    grades_of,
+    spacing_of,
+)
 
 _SQUARES_A_POINT = 1.2
 """The finest grid of knots, in its squares to a point."""
 _POINTS_A_SQUARE = 12
 """A first try at a grid of knots takes only this many points for each of its squares."""
-_PATTERN = 0.03
+_CORRELATION = 0.03
 """The correlation of neighbours' residuals above which finer knots would gain."""
 _STRAY = 8
 """A stray departs from its neighbours by this many times their own scatter."""
-_SWING = 0.5
-"""A point is a suspect too where the slope is this far from the chart's mean slope."""
+_UNUSUAL_SLOPE = 0.5
+"""A point may be a stray too where the slope differs by this much from the chart's mean slope."""
 _FEWEST_UNFOLDED = 120
 """The halves of a smaller cell would have too few points to tell which way they face."""
 
 
 class Trial(NamedTuple):
-    """`error` is summed over the cell's own points."""
+    """A first fit's `error`, summed over the cell's own points, and whether to cut the cell."""
 
     error: float
     needs_cut: bool
@@ -36,55 +41,56 @@ class Trial(NamedTuple):
 class ChartFit:
     """The fit of one cell's shuffled points, on a grid of knots of at `most` so many squares.
 
-    On terrain the chart `is_level`. It is fine once 98% of the errors are within `tolerance`.
+    The chart is level if it `is_terrain`. Its grid is fine enough once 98% of the errors are within
+    `tolerance`, or the residuals are mere noise.
     """
 
-    def __init__(self, cell: Cell, is_level: bool, tolerance: float, most: int) -> None:
-        self._is_level, self._tolerance = is_level, tolerance
+    def __init__(self, cell: Cell, is_terrain: bool, tolerance: float, most: int) -> None:
+        self._is_terrain, self._tolerance = is_terrain, tolerance
         own, is_own = cell.own, cell.outside == 0
         self._centre, self._axes = own.mean(axis=0), np.eye(3)
-        if not is_level:
+        if not is_terrain:
             axes = principal_axes(own)[2][:2]
             self._axes = np.array([*axes, np.cross(*axes)], np.float32).astype(float)
         local = (cell.points - self._centre) @ self._axes.T
-        near = slice(None) if is_level else is_own
-        spacing, gap = spacing_of(local[near, : 2 if is_level else 3], is_own[near])
+        near = slice(None) if is_terrain else is_own
+        spacing, gap = spacing_of(local[near, : 2 if is_terrain else 3], is_own[near])
         self._spacing = spacing = float(np.float32(max(spacing, 1e-9)))
         # Off terrain a chart's plane may pass from limb to limb, so it keeps nearer its points.
-        gap *= 1 if is_level else 0.7
+        gap *= 1 if is_terrain else 0.7
         self._grid, self._domain = domain_of(local[:, :2], is_own, spacing, gap)
         is_within = self._grid.holds(local[:, :2])
         self._places, self._heights = local[is_within, :2], local[is_within, 2]
         self._is_own, self._is_stray = is_own[is_within], np.zeros(is_within.sum(), bool)
         # Off terrain a neighbour's point may be of another sheet, until a fit shows that it is not.
-        self._trust = np.where(self._is_own | is_level, 1.0, 0.01)
+        self._precisions = np.where(self._is_own | is_terrain, 1.0, 0.01)
         wanted = max(_SQUARES_A_POINT * self._grid.sides.prod() / spacing**2, 1)
         self._is_limited, self._finest = wanted > most, min(wanted, most)
         self._squares, self._is_fine = self._finest / 16, False
-        self._order, self._level = 2, -2.8
-        self._climb()
+        self._order, self._log_penalty = 2, -2.8
+        self._fit_grid()
 
-    def trial(self, is_rough: bool = False) -> Trial:
-        """Whether the cell needs cutting. One that `is_rough` stops short of the finest knots."""
+    def trial(self, is_quick: bool = False) -> Trial:
+        """Whether the cell needs cutting. One that `is_quick` stops short of the finest knots."""
         self._refine(self._finest / 4)
-        if not (is_rough or self._is_folded()):
+        if not (is_quick or self._is_folded()):
             self._refine(self._finest)
-        needs_cut = (self._is_limited and not self._is_fine and not is_rough) or self._is_folded()
+        needs_cut = (self._is_limited and not self._is_fine and not is_quick) or self._is_folded()
         return Trial(float(np.abs(self._errors()).mean() * self._is_own.sum()), needs_cut)
 
     def _refine(self, squares: float) -> None:
         while not self._is_fine and self._squares < squares:
             # A grid twice as fine needs about five times the penalty.
-            self._squares, self._level = 4 * self._squares, self._level + 0.75
-            self._climb()
+            self._squares, self._log_penalty = 4 * self._squares, self._log_penalty + 0.75
+            self._fit_grid()
 
-    def _climb(self) -> None:
+    def _fit_grid(self) -> None:
         """Fit the present grid to some of the points, and to all if it then seems fine enough."""
         total, orders = len(self._heights), (2, 3) if self._squares == self._finest / 4 else ()
         for count in sorted({min(total, max(int(_POINTS_A_SQUARE * self._squares), 400)), total}):
             self._smooth(count, orders)
             is_close = np.mean(np.abs(self._errors()) > self._tolerance) <= 0.02
-            self._is_fine = bool(is_close) or not self._has_pattern()
+            self._is_fine = bool(is_close) or not self._has_correlated_residuals()
             if not self._is_fine:
                 break
 
@@ -97,15 +103,17 @@ class ChartFit:
         intervals = np.rint(sides * np.sqrt(self._squares / sides.prod())).clip(1, 128).astype(int)
         places, shape = self._in_knots(self._places[:count], intervals), tuple(intervals + 3)
         for _ in range(3):
-            trust = np.where(self._is_stray, 0, self._trust)[:count]
-            smoother = splines.Smoother(places, self._heights[:count], trust, shape)
-            fits = {order: smoother.best(order, self._level) for order in orders or [self._order]}
+            precisions = np.where(self._is_stray, 0, self._precisions)[:count]
+            smoother = splines.Smoother(places, self._heights[:count], precisions, shape)
+            fits = {
+                order: smoother.best(order, self._log_penalty) for order in orders or [self._order]
+            }
             self._order = min(fits, key=lambda order: fits[order].score)
-            self._found, orders = fits[self._order], ()
-            self._level = self._found.level
+            self._smoothed, orders = fits[self._order], ()
+            self._log_penalty = self._smoothed.log_penalty
             if not self._find_strays():
                 break
-        if not self._is_level:
+        if not self._is_terrain:
             self._reweigh()
 
     def _in_knots(self, places: np.ndarray, intervals: np.ndarray) -> np.ndarray:
@@ -113,69 +121,68 @@ class ChartFit:
 
     def _spline(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The fitted heights, and the secants of the slopes."""
-        shape = np.array(self._found.weights.shape)
+        shape = np.array(self._smoothed.weights.shape)
         knots = self._in_knots(places, shape - 3)
-        heights, slopes = splines.evaluate(self._found.weights, 0, shape[:, None], knots)
+        heights, slopes = splines.evaluate(self._smoothed.weights, 0, shape[:, None], knots)
         slopes *= ((shape - 3) / self._grid.sides)[:, None]
         return heights, np.sqrt(1 + np.square(slopes).sum(axis=0))
 
     @property
     def _inflation(self) -> float:
         """How much larger a new point's error is than a fitted point's residual."""
-        return 1 / max(1 - self._found.freedom / len(self._found.residuals), 0.1)
+        return 1 / max(1 - self._smoothed.freedom / len(self._smoothed.residuals), 0.1)
 
     def _errors(self) -> np.ndarray:
         """About what the own points' residuals would be, had each been left out."""
-        is_judged = (self._is_own & ~self._is_stray)[: len(self._found.residuals)]
-        return self._found.residuals[is_judged if is_judged.any() else ...] * self._inflation
+        is_judged = (self._is_own & ~self._is_stray)[: len(self._smoothed.residuals)]
+        return self._smoothed.residuals[is_judged if is_judged.any() else ...] * self._inflation
 
     def _find_strays(self) -> bool:
         """Mark the points that stand far out from their neighbours, and say if any are new."""
-        residuals = self._found.residuals
+        residuals = self._smoothed.residuals
         is_stray, places = self._is_stray[: len(residuals)], self._places[: len(residuals)]
         usual = 1.48 * np.median(np.abs(residuals)) * self._inflation + 1e-6 * self._spacing
-        # In a gap nothing holds the spline back. It swings through a stray, which has no residual.
-        is_suspect = (np.abs(residuals) > _STRAY * usual) | self._is_swung(places)
+        # In a gap the spline passes through a stray, which then shows only by the slope there.
+        is_suspect = (np.abs(residuals) > _STRAY * usual) | self._has_unusual_slope(places)
         suspects = np.flatnonzero(is_suspect & ~is_stray)
         if not len(suspects) or len(residuals) < 12:
             return False
         near = KDTree(places, balanced_tree=False).query(places[suspects], 11)[1][:, 1:]
         departures = [(residuals[suspects], residuals[near])]
-        if self._is_level:
+        if self._is_terrain:
             offsets = np.insert(places[near] - places[suspects, None], 0, self._spacing, axis=2)
             rises = self._heights[near] - self._heights[suspects, None]
             planes = np.linalg.pinv(offsets) @ rises[..., None]
-            departures.append(
-                (-self._spacing * planes[:, 0, 0], rises - (offsets @ planes)[..., 0])
-            )
+            scatters = rises - (offsets @ planes)[..., 0]
+            departures.append((-self._spacing * planes[:, 0, 0], scatters))
         for own, others in departures:
             middle = np.median(others, axis=1)
             scatter = np.maximum(np.sort(np.abs(others - middle[:, None]), axis=1)[:, 7], usual)
             is_stray[suspects] |= np.abs(own - middle) > _STRAY * scatter
         return bool(is_stray[suspects].any())
 
-    def _is_swung(self, places: np.ndarray) -> np.ndarray | bool:
+    def _has_unusual_slope(self, places: np.ndarray) -> np.ndarray | bool:
         """Whether terrain's slope at each place is far from its usual one."""
-        if not self._is_level:
+        if not self._is_terrain:
             return False
-        intervals = np.subtract(self._found.weights.shape, 3)
-        slopes = np.array(np.gradient(self._found.weights, *(self._grid.sides / intervals)))
-        is_steep = np.hypot(*(slopes - slopes.mean(axis=(1, 2), keepdims=True))) > _SWING
+        intervals = np.subtract(self._smoothed.weights.shape, 3)
+        slopes = np.array(np.gradient(self._smoothed.weights, *(self._grid.sides / intervals)))
+        is_steep = np.hypot(*(slopes - slopes.mean(axis=(1, 2), keepdims=True))) > _UNUSUAL_SLOPE
         return is_steep[tuple(np.rint(self._in_knots(places, intervals)).astype(int) + 1)]
 
     def _reweigh(self) -> None:
-        """Trust that makes the loss a distance, and drops a neighbour's points that fit badly."""
+        """Reweight so that the loss is a distance, and overlap points that fit badly drop out."""
         heights, self._secants = self._spline(self._places)
         gaps = np.abs(self._heights - heights) / self._secants
         gaps /= 2 * np.median(gaps[self._is_own]) * self._inflation + 1e-9 * self._spacing
-        self._trust = 1 / np.sqrt(1 + gaps**2) / self._secants**2
-        self._trust /= np.where(self._is_own, 1, 1 + gaps**2 / 9)
+        self._precisions = 1 / np.sqrt(1 + gaps**2) / self._secants**2
+        self._precisions /= np.where(self._is_own, 1, 1 + gaps**2 / 9)
 
-    def _has_pattern(self) -> bool:
+    def _has_correlated_residuals(self) -> bool:
         """Whether neighbours' residuals agree more than noise would."""
-        found, count = self._found, len(self._found.residuals)
+        found, count = self._smoothed, len(self._smoothed.residuals)
         is_used = ~self._is_stray[:count]
-        residuals = (found.residuals * np.sqrt(self._trust[:count]))[is_used]
+        residuals = (found.residuals * np.sqrt(self._precisions[:count]))[is_used]
         cell = self._spacing * np.sqrt(2 * len(self._heights) / count)
         i, j = ((self._places[:count][is_used] - self._grid.low) / cell).astype(np.int64).T
         cells = (i * (j.max() + 1) + j) % 2**22
@@ -183,11 +190,11 @@ class ChartFit:
         agreement = (sums**2 - squares).sum() / max(((sizes - 1) * squares).sum(), 1e-300)
         # The fit itself turns neighbours' residuals against each other.
         expected = -found.freedom / max(count - found.freedom, 1)
-        return bool(agreement - expected > _PATTERN + 1 / np.sqrt(count))
+        return bool(agreement - expected > _CORRELATION + 1 / np.sqrt(count))
 
     def _is_folded(self) -> bool:
         """Whether the points are no graph over the plane: steep, or in several sheets."""
-        if self._is_level or self._is_own.sum() < _FEWEST_UNFOLDED:
+        if self._is_terrain or self._is_own.sum() < _FEWEST_UNFOLDED:
             return False
         middle, high, top = np.quantile(np.abs(self._errors()), [0.5, 0.9, 0.99])
         is_thin = middle < 0.02 * self._grid.sides.max()
@@ -198,14 +205,14 @@ class ChartFit:
     def chart(self, count: int, digest: int) -> SplineChart:
         """The finished chart, rounded as it is saved."""
         self._refine(self._finest)
-        if len(self._found.residuals) < len(self._heights) or not self._is_level:
-            self._smooth(len(self._heights), () if self._is_level else (1, 2, 3))
-        errors, weights = self._errors(), self._found.weights
+        if len(self._smoothed.residuals) < len(self._heights) or not self._is_terrain:
+            self._smooth(len(self._heights), () if self._is_terrain else (1, 2, 3))
+        errors, weights = self._errors(), self._smoothed.weights
         # Rounding to the median error adds under 1% to it.
         step = max(np.median(np.abs(errors)), np.abs(weights).max() / 2**24, 1e-30)
         noise = max(np.sqrt(np.mean(errors**2)), 1e-7 * self._spacing)
         step, noise = np.array([step, noise], np.float32).tolist()
-        domain, grades, counts = self._graded(noise)
+        domain, grades, counts = self._grids(noise)
         return SplineChart(
             centre=self._centre + (self._grid.low + self._grid.sides / 2) @ self._axes[:2],
             axes=self._axes,
@@ -222,14 +229,14 @@ class ChartFit:
             digest=digest,
         )
 
-    def _graded(self, noise: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _grids(self, noise: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The domain, the grades and the counts."""
-        grid, sizes = self._grid, self._found.residuals * self._inflation / noise
-        if self._is_level:
+        grid, sizes = self._grid, self._smoothed.residuals * self._inflation / noise
+        if self._is_terrain:
             places, sizes = self._places[~self._is_stray], sizes[~self._is_stray]
             counts, heights = grid.sums(places), self._spline(grid.middles())[0]
-            adrift = gap_errors(heights.reshape(grid.shape), counts) / noise
-            grades = grades_of(grid, self._domain, places, sizes, self._spacing, adrift, True)
+            gap_error = gap_errors(heights.reshape(grid.shape), counts) / noise
+            grades = grades_of(grid, self._domain, places, sizes, self._spacing, gap_error, True)
             return self._domain, grades, counts
         # Past a silhouette the spline leaves the points, though seen from above it is beside them.
         points, middles = KDTree(np.column_stack([self._places, self._heights])), grid.middles()
@@ -238,11 +245,8 @@ class ChartFit:
         away = (gaps / np.maximum(spacings, 1e-12)).reshape(grid.shape)
         domain = self._domain & (away <= max(1.5, away[self._domain].min()))
         # Another sheet that merely passes over this one says nothing of its errors.
-        is_used = self._is_own | (np.abs(self._found.residuals) < 3 * self._spacing)
-        adrift = self._spacing / noise * np.maximum(away - 0.7, 0) ** 2 / 2
+        is_used = self._is_own | (np.abs(self._smoothed.residuals) < 3 * self._spacing)
+        gap_error = self._spacing / noise * np.maximum(away - 0.7, 0) ** 2 / 2
         places, sizes = self._places[is_used], (sizes / self._secants)[is_used]
-        return (
-            domain,
-            grades_of(grid, domain, places, sizes, self._spacing, adrift, False),
-            0 * domain,
-        )
+        grades = grades_of(grid, domain, places, sizes, self._spacing, gap_error, False)
+        return domain, grades, 0 * domain

@@ -10,8 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
+from orbitlib.manifold.charts.atlas import grid_times
 from orbitlib.manifold.charts.spline.blend import Blend
 from orbitlib.manifold.charts.spline.boxes import Boxes
+from orbitlib.manifold.fitted import UP
+from orbitlib.manifold.frame import lengths_of, unit_vectors
 
 _ROUNDS = 16
 
@@ -26,23 +29,25 @@ class Feet(NamedTuple):
 
 
 class Search:
+    """Descends from the blend's zeros and from anchors, the surface over each domain cell."""
+
     def __init__(self, blend: Blend) -> None:
         self._blend = blend
         self.anchors = lru_cache(512)(self._anchors)
 
     def feet(self, points: np.ndarray) -> tuple[Feet, np.ndarray]:
-        """With each point's height above terrain, which the search's first step finds."""
-        places, found = self._blend.settle(points)
+        """Each point's foot on the surface, and its height above it if that is terrain."""
+        places, found = self._blend.onto_surface(points)
         heights = np.where(found.charts < 0, np.nan, found.values)
         feet = self._descend(points, places, found.gradients, found.charts)
-        gaps = np.where(feet.charts < 0, np.inf, _lengths(points - feet.places))
+        gaps = np.where(feet.charts < 0, np.inf, lengths_of(points - feet.places))
         # A point that is not close may be nearer still to another part of the surface.
         rows = np.flatnonzero((gaps > self._blend.cells[feet.charts] / 2) | ~feet.covered)
         if len(rows):
             places, charts = self._nearest_anchors(points[rows], gaps[rows])
             rows, places, charts = rows[charts >= 0], places[charts >= 0], charts[charts >= 0]
             other = self._descend(points[rows], places, self._blend(places).gradients, charts)
-            is_nearer = _lengths(points[rows] - other.places) < gaps[rows]
+            is_nearer = lengths_of(points[rows] - other.places) < gaps[rows]
             for whole, part in zip(feet, other, strict=True):
                 whole[rows[is_nearer]] = part[is_nearer]
         return feet, heights
@@ -51,15 +56,14 @@ class Search:
         self, points: np.ndarray, places: np.ndarray, gradients: np.ndarray, charts: np.ndarray
     ) -> Feet:
         """Slide the places along the surface towards their points, and stop at the scan's edge."""
-        blend, normals = self._blend, _unit(gradients)
+        blend, normals = self._blend, unit_vectors(gradients)
         is_blocked, trust = charts < 0, np.ones(len(points))
         active = np.flatnonzero(~is_blocked)
         for _ in range(_ROUNDS):
             offsets, cells = points[active] - places[active], blend.cells[charts[active]]
-            moves = (
-                offsets - np.einsum("nk,nk->n", offsets, normals[active])[:, None] * normals[active]
-            )
-            gaps, lengths = _lengths(offsets), _lengths(moves)
+            rises = np.einsum("nk,nk->n", offsets, normals[active])
+            moves = offsets - rises[:, None] * normals[active]
+            gaps, lengths = lengths_of(offsets), lengths_of(moves)
             # A step is worth taking while it would shorten the distance by a thousandth.
             is_there = lengths <= 0.045 * gaps + 1e-6 * cells
             is_blocked[active[is_there]] = False
@@ -67,12 +71,12 @@ class Search:
             if not len(active := active[goes_on]):
                 break
             shares = trust[active] * np.minimum(1, cells[goes_on] / lengths[goes_on])
-            trials, found = blend.settle(places[active] + shares[:, None] * moves[goes_on])
+            trials, found = blend.onto_surface(places[active] + shares[:, None] * moves[goes_on])
             is_blocked[active] = found.charts < 0
-            is_better = ~is_blocked[active] & (_lengths(points[active] - trials) < gaps[goes_on])
+            is_better = ~is_blocked[active] & (lengths_of(points[active] - trials) < gaps[goes_on])
             moved = active[is_better]
             places[moved], charts[moved] = trials[is_better], found.charts[is_better]
-            normals[moved] = _unit(found.gradients[is_better])
+            normals[moved] = unit_vectors(found.gradients[is_better])
             trust[active[~is_better]] /= 3
         return Feet(places, normals, charts, ~is_blocked)
 
@@ -82,12 +86,11 @@ class Search:
         z, charts, errors = np.full(count, -np.inf), np.full(count, -1), np.zeros(count)
         for number, rows in _by_chart(*self._footprints.holding(places)):
             anchors = self.anchors(number).data
-            gaps, which = KDTree(anchors[:, :2]).query(
-                places[rows], 1, 0, 2, 2 * blend.cells[number]
-            )
+            plan, reach = KDTree(anchors[:, :2]), 2 * blend.cells[number]
+            gaps, which = plan.query(places[rows], distance_upper_bound=reach)
             rows, which = rows[np.isfinite(gaps)], which[np.isfinite(gaps)]
             starts = np.column_stack([places[rows], anchors[which, 2]])
-            met, found = blend.settle(starts, np.tile([0.0, 0.0, 1.0], (len(rows), 1)))
+            met, found = blend.onto_surface(starts, np.tile(UP, (len(rows), 1)))
             is_higher = (found.charts >= 0) & (met[:, 2] > z[rows])
             for whole, part in ((z, met[:, 2]), (charts, found.charts), (errors, found.errors)):
                 whole[rows[is_higher]] = part[is_higher]
@@ -99,17 +102,17 @@ class Search:
 
     def _anchors(self, number: int) -> KDTree:
         """The surface over each cell of a chart's domain."""
-        blend, times = self._blend, self._blend.middles(number)
+        blend, times = self._blend, grid_times(self._blend.charts[number])
         charts = np.full(len(times), number)
         own = blend.on_charts(times, charts)
-        places, found = blend.settle(own, blend.axes[charts, 2])
+        places, found = blend.onto_surface(own, blend.axes[charts, 2])
         return KDTree(places[found.charts >= 0] if (found.charts >= 0).any() else own)
 
     @cached_property
     def _spheres(self) -> list[tuple[np.ndarray, KDTree, float]]:
         """The charts in groups of like size, each with its boxes' middles and largest radius."""
         low, high = self._blend.bounds
-        radii = _lengths(high - low) / 2
+        radii = lengths_of(high - low) / 2
         scales = np.rint(np.log2(radii / np.median(radii)) / 2)
         groups = (np.flatnonzero(scales == scale) for scale in np.unique(scales))
         return [(own, KDTree((low + high)[own] / 2), radii[own].max()) for own in groups]
@@ -126,11 +129,8 @@ class Search:
                 found, which = self.anchors(number).query(points[own])
                 is_nearer = found < least[own]
                 own, found, which = own[is_nearer], found[is_nearer], which[is_nearer]
-                places[own], charts[own], least[own] = (
-                    self.anchors(number).data[which],
-                    number,
-                    found,
-                )
+                places[own] = self.anchors(number).data[which]
+                charts[own], least[own] = number, found
 
         lost, (low, high) = np.flatnonzero(np.isinf(gaps)), self._blend.bounds
         for own, tree, _ in self._spheres:
@@ -140,7 +140,7 @@ class Search:
             rows = np.repeat(np.arange(len(points)), list(map(len, near)))
             asked = own[np.fromiter(itertools.chain.from_iterable(near), int)]
             beside = np.maximum(low[asked] - points[rows], points[rows] - high[asked]).clip(min=0)
-            may_be = _lengths(beside) < least[rows]
+            may_be = lengths_of(beside) < least[rows]
             ask(rows[may_be], asked[may_be])
         return places, charts
 
@@ -149,11 +149,3 @@ def _by_chart(rows: np.ndarray, charts: np.ndarray) -> Iterator[tuple[int, np.nd
     order = np.argsort(charts, kind="stable")
     numbers, starts = np.unique(charts[order], return_index=True)
     return zip(numbers.tolist(), np.split(rows[order], starts[1:]), strict=False)
-
-
-def _lengths(vectors: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("nk,nk->n", vectors, vectors))
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(_lengths(vectors), 1e-300)[:, None]

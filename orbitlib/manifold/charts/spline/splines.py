@@ -54,37 +54,41 @@ def evaluate(
 
 
 @dataclass(frozen=True)
-class Smoothed:
-    """`freedom` is the effective number of weights, `level` the penalty's logarithm, and `score`
-    that of generalised cross-validation."""
+class SmoothedFit:
+    """A fitted spline. `freedom` is its effective number of weights, and `score` that of
+    generalised cross-validation."""
 
     weights: np.ndarray
     residuals: np.ndarray
     freedom: float
-    level: float
+    log_penalty: float
     score: float
 
 
 class Smoother:
-    """Fits a grid of weights of this `shape` to `heights` at places (2, n), each with a `trust`."""
+    """Fits a grid of weights of this `shape` to `heights` at places (2, n), given `precisions`."""
 
     def __init__(
-        self, places: np.ndarray, heights: np.ndarray, trust: np.ndarray, shape: tuple[int, ...]
+        self,
+        places: np.ndarray,
+        heights: np.ndarray,
+        precisions: np.ndarray,
+        shape: tuple[int, ...],
     ) -> None:
         # The bands are as wide as a row of the grid, so the shorter side is laid along the rows.
         self._is_turned = shape[0] < shape[1]
         places, shape = (places[::-1], shape[::-1]) if self._is_turned else (places, shape)
-        self._heights, self._trust, self._shape = heights, trust, shape
+        self._heights, self._precisions, self._shape = heights, precisions, shape
         (i, across), (j, along) = (cubics(p, n - 3) for p, n in zip(places, shape, strict=True))
         across, along = across.T @ _CUBICS.T, along.T @ _CUBICS.T
         near = (np.arange(4)[:, None] * shape[1] + np.arange(4)).ravel().astype(np.int32)
         values = np.einsum("na,nb->nab", across, along)
         self._design = _rows(values, (i * shape[1] + j)[:, None] + near, shape[0] * shape[1])
-        self._pull = self._design.T @ (trust * heights)
+        self._right_side = self._design.T @ (precisions * heights)
         # BᵀB factors by axis, so a point adds 10 × 10 products and not 16 × 16.
         intervals = shape[1] - 3
         near = ((3 * _FIRST + _SECOND) * intervals).astype(np.int32)
-        products = across[:, _FIRST] * across[:, _SECOND] * trust[:, None]
+        products = across[:, _FIRST] * across[:, _SECOND] * precisions[:, None]
         by_row = _rows(products, (4 * intervals * i + j)[:, None] + near, 4 * shape[0] * intervals)
         sums = (by_row.T @ (along[:, _FIRST] * along[:, _SECOND])).reshape(-1, intervals, 10)
         pairs = np.zeros((4 * shape[0], shape[1], 4))
@@ -92,10 +96,10 @@ class Smoother:
             pairs[:, first : first + intervals, second - first] += sums[:, :, number]
         self._gram = pairs.ravel()
 
-    def solve(self, order: int, level: float) -> tuple[np.ndarray, float, float]:
+    def solve(self, order: int, log_penalty: float) -> tuple[np.ndarray, float, float]:
         """The weights, the penalised sum of squares, and the equations' log-determinant."""
         rows, columns = self._shape
-        pairs = self._gram + np.exp(_STEP * level) * _penalty(self._shape, order)
+        pairs = self._gram + np.exp(_STEP * log_penalty) * _penalty(self._shape, order)
         pairs = pairs.reshape(rows, 4, columns, 4)
         bands = np.zeros((rows, columns, 3 * columns + 4))
         for down, right in np.ndindex(4, 4):
@@ -105,20 +109,17 @@ class Smoother:
                 bands[:, right:, down * columns - right] = products
         flat = bands.reshape(rows * columns, -1)
         flat[:, 0] += 1e-12 * flat[:, 0].max()
-        factor, weights, _ = lapack.dpbsv(flat.T, self._pull, lower=1, overwrite_ab=1)
+        factor, weights, _ = lapack.dpbsv(flat.T, self._right_side, lower=1, overwrite_ab=1)
         left = self._heights - self._design @ weights
         # At the solution this equals the squared residuals plus the penalty.
-        squares = (self._trust * left) @ self._heights
-        return (
-            weights,
-            max(squares, (self._trust * left) @ left, 1e-300),
-            2 * np.log(factor[0]).sum(),
-        )
+        squares = (self._precisions * left) @ self._heights
+        squares = max(squares, (self._precisions * left) @ left, 1e-300)
+        return weights, squares, 2 * np.log(factor[0]).sum()
 
-    def best(self, order: int, guess: float) -> Smoothed:
+    def best(self, order: int, guess: float) -> SmoothedFit:
         """The fit at the penalty with the greatest restricted likelihood, sought from `guess`."""
         size, free = self._shape[0] * self._shape[1], 3 if order == 3 else 1
-        count = max(int(np.count_nonzero(self._trust)) - free, 1)
+        count = max(int(np.count_nonzero(self._precisions)) - free, 1)
         solved: dict[int, tuple[np.ndarray, float, float]] = {}
 
         def loss(step: int) -> float:
@@ -140,14 +141,13 @@ class Smoother:
         below, here, above = (solved[middle + step][2] for step in (-1, 0, 1))
         slope = ((above - below) / 2 + shift * (above + below - 2 * here)) / _STEP
         freedom = float(np.clip(size - slope, free, 0.95 * (count + free)))
-        level = guess + middle + shift
-        weights = (self.solve(order, level) if shift else solved[middle])[0]
+        log_penalty = guess + middle + shift
+        weights = (self.solve(order, log_penalty) if shift else solved[middle])[0]
         residuals = self._heights - self._design @ weights
-        score = float(self._trust @ residuals**2 / (count + free - freedom) ** 2)
+        score = float(self._precisions @ residuals**2 / (count + free - freedom) ** 2)
         grid = weights.reshape(self._shape)
-        return Smoothed(
-            grid.T.copy() if self._is_turned else grid, residuals, freedom, level, score
-        )
+        grid = grid.T.copy() if self._is_turned else grid
+        return SmoothedFit(grid, residuals, freedom, log_penalty, score)
 
 
 def _rows(values: np.ndarray, columns: np.ndarray, width: int) -> sparse.csr_array:

@@ -10,40 +10,37 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orbitlib.manifold.charts.cells import Tree
+from orbitlib.manifold.charts.atlas import Atlas, Kind, grid_times
 from orbitlib.manifold.charts.spline.blend import Blend
+from orbitlib.manifold.charts.spline.boxes import blocks_under
 from orbitlib.manifold.charts.spline.chart import SplineChart
-from orbitlib.manifold.charts.spline.contour import mesh_pieces
 from orbitlib.manifold.charts.spline.search import Search
-from orbitlib.manifold.fitted import Elevations, Piece, Projection
-from orbitlib.manifold.frame import Frame, distances
+from orbitlib.manifold.fitted import UP, Elevations, MeshGrid, Projection, in_batches
+from orbitlib.manifold.frame import distances
 from orbitlib.manifold.orbit.model.decoder import Decoder
+from orbitlib.manifold.sides import Normals
 
 _BATCH = 2**16
 _NOISE = 2.5
 """A place's variance is put down to noise up to this many times its chart's."""
-_UP = np.array([0.0, 0.0, 1.0])
+_BLOCK = 256
+_PLACES_A_CHART, _MOST_PLACES = 300, 500_000
 
 
-@dataclass(frozen=True, eq=False)
-class Surface:
-    """`leaves` has the chart of each leaf of the `tree`, or None for a leaf without points.
+@dataclass(eq=False)
+class Surface(Atlas):
+    """Spline charts, blended. `sides` orient them; terrain has none, since its charts are level."""
 
-    `sides` orient the charts. Terrain has none, since all its charts are level.
-    """
-
-    frame: Frame
-    tree: Tree
-    leaves: Sequence[SplineChart | None]
     sides: np.ndarray | None
+    has_heights = True
 
     def __reduce__(self) -> tuple[object, ...]:
         """Without its caches."""
         return Surface, (self.frame, self.tree, self.leaves, self.sides)
 
-    @cached_property
-    def charts(self) -> list[SplineChart]:
-        return [chart for chart in self.leaves if chart]
+    @property
+    def kind(self) -> Kind:
+        return "terrain" if self.is_terrain else "surface"
 
     @cached_property
     def blend(self) -> Blend:
@@ -58,46 +55,40 @@ class Surface:
     def is_terrain(self) -> bool:
         return self.sides is None
 
-    def _lower(self, points: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            return np.clip((points - self.frame.centre) / self.frame.scale, -1e9, 1e9)
-
-    def _lift(self, working: np.ndarray) -> np.ndarray:
-        return self.frame.centre + self.frame.scale * working
-
     def project(self, points: np.ndarray) -> Projection:
-        parts = map(self._project, np.array_split(points, 1 + len(points) // _BATCH))
-        return Projection(*map(np.concatenate, zip(*parts, strict=True)))
+        return Projection(*in_batches(self._project, _BATCH, points))
 
     def _project(self, points: np.ndarray) -> tuple[np.ndarray, ...]:
-        blend, working = self.blend, self._lower(points)
+        blend, working = self.blend, self.frame.lower(points)
         (places, normals, charts, covered), dz = self._search.feet(working)
         times = blend.local(places, charts)[:2].T / blend.halves[charts]
         if not self.is_terrain:
             rises = ((working - places) * normals).sum(axis=1)
             rises /= np.copysign(np.maximum(np.abs(normals[:, 2]), 1e-3), normals[:, 2])
-            under, found = blend.settle(working - rises[:, None] * _UP, np.tile(_UP, (len(dz), 1)))
+            under, found = blend.onto_surface(
+                working - rises[:, None] * UP, np.tile(UP, (len(dz), 1))
+            )
             dz = np.where(found.charts < 0, np.nan, working[:, 2] - under[:, 2])
-        nearest = self._lift(places)
+        nearest = self.frame.lift(places)
         errors = distances(points, nearest)
         signed = np.copysign(errors, np.einsum("nk,nk->n", working - places, normals))
         signed, dz = (np.where(covered, v, np.nan) for v in (signed, dz * self.frame.scale[2]))
         return times, charts, nearest, errors, signed, covered, dz
 
-    def encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's times and chart."""
-        times, charts = self.project(points)[:2]
-        assert charts is not None
-        return times, charts
+    def encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        return self.project(points)[:2]
+
+    def nearest(self, points: np.ndarray) -> np.ndarray:
+        return self.project(points).nearest
 
     def decode(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
         own = self.blend.on_charts(self.blend.confined(times, charts), charts)
-        places, found = self.blend.settle(own, self.blend.axes[charts, 2])
-        return self._lift(np.where(found.charts[:, None] < 0, own, places))
+        places, found = self.blend.onto_surface(own, self.blend.axes[charts, 2])
+        return self.frame.lift(np.where(found.charts[:, None] < 0, own, places))
 
     def elevations(self, places: np.ndarray) -> Elevations:
         """Of the highest layer, at places (n, 2)."""
-        blend, points = self.blend, self._lower(np.pad(places, ((0, 0), (0, 1))))
+        blend, points = self.blend, self.frame.lower(np.pad(places, ((0, 0), (0, 1))))
         points[:, 2] = 0
         if self.is_terrain:
             found = blend(points)
@@ -106,12 +97,10 @@ class Surface:
             z, charts, errors = self._search.highest(points[:, :2])
         # Smoothing averages the noise out, but not relief that is too fine for the chart.
         rough = errors**2 - _NOISE * blend.noise[charts] ** 2
-        doubts = np.sqrt(np.maximum(blend.leverages[charts] * errors**2, rough))
-        areas, up = (
-            blend.areas(points, charts.clip(min=0)) * self.frame.scale[:2].prod(),
-            self.frame.scale[2],
-        )
-        each = (self.frame.centre[2] + z * up, errors * up, doubts * up, areas)
+        surface_errors = np.sqrt(np.maximum(blend.leverages[charts] * errors**2, rough))
+        areas = blend.areas(points, charts.clip(min=0)) * self.frame.scale[:2].prod()
+        up = self.frame.scale[2]
+        each = (self.frame.centre[2] + z * up, errors * up, surface_errors * up, areas)
         return Elevations(*np.where(charts < 0, np.nan, each))
 
     @cached_property
@@ -125,26 +114,39 @@ class Surface:
             ]
             ends = low[:, :2, None] + np.array(shares) * self.blend.cells[:, None, None]
             low, high = np.pad(ends, ((0, 0), (0, 1), (0, 0))).transpose(2, 0, 1)
-        return self._lift(np.array([low, high]))[..., :2]
+        return self.frame.lift(np.array([low, high]))[..., :2]
 
     @property
     def area(self) -> float:
         """About that of the scan."""
-        cells = np.array([chart.domain.sum() for chart in self.charts])
-        return float(cells @ self.blend.cells**2 * self.frame.scale[:2].prod())
+        return float(self.blend.domain_areas.sum() * self.frame.scale[:2].prod())
 
     @property
     def spacing(self) -> float:
         """The usual distance between the points that it was fitted to."""
         return float(np.median(self.blend.spacings) * self.frame.scale[:2].mean())
 
-    def mesh_pieces(self, most: float = np.inf) -> Iterator[Piece]:
-        for piece in mesh_pieces(self.blend, most):
-            yield piece._replace(vertices=self._lift(piece.vertices))
+    def grids(self, most: float) -> Iterator[MeshGrid]:
+        """Terrain on one even grid in plan, a block at a time."""
+        blend, (low, high) = self.blend, self.blend.bounds
+        most = min(most, max(6 * sum(chart.count for chart in self.charts), 100_000))
+        side = min(np.quantile(blend.knot_spacings, 0.1) / 2, np.median(blend.cells))
+        side = max(side, np.sqrt(blend.domain_areas.sum() / most))
+        blocks = np.array(sorted(blocks_under(low[:, :2], high[:, :2], _BLOCK * side)))
+        shape = (_BLOCK + 1, _BLOCK + 1)
+        nodes = np.indices(shape).reshape(2, -1).T
+        is_border = (nodes % _BLOCK == 0).any(axis=1)
+        for block in blocks:
+            at = nodes + block * _BLOCK
+            places, found = blend.onto_surface(np.pad(at * side, ((0, 0), (0, 1))))
+            keys = np.where(is_border, (at - blocks.min(axis=0) * _BLOCK) @ [2**31, 1], -1)
+            kept = found.charts >= 0
+            yield MeshGrid(
+                kept.reshape(shape), self.frame.lift(places[kept]), found.charts[kept], keys[kept]
+            )
 
     def decoder(self, chart: int) -> Decoder:
-        """A chart as an origin and two fields, in float64 and measured from its centre."""
-        fields = [_Climb(self.blend, chart, time) for time in range(2)]
+        fields = [_SlopeField(self.blend, chart, time) for time in range(2)]
         origin = self.blend.on_charts(np.zeros((1, 2)), np.array([chart]))
         normal = self.blend.axes[chart, 2] * self.blend.sides[chart]
         for _ in range(4):
@@ -154,19 +156,32 @@ class Surface:
         return Decoder(torch.tensor(origin[0] - self.charts[chart].centre), fields, [steps] * 2)
 
     def flow_error(self) -> float:
-        """The largest gap of the closed form from torchdiffeq's flows, near one chart's origin."""
         number = int(np.argmax([chart.domain.mean() for chart in self.charts]))
         chart = self.charts[number]
         times = np.array([[1, 1], [-1, 1], [1, -1], [-1, -1]]) / chart.weights.shape
         flowed = self.decoder(number).adaptive(torch.tensor(times), 1e-8 * chart.half.max())
         closed = self.blend.on_charts(times, np.full(4, number))
-        closed = self.blend.settle(closed, np.tile(chart.axes[2], (4, 1)))[0]
-        return float(
-            distances(*map(self._lift, (closed, chart.centre + flowed.detach().numpy()))).max()
-        )
+        closed = self.blend.onto_surface(closed, np.tile(chart.axes[2], (4, 1)))[0]
+        ends = self.frame.lift(chart.centre + flowed.detach().numpy())
+        return float(distances(self.frame.lift(closed), ends).max())
 
 
-class _Climb(nn.Module):
+def sides_of(charts: Sequence[SplineChart]) -> np.ndarray:
+    """1 or −1 for each chart, so that all agree on which side of the surface is positive."""
+    count, most = len(charts), int(np.clip(_MOST_PLACES / len(charts), 20, _PLACES_A_CHART))
+    blend = Blend(charts, np.ones(count), is_terrain=False)
+    times = [np.random.default_rng(0).permutation(grid_times(c))[:most] for c in charts]
+    sizes = np.array(list(map(len, times)))
+    owners = np.repeat(np.arange(count), sizes)
+    places, spacings = blend.on_charts(np.concatenate(times), owners), blend.spacings[owners]
+    own, areas = blend.above(places, owners), (blend.domain_areas / sizes)[owners]
+    weights = 1 / (own.errors / spacings + 0.1)
+    return Normals(places, own.gradients.T, owners, areas, weights, spacings).sides(
+        least_upward=0.1
+    )
+
+
+class _SlopeField(nn.Module):
     """The field eᵢ + ∂ᵢh · n of a chart. It moves at unit rate in time i, and climbs as the blended
     surface does; across a hole, as the chart's own spline does."""
 
@@ -179,10 +194,8 @@ class _Climb(nn.Module):
         nudge = 1e-4 * self._blend.cells[self._chart]
         moves = nudge * np.vstack([np.zeros(3), directions, -directions])
         nudged = (moves[:, None] + points).reshape(-1, 3)
-        found, own = (
-            self._blend(nudged),
-            self._blend.above(nudged, np.full(len(nudged), self._chart)),
-        )
+        found = self._blend(nudged)
+        own = self._blend.above(nudged, np.full(len(nudged), self._chart))
         share = 1e-6 / (found.weights + 1e-6)
         values = (1 - share) * np.nan_to_num(found.values) + share * own.values
         values = values.reshape(len(moves), -1)

@@ -10,6 +10,7 @@ from orbitlib.manifold.orbit.fit.sketch import Sketch
 from orbitlib.manifold.orbit.model.decoder import project
 from orbitlib.manifold.orbit.model.encoder import Encoder, by_cell, cell_means, centres_of, nearest
 from orbitlib.manifold.orbit.model.fields import random_units
+from orbitlib.manifold.ridge import best_ridges
 
 HIDDEN_UNITS = {"mlp": 16, "smooth": 128, "linear": 0}
 
@@ -80,17 +81,8 @@ def _regress(features: Tensor, times: Tensor, lengths: Tensor, cells: Tensor, co
     inputs, targets = by_cell(rows, cells, count, most).split_with_sizes(
         [features.shape[1], times.shape[1]], dim=2
     )
-    values, vectors = torch.linalg.eigh(inputs.mT @ inputs)
-    turned = inputs @ vectors
-    matches, squares = turned.mT @ targets, turned.square()
-    fits, scores = [], []
-    for penalty in _PENALTIES:
-        inverse = 1 / (values + penalty * values[:, -1:] + 1e-30)[:, :, None]
-        left_out = (targets - turned @ (inverse * matches)) / (1 - squares @ inverse)
-        fits.append(inverse * matches)
-        scores.append(left_out.norm(dim=2).sum(dim=1).nan_to_num(torch.inf))
-    chosen = torch.stack(fits)[torch.stack(scores).argmin(dim=0), torch.arange(count)]
-    heads = (vectors @ chosen).to(features)
+    ones = torch.ones_like(inputs[:, :, 0])
+    heads = best_ridges(inputs, targets, ones, ones, _PENALTIES)[0].to(features)
     constant = int((features == 1).all(dim=0).nonzero()[0])
     heads[:, constant] += level
     return heads

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.stats import special_ortho_group
 
 from orbitlib.manifold.local_pca import local_pca_errors
-from orbitlib.manifold.orbit.fit.polish import straight
+from orbitlib.manifold.orbit.fit.polish import flat_model
 from orbitlib.manifold.orbit.fit.refine import LeadingAxes, improved
 from orbitlib.manifold.orbit.fit.sketch import Sketch, follow, grow
 from orbitlib.manifold.orbit.fit.training import Scored, Training
@@ -30,8 +30,8 @@ def initialise(training: Training) -> Model | None:
 
     Without Levenberg–Marquardt, the only candidate is a flat one.
     """
-    if not LeadingAxes(training).suffice:
-        training.round(15, partial(straight, training))
+    if not LeadingAxes(training).are_usable:
+        training.round(15, partial(flat_model, training))
         return training.best.model
     initialisations, candidates = _Initialisations(training), {}
     for number, name in STARTS.items():

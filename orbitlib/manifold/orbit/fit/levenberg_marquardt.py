@@ -132,9 +132,9 @@ def _normals(tangents: Tensor) -> Tensor:
     """Orthonormal (k − m, n, k) directions across the manifold, by Gram–Schmidt."""
     count, dim, size = tangents.shape
     # Any vectors in general position complete the tangents to a basis.
-    spare = torch.randn(size - dim, count, size, generator=torch.Generator().manual_seed(0))
+    arbitrary = torch.randn(size - dim, count, size, generator=torch.Generator().manual_seed(0))
     basis: list[Tensor] = []
-    for vector in (*tangents.unbind(dim=1), *spare.to(tangents)):
+    for vector in (*tangents.unbind(dim=1), *arbitrary.to(tangents)):
         for earlier in basis:
             vector = vector - (vector * earlier).sum(dim=1, keepdim=True) * earlier
         basis.append(torch.nn.functional.normalize(vector, dim=1))
@@ -152,7 +152,7 @@ def _sliding(decoder: Decoder, times: Tensor, tangents: Tensor, turn: int) -> Te
 
 def jacobian_rows(decoder: Decoder, times: Tensor, directions: Tensor) -> Tensor:
     """Each point's ∂⟨direction, g(t)⟩/∂θ, as (n, coefficients) in the learnt parameters' order."""
-    differentiate = _by_kernel if simd.suits(times, decoder.origin) else _by_autograd
+    differentiate = _by_kernel if simd.accepts(times, decoder.origin) else _by_autograd
     gradients = differentiate(decoder, times, directions)
     rows = [gradients[part].flatten(1) for part in decoder.parameters() if part.requires_grad]
     return torch.cat(rows, dim=1).nan_to_num_(0.0, 0.0, 0.0)
@@ -163,7 +163,7 @@ def _by_kernel(decoder: Decoder, times: Tensor, cotangent: Tensor) -> dict[Tenso
     starts, fields = [decoder.origin.expand(len(times), -1)], decoder.built_in
     for index, field in enumerate(fields[:-1]):
         starts.append(flow(field, starts[-1], times[:, index], decoder.steps[index]))
-    gradients = {}
+    gradients: dict[Tensor, Tensor] = {}
     for index, field in reversed(list(enumerate(fields))):
         arguments = (field.outer, field.inner, starts[index], times[:, index])
         outer, inner, cotangent, _ = simd.adjoint(arguments, decoder.steps[index], cotangent, True)
@@ -192,7 +192,8 @@ def _by_autograd(decoder: Decoder, times: Tensor, cotangent: Tensor) -> dict[Ten
     here = start = decoder.origin.data.repeat(len(times), 1).requires_grad_()
     for field, column, steps in zip(decoder.built_in, times.T, decoder.steps, strict=True):
         here = rk4(partial(velocity, field), here, column, steps)
-    gradients = {decoder.origin: torch.autograd.grad(here, start, cotangent)[0]}
+    (of_start,) = torch.autograd.grad(here, start, cotangent)
+    gradients: dict[Tensor, Tensor] = {decoder.origin: of_start}
     for matrix, stages in uses.items():
         of_products = torch.stack([cast(Tensor, product.grad) for product, _ in stages], dim=1)
         gradients[matrix] = of_products.mT @ torch.stack([each for _, each in stages], dim=1)

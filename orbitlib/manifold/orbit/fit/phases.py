@@ -14,7 +14,7 @@ from orbitlib.errors import InputError
 from orbitlib.manifold.frame import Frame, distances
 from orbitlib.manifold.options import FitOptions
 from orbitlib.manifold.orbit.fit.initialise import initialise
-from orbitlib.manifold.orbit.fit.polish import polish, straight
+from orbitlib.manifold.orbit.fit.polish import flat_model, polish
 from orbitlib.manifold.orbit.fit.refine import refine
 from orbitlib.manifold.orbit.fit.training import FinishedRounds, Training, TrainingSet
 from orbitlib.manifold.orbit.model.decoder import Decoder
@@ -39,7 +39,7 @@ _ROUNDING = 1e-6
 
 def fit_orbit(training: Training) -> FittedOrbit:
     if (model := initialise(training)) is None:
-        return verify(training, straight(training, np.random.default_rng(training.seed)))
+        return verify(training, flat_model(training, np.random.default_rng(training.seed)))
     model = refine(training, model)
     model = polish(training, model)
     return verify(training, model)
@@ -119,7 +119,7 @@ def _noise_length(directions: int) -> float:
 
 @dataclass(frozen=True, eq=False)
 class FittedOrbit:
-    """Errors are in the input's units. `times` are those of a sample of the training points."""
+    """A fit's result, with errors in the input's units and the `times` of some training points."""
 
     model: Model
     pca: Frame
@@ -132,12 +132,13 @@ class FittedOrbit:
 
 
 def verify(training: Training, model: Model) -> FittedOrbit:
+    """The last phase: hold the model against torchdiffeq, and against PCA."""
     cloud, options = training.data, training.options
 
     def error(points: np.ndarray) -> float:
         return float(model.errors(points, options.refine, options.integrator).mean())
 
-    model, flow_error = _with_true_flows(model, cloud, options)
+    model, flow_error = _with_accurate_flows(model, cloud, options)
     if options.encoder == "mlp" and options.family != "constant":
         model = model.with_landmarks(cloud.frame.lift(cloud.points.double().cpu().numpy()))
         plain, refined = (model.errors(cloud.validation, each).mean() for each in (False, True))
@@ -149,7 +150,7 @@ def verify(training: Training, model: Model) -> FittedOrbit:
         # To match PCA is success for constant fields, and on a flat cloud. Others should beat it.
         matching = options.family == "constant" or linear < 10 * rounding
         if validation_error > linear + (rounding if matching else -rounding):
-            model, flow_error = _with_true_flows(_linear(cloud, options), cloud, options)
+            model, flow_error = _with_accurate_flows(_pca_model(cloud, options), cloud, options)
             validation_error = error(cloud.validation)
             status = "fitted" if linear < 10 * rounding else "pca_fallback"
     times, train_error = model.encode(cloud.train[:2048], options.refine), error(cloud.train)
@@ -158,7 +159,9 @@ def verify(training: Training, model: Model) -> FittedOrbit:
     )
 
 
-def _with_true_flows(model: Model, cloud: TrainingSet, options: FitOptions) -> tuple[Model, float]:
+def _with_accurate_flows(
+    model: Model, cloud: TrainingSet, options: FitOptions
+) -> tuple[Model, float]:
     """Shorten the strides until the decoder agrees with torchdiffeq; return the largest gap."""
     times = model.encode(cloud.train)
     extremes = np.concatenate([times.argmin(axis=0), times.argmax(axis=0)])
@@ -177,7 +180,7 @@ def _with_true_flows(model: Model, cloud: TrainingSet, options: FitOptions) -> t
     return model, gap(model, options.integrator)
 
 
-def _linear(cloud: TrainingSet, options: FitOptions) -> Model:
+def _pca_model(cloud: TrainingSet, options: FitOptions) -> Model:
     """PCA as an orbit: constant fields along its axes, and the projection as the encoder."""
     axes = torch.eye(len(cloud.pca.basis), device=options.device)
     none = axes.new_zeros(0, len(axes) + 1)

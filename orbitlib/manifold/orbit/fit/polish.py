@@ -17,13 +17,14 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from orbitlib.manifold.options import FitOptions
 from orbitlib.manifold.orbit.fit.distillation import HIDDEN_UNITS
 from orbitlib.manifold.orbit.fit.refine import LeadingAxes, with_encoder
-from orbitlib.manifold.orbit.fit.sketch import flow_tolerance, ridge
+from orbitlib.manifold.orbit.fit.sketch import flow_tolerance
 from orbitlib.manifold.orbit.fit.training import Training, TrainingSet
 from orbitlib.manifold.orbit.integrate.flows import checked_velocity
 from orbitlib.manifold.orbit.model.decoder import Decoder, project
 from orbitlib.manifold.orbit.model.encoder import Encoder, nearest
 from orbitlib.manifold.orbit.model.fields import Field, first_speed, random_units
 from orbitlib.manifold.orbit.model.reconstruction import Model
+from orbitlib.manifold.ridge import ridge
 
 BATCH = 256
 _FIELD_UNITS = 48
@@ -33,10 +34,10 @@ _TRAINING_TOLERANCE = 1e-5
 def polish(training: Training, model: Model) -> Model:
     """Rounds of Adam. The rate falls after a round that gains under 1%; three such end it."""
     options, axes = training.options, LeadingAxes(training)
-    if axes.suffice:
+    if axes.are_usable:
         # Earlier models had the default encoder and no bounds, so none of them may stay the best.
         curve = [] if options.constrained or options.encoder != "mlp" else training.history
-        work = partial(_allowed, training, model, flow_tolerance(training.relative_error))
+        work = partial(_best_allowed, training, model, flow_tolerance(training.relative_error))
         training.history = []
         training.round(15, work)
         training.history[:0] = curve
@@ -57,15 +58,15 @@ def polish(training: Training, model: Model) -> Model:
     return training.best.model
 
 
-def _allowed(
+def _best_allowed(
     training: Training, model: Model, tolerance: float, generator: np.random.Generator
 ) -> Model:
     """The best model that has the encoder and the bounds that were asked for."""
     data, options = training.data, training.options
-    candidates = [straight(training, generator)]
+    candidates = [flat_model(training, generator)]
     kept = [model] if options.encoder == "mlp" else []
     for shaped in (*kept, with_encoder(data, model, options.encoder, generator)):
-        candidates.append(settled(data, options, *within_bounds(shaped, options), tolerance))
+        candidates.append(_to_model(data, options, *within_bounds(shaped, options), tolerance))
     return min(candidates, key=lambda candidate: training.score(candidate).validation)
 
 
@@ -77,7 +78,7 @@ def risk(
     return (squares + heights.square() + 1e-12).sqrt().mean()
 
 
-def straight(training: Training, generator: np.random.Generator) -> Model:
+def flat_model(training: Training, generator: np.random.Generator) -> Model:
     """Straight flows along the principal axes, with the encoder that projects onto them."""
     cloud, options, points = training.data, training.options, training.data.points
     origin = points.mean(dim=0)
@@ -100,7 +101,7 @@ def straight(training: Training, generator: np.random.Generator) -> Model:
     decoder = Decoder(origin, fields)
     if options.modules:
         _place_own_fields(encoder, decoder, cloud.draw(2000, generator))
-    return settled(cloud, options, encoder, decoder, _TRAINING_TOLERANCE)
+    return _to_model(cloud, options, encoder, decoder, _TRAINING_TOLERANCE)
 
 
 @torch.no_grad()
@@ -158,11 +159,11 @@ def _descend(
         _constrain(decoder, options)
         average.lerp_(vector, 1 / max(1, step + 1 - steps // 2))
     vector.copy_(average)
-    return settled(data, options, encoder, decoder, flow_tolerance(training.relative_error))
+    return _to_model(data, options, encoder, decoder, flow_tolerance(training.relative_error))
 
 
 @torch.no_grad()
-def settled(
+def _to_model(
     cloud: TrainingSet, options: FitOptions, encoder: Encoder, decoder: Decoder, tolerance: float
 ) -> Model:
     """Enforce the constraints on the fields, the origin and the times, and make a model."""

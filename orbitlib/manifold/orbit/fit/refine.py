@@ -1,4 +1,4 @@
-"""The few leading axes on which Levenberg–Marquardt works, and the way back to all axes."""
+"""The second phase: Levenberg–Marquardt on a few leading axes, and the way back to all axes."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from orbitlib.manifold.orbit.fit.distillation import distil
-from orbitlib.manifold.orbit.fit.sketch import Sketch, ridge
+from orbitlib.manifold.orbit.fit.sketch import Sketch
 from orbitlib.manifold.orbit.fit.training import Training, TrainingSet
 from orbitlib.manifold.orbit.integrate.flows import rk4
 from orbitlib.manifold.orbit.model.decoder import Decoder, project
 from orbitlib.manifold.orbit.model.fields import Field, random_units
 from orbitlib.manifold.orbit.model.reconstruction import Model
+from orbitlib.manifold.ridge import ridge
 
 _MOST_AXES = 6
 _MOST_COEFFICIENTS = 840
@@ -24,7 +25,7 @@ _ROUNDS = {11: (2500, 64), 12: (3000, 80), 13: (4000, 96), 14: (4000, 96)}
 
 
 class LeadingAxes:
-    """The first `count` working axes. `suffice` says whether Levenberg–Marquardt can serve."""
+    """The first `count` working axes. They `are_usable` if Levenberg–Marquardt suits the fit."""
 
     def __init__(self, training: Training) -> None:
         self._data, self._dim, family = training.data, training.dim, training.options.family
@@ -37,7 +38,7 @@ class LeadingAxes:
         self.are_all = self.count == size
         # Only fields that are linear in their output layer can be extended to further axes.
         extends = family in ("mlp", "affine") or (family == "recurrent" and self.are_all)
-        self.suffice = extends and self._dim <= 3 and not training.options.stable
+        self.are_usable = extends and self._dim <= 3 and not training.options.stable
 
     def draw(self, count: int, generator: np.random.Generator) -> Tensor:
         return self._data.draw(count, generator)[:, : self.count].contiguous()
@@ -142,7 +143,7 @@ def _feature_integrals(decoder: Decoder, times: Tensor) -> Tensor:
 def refine(training: Training, model: Model) -> Model:
     """Improve the model in rounds, until two in a row have gained less than 3%."""
     stalls = 0
-    for number, (count, width) in _ROUNDS.items() if LeadingAxes(training).suffice else ():
+    for number, (count, width) in _ROUNDS.items() if LeadingAxes(training).are_usable else ():
         if training.is_finished or stalls == 2:
             break
         before = training.best.validation

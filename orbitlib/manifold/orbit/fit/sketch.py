@@ -17,6 +17,7 @@ from orbitlib.manifold.orbit.fit.unrolling import Unrolling
 from orbitlib.manifold.orbit.model.decoder import Decoder, project
 from orbitlib.manifold.orbit.model.encoder import nearest
 from orbitlib.manifold.orbit.model.fields import Field, first_speed, random_units
+from orbitlib.manifold.ridge import ridge
 
 _SHARPNESS = 1.5
 """The slope of a first hidden unit, in a cloud of radius one."""
@@ -131,11 +132,3 @@ def _tangent_decoder(
             field.outer.data[:] = ridge(features, velocities, 1e-3)
         fields.append(field)
     return Decoder(points[0], fields), unrolling.times / speed
-
-
-def ridge(features: Tensor, targets: Tensor, penalty: float) -> Tensor:
-    """The (targets, features) matrix that minimises the mean square + penalty × its own square."""
-    wide = features.double()
-    gram = wide.T @ wide / len(wide)
-    gram.diagonal().add_(penalty + 1e-12 * gram.trace())
-    return torch.linalg.solve(gram, wide.T @ targets.double() / len(wide)).T.to(features)

@@ -21,7 +21,6 @@ from orbitlib.manifold.stream import PointStream, SavedState
 _POOL_POINTS = 131_072
 _POOL_VALUES = 16_000_000
 _SCORED_POINTS = 4096
-_WORKING_AXES = 64
 _STRAY = 12.0
 """Points this many times farther out than the 90th percentile are left out of training."""
 _KIND = "orbit checkpoint"
@@ -46,12 +45,7 @@ class TrainingSet:
     def of(cls, stream: PointStream, options: FitOptions, dim: int) -> TrainingSet:
         moments = stream.moments
         pool, validation = _read(stream), np.asarray(stream.validation, dtype=np.float64)
-        columns = pool.shape[1]
-        if not np.isfinite(moments.radius):
-            raise InputError("the coordinates are too large to square. Rescale them.")
-        if not moments.radius:
-            raise InputError("all training points are the same point. Check the columns.")
-        mean = moments.mean
+        mean, scale = moments.mean, moments.scale(options.standardize)
         if not len(validation) and len(pool) > 1:
             pool, validation = _hold_out(pool)
             mean = pool.mean(axis=0)
@@ -61,9 +55,7 @@ class TrainingSet:
                 "Give more distinct points, or lower dim."
             )
         units = moments.units(options.standardize)
-        most = min(columns, max(_WORKING_AXES, 2 * dim))
-        radius = np.linalg.norm(moments.deviations / units)
-        frame = pca = Frame.principal(pool, mean, units * radius, dim + 1, most)
+        frame = pca = Frame.principal(pool, mean, scale, dim)
 
         # A few wild points would set the scale and the axes, and leave the cloud itself a speck.
         reach = np.linalg.norm((pool - np.median(pool[:1024], axis=0)) / units, axis=1)
@@ -72,9 +64,9 @@ class TrainingSet:
         if not near.all() and near.sum() > dim and reach[near].any():
             inliers = pool[near]
             radius = np.linalg.norm(inliers.std(axis=0) / units)
-            frame = Frame.principal(inliers, inliers.mean(axis=0), units * radius, dim + 1, most)
+            frame = Frame.principal(inliers, inliers.mean(axis=0), units * radius, dim)
         if options.family == "custom":
-            frame = Frame(frame.centre, frame.scale, np.eye(columns))
+            frame = Frame(frame.centre, frame.scale, np.eye(len(mean)))
         points, heights = (
             torch.as_tensor(values, dtype=torch.float32, device=options.device)
             for values in (frame.lower(inliers), frame.height(inliers))

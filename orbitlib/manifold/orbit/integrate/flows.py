@@ -59,7 +59,7 @@ def dopri5(field: VectorField, start: Tensor, times: Tensor, tolerance: float) -
 
 def flow(field: VectorField, start: Tensor, times: Tensor, steps: int) -> Tensor:
     """`rk4`, by the C kernel where that can take the field."""
-    if isinstance(field, TanhField) and simd.suits(field.outer, field.inner, start, times):
+    if isinstance(field, TanhField) and simd.accepts(field.outer, field.inner, start, times):
         return simd.Flow.apply(field.outer, field.inner, start, times, steps)
     return rk4(field, start, times, steps)
 

@@ -22,7 +22,7 @@ def kernel() -> ctypes.CDLL | None:
     return compiled(Path(__file__).with_suffix(".c"), "manifolds")
 
 
-def suits(*tensors: Tensor) -> bool:
+def accepts(*tensors: Tensor) -> bool:
     """Whether the kernel can take these tensors."""
     return all(t.is_cpu and t.dtype == torch.float32 for t in tensors) and kernel() is not None
 

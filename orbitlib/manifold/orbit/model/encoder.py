@@ -93,7 +93,7 @@ def nearest(points: Tensor, centres: Tensor) -> Tensor:
     """The index of the centre nearest to each point."""
     if len(centres) == 1:
         return points.new_zeros(len(points), dtype=torch.long)
-    if simd.suits(points, centres):
+    if simd.accepts(points, centres):
         return simd.nearest(points, centres)
     lengths, across = centres.square().sum(dim=1), -2 * centres.T
     batches = points.split(8192)

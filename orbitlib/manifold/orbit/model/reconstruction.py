@@ -13,6 +13,7 @@ from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 from orbitlib.manifold.archive import nested, within
+from orbitlib.manifold.fitted import in_batches
 from orbitlib.manifold.frame import Frame, distances
 from orbitlib.manifold.orbit.integrate.flows import Curve, flow_by_stride
 from orbitlib.manifold.orbit.model.decoder import Decoder, project
@@ -186,12 +187,7 @@ class Model:
         self, function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
     ) -> np.ndarray:
         size = max(1, min(_BATCH_POINTS, _BATCH_VALUES // len(self.frame.centre)))
-        first = function(rows[:size])
-        result = np.empty((len(rows), *first.shape[1:]))
-        result[:size] = first
-        for start in range(size, len(rows), size):
-            result[start : start + size] = function(rows[start : start + size])
-        return result
+        return in_batches(function, size, rows)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Everything that `from_arrays` needs, but the fields' family."""

@@ -14,40 +14,75 @@ from orbitlib.manifold.charts.cells import (
     Cut,
     Tree,
     best_cut,
-    canonical,
+    deduplicated,
     digest_of,
+    fewest_points,
     gap_cut,
     is_stray,
 )
 from orbitlib.manifold.charts.spline.chart import SplineChart
 from orbitlib.manifold.charts.spline.fitting import ChartFit, Trial
-from orbitlib.manifold.charts.spline.terrain import level_cut
 
 _CHART_POINTS = 24_000
 """A cell of more points is cut without a try, if it may be."""
 _PATCH_POINTS = 800
 _MOST_POINTS = 200_000
-_OVERLAP = 4
+_OVERLAP, _TERRAIN_OVERLAP = 4, 8
+"""In point spacings. On terrain, a chart must see across any gap that is no hole."""
 _SQUARES, _FEWER_SQUARES = 48 * 48, 32 * 32
 """The most in a chart's grid of knots; fewer if the user chose the charts, and so the bytes."""
 
 Path = tuple[int, ...]
 
 
-def cut_of(points: np.ndarray, density: float, is_level: bool) -> tuple[Cut, list[float]] | None:
-    if is_level:
-        return level_cut(points, density)
+def cut_of(points: np.ndarray, density: float, is_terrain: bool) -> tuple[Cut, list[float]] | None:
+    if is_terrain:
+        return _upright_cut(points, density)
     return gap_cut(points, 3) or best_cut(points, 2, density, _OVERLAP)
 
 
-@dataclass(frozen=True)
-class Growth:
-    """`tolerance` is in working units, and 0 is down to the noise. If it `fills`, it makes all the
-    charts that it may. `alive` is a heartbeat."""
+def _upright_cut(points: np.ndarray, density: float) -> tuple[Cut, list[float]] | None:
+    """The upright cut that halves shuffled points across their longer side, and the halves' counts.
 
-    is_level: bool
+    The cloud has `density` points for each of these.
+    """
+    if len(points) < 2 * fewest_points(2):
+        return None
+    if apart := gap_cut(points, 2):
+        return apart
+    sample = points[:4096, :2]
+    axis = int(np.argmax(_extents(sample)))
+    values = np.unique(sample[:, axis])
+    if len(values) < 2:
+        return None
+    # Between two points' values, so that rounding moves no row of a grid to the other side.
+    at = np.clip(np.searchsorted(values, np.median(sample[:, axis])), 1, len(values) - 1)
+    offset = float(values[at - 1 : at + 1].mean())
+    margins, counts = [], []
+    for half in (sample[sample[:, axis] < offset], sample[sample[:, axis] > offset]):
+        sides, count = _extents(half), len(points) * len(half) / len(sample)
+        spacing = np.sqrt(sides.prod() / (count * density))
+        margin = np.clip(_TERRAIN_OVERLAP * spacing, 0.02 * sides.max(), 0.5 * sides.max())
+        margins.append(float(margin))
+        counts.append(count)
+    return Cut(np.eye(3)[axis], offset, (margins[0], margins[1])), counts
+
+
+def _extents(places: np.ndarray) -> np.ndarray:
+    low, high = np.quantile(places, [0.02, 0.98], axis=0)
+    return high - low
+
+
+@dataclass(frozen=True)
+class Subdivision:
+    """Cuts a cell until its charts meet the `tolerance`, or until it `uses_every_chart` allowed.
+
+    The tolerance is in working units, and 0 means the noise. `alive` is a heartbeat.
+    """
+
+    is_terrain: bool
     tolerance: float
-    fills: bool
+    uses_every_chart: bool
     seed: int
     earlier: Mapping[int, SplineChart]
     alive: Callable[[], None]
@@ -66,19 +101,19 @@ class Growth:
             if charts[path] or len(own := self._without_strays(cell).own) < FEWEST_POINTS:
                 return
             fit, trial = None, Trial(np.inf, True)
-            if len(cuts) + 1 < most and (found := cut_of(own, 1, self.is_level)):
+            if len(cuts) + 1 < most and (found := cut_of(own, 1, self.is_terrain)):
                 is_large = 2 * _PATCH_POINTS < len(own) <= _CHART_POINTS
-                if is_large and np.isinf(capacity) and not self.fills:
+                if is_large and np.isinf(capacity) and not self.uses_every_chart:
                     capacity = self._capacity(own)
                 if len(own) <= min(capacity, _CHART_POINTS) and any(found[0].margins):
-                    trial = (fit := self._begin(cell)).trial(is_rough=self.fills)
-                if trial.needs_cut or self.fills:
-                    urgency = trial.error * (3 if trial.needs_cut else 1)
-                    heapq.heappush(heap, (-urgency, path, cell, found[0], capacity))
+                    trial = (fit := self._start_fit(cell)).trial(is_quick=self.uses_every_chart)
+                if trial.needs_cut or self.uses_every_chart:
+                    priority = trial.error * (3 if trial.needs_cut else 1)
+                    heapq.heappush(heap, (-priority, path, cell, found[0], capacity))
                     return
-            charts[path] = self._finish(cell, fit)
+            charts[path] = self._chart_of(cell, fit)
 
-        visit((), canonical(whole, self.seed), np.inf)
+        visit((), deduplicated(whole, self.seed), np.inf)
         while heap:
             _, path, cell, cut, capacity = heapq.heappop(heap)
             if len(cuts) + 1 < most:
@@ -87,14 +122,14 @@ class Growth:
                 for side, half in enumerate(cut.divide(cell)):
                     visit((*path, side), half, capacity)
             else:
-                charts[path] = self._finish(cell, None)
+                charts[path] = self._chart_of(cell, None)
         return Tree.of(cuts), [charts[path] for path in sorted(charts)]
 
     def _capacity(self, points: np.ndarray) -> float:
         """How many points one chart can serve, going by the knots that a patch of them needs."""
         gaps = np.linalg.norm(points - points[0], ord=np.inf, axis=1)
         patch = points[gaps <= np.partition(gaps, _PATCH_POINTS)[_PATCH_POINTS]]
-        chart = self._finish(Cell.of(patch), None)
+        chart = self._chart_of(Cell.of(patch), None)
         square = np.prod(2 * chart.half / np.subtract(chart.weights.shape, 3)) / chart.spacing**2
         # The rest of the grid is the margin in which the chart fades.
         return _CHART_POINTS if square > 8 else float(0.7 * square * _SQUARES)
@@ -102,14 +137,14 @@ class Growth:
     def _without_strays(self, cell: Cell) -> Cell:
         is_kept, is_own = np.ones(len(cell.points), bool), cell.outside == 0
         if is_own.any():
-            is_kept[is_own] = ~is_stray(cell.own[:, : 2 if self.is_level else 3])
+            is_kept[is_own] = ~is_stray(cell.own[:, : 2 if self.is_terrain else 3])
         return cell if is_kept.all() else Cell(cell.points[is_kept], cell.outside[is_kept])
 
-    def _begin(self, cell: Cell) -> ChartFit:
+    def _start_fit(self, cell: Cell) -> ChartFit:
         self.alive()
         taken = Cell(*(each[:_MOST_POINTS] for each in self._without_strays(cell)))
-        squares = _FEWER_SQUARES if self.fills else _SQUARES
-        return ChartFit(taken, self.is_level, self.tolerance, squares)
+        squares = _FEWER_SQUARES if self.uses_every_chart else _SQUARES
+        return ChartFit(taken, self.is_terrain, self.tolerance, squares)
 
-    def _finish(self, cell: Cell, fit: ChartFit | None) -> SplineChart:
-        return (fit or self._begin(cell)).chart(int((cell.outside == 0).sum()), digest_of(cell))
+    def _chart_of(self, cell: Cell, fit: ChartFit | None) -> SplineChart:
+        return (fit or self._start_fit(cell)).chart(int((cell.outside == 0).sum()), digest_of(cell))

@@ -1,20 +1,27 @@
-"""A blended surface as triangles, over the scanned area only."""
+"""Any fitted surface as triangles, over the data only.
+
+A manifold gives grids of vertices, which are connected here. A blended surface that is no terrain
+lies over no one plane, so its grid is of cubes, in which the blend's zeros are found.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array, csgraph
 from scipy.spatial import KDTree
 
+from orbitlib.manifold.charts.atlas import grid_times
 from orbitlib.manifold.charts.spline.blend import Blend
-from orbitlib.manifold.fitted import Piece
+from orbitlib.manifold.charts.spline.surface import Surface
+from orbitlib.manifold.fitted import Manifold, MeshGrid
 
-_BLOCK = 256
 _MOST_CUBES = 1_000_000
-_SCRAP = 1000
+_FRAGMENT = 1000
+"""A separate body of fewer triangles is left out, unless it is a twentieth of the largest."""
 _GAP = 6
 _BITS = 20
 _CORNERS = np.array([(x << 2 * _BITS) + (y << _BITS) + z for x, y, z in np.ndindex(2, 2, 2)])
@@ -22,51 +29,76 @@ _TETRAHEDRA = np.array([np.cumsum([0, *steps]) for steps in itertools.permutatio
 """The six that fill a cube, and meet those of the next cube face to face."""
 
 
-def mesh_pieces(blend: Blend, most: float = np.inf) -> Iterator[Piece]:
-    """Triangles that face the positive side, on a grid of at `most` about so many squares."""
-    areas = np.array([chart.domain.sum() for chart in blend.charts]) * blend.cells**2
-    if not blend.is_level:
-        side = np.sqrt(areas.sum() / (areas / blend.cells**2).sum())
-        yield _contour(blend, max(side, np.sqrt(areas.sum() / min(most, _MOST_CUBES))))
+class MeshPiece(NamedTuple):
+    """A part of a mesh. Each vertex has a chart and a key. Those of different pieces with one key
+    are one vertex, unless it is −1."""
+
+    vertices: np.ndarray
+    triangles: np.ndarray
+    charts: np.ndarray
+    keys: np.ndarray
+
+
+def mesh_pieces(manifold: Manifold, most: float) -> Iterator[MeshPiece]:
+    """Triangles that face the positive side, on grids of about `most` nodes."""
+    if isinstance(manifold, Surface) and not manifold.is_terrain:
+        yield _contour(manifold, most)
         return
-    side = min(np.quantile(blend.knot_spacings, 0.1) / 2, np.median(blend.cells))
-    most = min(most, max(6 * sum(chart.count for chart in blend.charts), 100_000))
-    yield from _blocks(blend, max(side, np.sqrt(areas.sum() / most)))
+    for grid in manifold.grids(most):
+        if len(triangles := _connected(grid.has_vertex)):
+            triangles = _facing(manifold, grid, triangles) if manifold.has_sides else triangles
+            yield _piece(grid.vertices, triangles, grid.charts, grid.keys)
 
 
-def _blocks(blend: Blend, side: float) -> Iterator[Piece]:
-    """Terrain on an even grid."""
-    low, high = (np.floor(ends[:, :2] / (_BLOCK * side)).astype(int) for ends in blend.bounds)
-    blocks = {
-        block
-        for first, last in zip(low.tolist(), (high + 1).tolist(), strict=True)
-        for block in itertools.product(*map(range, first, last))
-    }
-    nodes = np.indices((_BLOCK + 1, _BLOCK + 1)).reshape(2, -1).T
-    a = np.flatnonzero((nodes < _BLOCK).all(axis=1))
-    squares = np.column_stack([a, a + _BLOCK + 1, a + _BLOCK + 2, a + 1])
-    is_border = (nodes % _BLOCK == 0).any(axis=1)
-    for block in sorted(blocks):
-        at = nodes + np.multiply(block, _BLOCK)
-        places, found = blend.settle(np.pad(at * side, ((0, 0), (0, 1))))
-        whole = squares[(found.charts[squares] >= 0).all(axis=1)]
-        if len(whole):
-            used, triangles = np.unique(whole[:, [0, 1, 2, 0, 2, 3]], return_inverse=True)
-            keys = np.where(is_border, (at - low.min(axis=0) * _BLOCK) @ [2**31, 1], -1)
-            yield Piece(places[used], triangles.reshape(-1, 3), found.charts[used], keys[used])
+def joined(pieces: Iterable[MeshPiece]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each piece's new vertices, and its triangles by the numbers of all the vertices so far."""
+    count, known = 0, dict[int, int]()
+    for vertices, triangles, _, keys in pieces:
+        numbers, shared = np.full(len(keys), -1), np.flatnonzero(keys >= 0)
+        numbers[shared] = [known.get(key, -1) for key in keys[shared].tolist()]
+        is_new = numbers < 0
+        numbers[is_new] = count + np.arange(is_new.sum())
+        count += int(is_new.sum())
+        known.update(zip(keys[shared].tolist(), numbers[shared].tolist(), strict=True))
+        yield vertices[is_new], numbers[triangles]
 
 
-def _contour(narrow: Blend, side: float) -> Piece:
-    """Any other surface, by marching tetrahedra."""
-    blend = Blend(narrow.charts, narrow.sides, False, band=2.5 * side)
+def _connected(has_vertex: np.ndarray) -> np.ndarray:
+    """Two triangles for each square of a grid that has all its corners."""
+    numbers = np.where(has_vertex, has_vertex.cumsum().reshape(has_vertex.shape) - 1, -1)
+    squares = np.dstack([numbers[:-1, :-1], numbers[1:, :-1], numbers[1:, 1:], numbers[:-1, 1:]])
+    return squares[squares.min(axis=2) >= 0][:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3)
+
+
+def _facing(manifold: Manifold, grid: MeshGrid, triangles: np.ndarray) -> np.ndarray:
+    """The triangles, each turned to the positive side. A grid turns over at an orbit's pole."""
+    a, b, c = grid.vertices[triangles.T]
+    facing = (np.cross(b - a, c - a) * manifold.positive_side(a)).sum(axis=1, keepdims=True)
+    return np.where(facing < 0, triangles[:, ::-1], triangles)
+
+
+def _piece(
+    vertices: np.ndarray, triangles: np.ndarray, charts: np.ndarray, keys: np.ndarray | None = None
+) -> MeshPiece:
+    """The piece, without the vertices that no triangle uses."""
+    used, numbers = np.unique(triangles, return_inverse=True)
+    keys = np.full(len(used), -1) if keys is None else keys[used]
+    return MeshPiece(vertices[used], numbers.reshape(triangles.shape), charts[used], keys)
+
+
+def _contour(surface: Surface, most: float) -> MeshPiece:
+    """The blend's zeros, by marching tetrahedra."""
+    areas, cells = surface.blend.domain_areas, surface.blend.cells
+    side = np.sqrt(areas.sum() / min((areas / cells**2).sum(), most, _MOST_CUBES))
+    blend = Blend(surface.charts, surface.blend.sides, False, band=2.5 * side)
     origin = blend.bounds[0].min(axis=0) - 16 * side * (1 + 1 / np.pi)
 
     def placed(nodes: np.ndarray) -> np.ndarray:
         return origin + side * ((nodes[..., None] >> [2 * _BITS, _BITS, 0]) % 2**_BITS)
 
     times = [
-        blend.middles(number)[:: max(1, int((side / cell) ** 2))]
-        for number, cell in enumerate(blend.cells)
+        grid_times(chart)[:: max(1, int((side / cell) ** 2))]
+        for chart, cell in zip(blend.charts, cells, strict=True)
     ]
     owners = np.repeat(np.arange(len(times)), list(map(len, times)))
     seeds = blend.on_charts(np.concatenate(times), owners)
@@ -87,7 +119,9 @@ def _contour(narrow: Blend, side: float) -> Piece:
     heights[corners.reshape(-1, 4)] = values[:, _TETRAHEDRA].reshape(-1, 4)
     vertices, triangles = _crossings(placed(nodes), heights, corners.reshape(-1, 4))
     charts = blend(vertices).charts
-    triangles, extents = _without_scraps(vertices, triangles[(charts[triangles] >= 0).all(axis=1)])
+    triangles, extents = _without_fragments(
+        vertices, triangles[(charts[triangles] >= 0).all(axis=1)]
+    )
     scanned = KDTree(seeds)
     for loop in _holes(triangles):
         # A hole no wider than a gap among the points is a flaw of the blend, and not the scan's.
@@ -98,8 +132,7 @@ def _contour(narrow: Blend, side: float) -> Piece:
             fan = np.column_stack([np.roll(loop, -1), loop, np.full(len(loop), len(vertices))])
             vertices, triangles = np.vstack([vertices, middle]), np.vstack([triangles, fan])
             charts = np.append(charts, charts[loop[0]])
-    used, triangles = np.unique(triangles, return_inverse=True)
-    return Piece(vertices[used], triangles.reshape(-1, 3), charts[used], np.full(len(used), -1))
+    return _piece(surface.frame.lift(vertices), triangles, charts)
 
 
 def _crossings(
@@ -125,7 +158,9 @@ def _crossings(
     return places[inner] + shares * (places[outer] - places[inner]), triangles.reshape(-1, 3)
 
 
-def _without_scraps(vertices: np.ndarray, triangles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _without_fragments(
+    vertices: np.ndarray, triangles: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The triangles without the tiny bodies that the charts' fading margins can leave, and for each
     vertex, the extent of its body."""
     ends = np.sort([triangles.ravel(), np.roll(triangles, -1, axis=1).ravel()], axis=0)
@@ -135,7 +170,7 @@ def _without_scraps(vertices: np.ndarray, triangles: np.ndarray) -> tuple[np.nda
     graph = coo_array((np.ones(len(edges)), links), (size, size))
     bodies = csgraph.connected_components(graph)[1][: len(triangles)]
     sizes, extents = np.bincount(bodies), np.zeros(len(vertices))
-    is_large = sizes >= min(_SCRAP, sizes.max(initial=0) / 20)
+    is_large = sizes >= min(_FRAGMENT, sizes.max(initial=0) / 20)
     for body in np.flatnonzero(is_large & (sizes > 0)):
         own = triangles[bodies == body].ravel()
         extents[own] = np.maximum(extents[own], np.ptp(vertices[own], axis=0).max())

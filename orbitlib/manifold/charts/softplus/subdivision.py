@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from orbitlib.manifold.charts.cells import Cell, Cut, Tree, best_cut, canonical, digest_of
+from orbitlib.manifold.charts.cells import Cell, Cut, Tree, best_cut, deduplicated, digest_of
 from orbitlib.manifold.charts.softplus.chart import Chart
 from orbitlib.manifold.charts.softplus.solver import Solver
 
@@ -20,7 +20,7 @@ of a tube fit no better than the whole, though its quarters do."""
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`distance` is in the input's units, to which the matrix `stretch` takes working vectors."""
+    """The error to reach, in the input's units. `stretch` takes working vectors to those units."""
 
     distance: float
     stretch: np.ndarray
@@ -29,7 +29,7 @@ class Tolerance:
 
 @dataclass(eq=False)
 class _Node:
-    """`error` is summed over the cell's own points, and `beyond` counts those past the tolerance.
+    """A cell. `error` is summed over its own points, and `beyond` counts those past the tolerance.
 
     A node gives up its `Patch` when it is cut, or every level of the tree would hold the points.
     """
@@ -65,7 +65,7 @@ def fit_cells(
     """
     found: list[tuple[Tree, list[Chart | None]]] = []
     roots: dict[int, _Node] = {}
-    cells = [canonical(cell, seed) for cell in cells]
+    cells = [deduplicated(cell, seed) for cell in cells]
     for number, cell in enumerate(cells):
         found.append((Tree(), [chart := earlier.get(digest_of(cell))]))
         if chart is None and (cell.outside == 0).any():
@@ -86,7 +86,7 @@ def fit_cells(
     return found
 
 
-def _cut_to(tolerance: Tolerance, roots: list[_Node], solver: Solver, spare: float) -> None:
+def _cut_to(tolerance: Tolerance, roots: list[_Node], solver: Solver, remaining: float) -> None:
     """Rounds of cutting the cells with the most points beyond the tolerance."""
 
     def measure(nodes: list[_Node]) -> None:
@@ -99,15 +99,17 @@ def _cut_to(tolerance: Tolerance, roots: list[_Node], solver: Solver, spare: flo
             node.beyond = node.count * float((errors > tolerance.distance).mean())
 
     measure(roots)
-    leaves, allowed = list(roots), _allowed(sum(root.count for root in roots))
-    while (excess := sum(leaf.beyond for leaf in leaves) - allowed) > 0 and spare > 0:
+    leaves, allowed = list(roots), _allowed_misses(sum(root.count for root in roots))
+    while (excess := sum(leaf.beyond for leaf in leaves) - allowed) > 0 and remaining > 0:
         worst = [leaf for leaf in leaves if leaf.beyond and leaf.stalls < _PATIENCE]
         worst.sort(key=lambda leaf: -leaf.beyond)
         if not worst:
             break
         # Cut just enough cells to remove the excess, and none that is far better than the worst.
         needed = int(np.searchsorted(np.cumsum([node.beyond for node in worst]), excess)) + 1
-        chosen = [n for n in worst[: int(min(needed, spare))] if n.beyond >= worst[0].beyond / 2]
+        chosen = [
+            n for n in worst[: int(min(needed, remaining))] if n.beyond >= worst[0].beyond / 2
+        ]
         for node in chosen:
             if found := best_cut(node.patch.cell.own, solver.dim):
                 node.cut = found[0]
@@ -122,13 +124,13 @@ def _cut_to(tolerance: Tolerance, roots: list[_Node], solver: Solver, spare: flo
             for side in node.sides:
                 side.stalls = 0 if has_gained else node.stalls + 1
             node.patch = None
-        leaves, spare = [n for n in leaves if not n.sides] + sides, spare - len(sides) // 2
+        leaves, remaining = [n for n in leaves if not n.sides] + sides, remaining - len(sides) // 2
     if excess > 0:
         for root in roots:
             _prune(root)
 
 
-def _allowed(count: int) -> float:
+def _allowed_misses(count: int) -> float:
     """How many leave-one-out errors may exceed the tolerance.
 
     The share is under 5% by 2.5 standard errors of the test split, which is an eighth as large, so
