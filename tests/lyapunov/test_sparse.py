@@ -50,6 +50,13 @@ def test_any_geometry_matches_torch_in_float64(compile_with, lanes):
         truth = torch.nn.grad.conv2d_input(x.shape, weight.double(), u.double(), *geometry)
         assert relative_gap(backward(u, size), truth) < 1e-5
 
+        # Behind a mask that is mostly shut, the kernel skips outputs instead.
+        shut = [(noise(*maps.shape, seed=4) > 1.2).to(torch.uint8) for maps in (y, x)]
+        found = forward(x, size, onto.clone(), shut[0], opposite=backward)
+        assert relative_gap(found, (y - bias[:, None, None] + onto) * shut[0]) < 1e-5
+        found = backward(u, size, mask=shut[1], opposite=forward)
+        assert relative_gap(found, truth * shut[1]) < 1e-5
+
 
 def test_nan_is_not_skipped_as_a_zero():
     x = torch.zeros(1, 64, 2, 1)

@@ -60,7 +60,7 @@ class Convolution:
 
     def linear(self, x: Tensor, onto: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         if self._is_sparse:
-            return self._sparse(x, x.shape[2:], onto, mask)
+            return self._sparse(x, x.shape[2:], onto, mask, opposite=self._sparse_transposed)
         return _masked(self._dense(x, onto), mask)
 
     def transposed(
@@ -68,7 +68,7 @@ class Convolution:
     ) -> Tensor:
         """The transpose of `linear`, back to maps of that height and width."""
         if self._is_sparse:
-            return self._sparse_transposed(u, size, onto, mask)
+            return self._sparse_transposed(u, size, onto, mask, opposite=self._sparse)
         return _masked(self._dense_transposed(u, size, onto), mask)
 
     @property

@@ -168,7 +168,7 @@ class FrozenJacobian:
         wide = network.stem.linear(self.unflatten(v.to(network.dtype)))
         tangent = _maps(_flat(wide).gather(1, self.chosen), pooled.shape[1:]).mul_(pooled)
         for block, masks in zip(network.blocks, self.masks[1:], strict=True):
-            carried = block.shortcut.linear(tangent) if block.shortcut else tangent
+            carried = block.shortcut.linear(tangent, mask=masks[-1]) if block.shortcut else tangent
             for step, mask in zip(block.path, masks, strict=True):
                 tangent = step.linear(tangent, carried if step is block.path[-1] else None, mask)
             yield tangent

@@ -5,6 +5,10 @@
  * first-level cache while a run of pixels passes. Each nonzero input adds one row of the block to
  * `width` sums that are held in registers.
  *
+ * Where the mask on the output has more zeros than the input, the roles are exchanged: a tile of
+ * the input is held in registers, and each open output takes its product with one row of a block.
+ * Those blocks are the transposed convolution's.
+ *
  * Maps are channels-last, and sparse.py lays out the weights.
  */
 #include <immintrin.h>
@@ -25,6 +29,8 @@
 #define RUN 200             /* output pixels whose inputs and sums stay in the second-level cache */
 #define PAGE 16             /* input pixels whose nonzeros are packed end to end */
 #define LINE 16             /* floats in a cache line */
+#define SAMPLE 1024         /* entries that show which side has more zeros */
+#define CHAINS 4            /* independent sums in a product, so that none waits long for another */
 
 /* Copied into its caller, where `width` is a constant. */
 #define SPECIALISED static inline __attribute__((always_inline))
@@ -103,23 +109,30 @@ typedef struct {
     const float *x;
     const int32_t *sources; /* (taps, y_pixels): the pixel of x that a tap reads, or -1 */
     const float *weights;   /* (y tiles, x tiles, taps, TILE, width) */
+    const float *opposite;  /* the transposed convolution's weights; may be null */
     const float *bias;      /* may be null */
     const uint8_t *mask;    /* shaped like y, and may be null */
     float *y;
     long adding, x_channels, y_channels, y_pixels, taps;
 } problem;
 
-/* Every `step`-th tile from `tile` on, for `count` pixels of y from `first` on. */
-SPECIALISED int run(problem work, long first, long count, long tile, long step, int width) {
-    const int32_t *sources = work.sources + first;
-    int32_t low = INT32_MAX, high = -1;
+/* How many pixels of x, from `*low` on, span those that `count` pixels of y read. */
+static long pixels_read(problem work, const int32_t *sources, long count, long *low) {
+    int32_t first = INT32_MAX, last = -1;
     for (long tap = 0; tap < work.taps; tap++)
         for (long p = 0; p < count; p++) {
             int32_t source = sources[tap * work.y_pixels + p];
-            low = source >= 0 && source < low ? source : low;
-            high = source > high ? source : high;
+            first = source >= 0 && source < first ? source : first;
+            last = source > last ? source : last;
         }
-    long read = high < 0 ? 0 : high - low + 1, page_count = read / PAGE + 1;
+    *low = first;
+    return last < 0 ? 0 : last - first + 1;
+}
+
+/* Every `step`-th tile from `tile` on, for `count` pixels of y from `first` on. */
+SPECIALISED int by_inputs(problem work, long first, long count, long tile, long step, int width) {
+    const int32_t *sources = work.sources + first;
+    long low, read = pixels_read(work, sources, count, &low), page_count = read / PAGE + 1;
     long x_tiles = work.x_channels / TILE, y_tiles = work.y_channels / width;
     page *pages = malloc(x_tiles * page_count * sizeof(page));
     if (!pages) return 1;
@@ -131,7 +144,7 @@ SPECIALISED int run(problem work, long first, long count, long tile, long step, 
     /* Memory is slow, so each step of the loop asks for a little of what is needed next: the
      * next block, the next run's inputs, and the places of the results. */
     long blocks = x_tiles * work.taps, block_lines = (TILE * width / LINE + count - 1) / count;
-    const float *next = work.x + (high + 1L) * work.x_channels;
+    const float *next = work.x + (low + read) * work.x_channels;
     const float *next_end = next + least(read, count) * work.x_channels;
     long next_lines = (TILE / LINE + y_tiles - 1) / y_tiles;
 
@@ -169,21 +182,131 @@ SPECIALISED int run(problem work, long first, long count, long tile, long step, 
     return 0;
 }
 
+/* List the open outputs of one tile, for `count` pixels, as `pack` lists nonzero inputs. */
+static void list_open(const uint8_t *mask, long stride, long count, uint16_t *open, int *start) {
+    int found = start[0] = 0;
+    for (long p = 0; p < count; start[++p] = found)
+        for (int c = 0; c < TILE; c += 8) {
+            __m128i bytes = _mm_loadl_epi64((const __m128i *)(mask + p * stride + c));
+            int flags = _mm_movemask_epi8(_mm_cmpgt_epi8(bytes, _mm_setzero_si128()));
+            __m128i kept = _mm_cvtepu8_epi16(_mm_loadl_epi64((const __m128i *)positions[flags]));
+            _mm_storeu_si128((__m128i *)(open + found), _mm_add_epi16(kept, _mm_set1_epi16(c)));
+            found += __builtin_popcount(flags);
+        }
+}
+
+SPECIALISED void multiply(const vector *x, const uint16_t *open, int count, const float *block,
+                          vector *sums, int width) {
+    int vectors = width / LANES;
+    vector held[HELD];
+    for (int v = 0; v < vectors; v++) held[v] = x[v];
+    for (int i = 0; i < count; i++) {
+        const vector *row = (const vector *)(block + open[i] * width);
+        __asm__("" : "+r"(row));
+        vector parts[CHAINS];
+        for (int v = 0; v < CHAINS; v++) parts[v] = held[v] * row[v];
+        parts[0] += sums[i];
+        for (int v = CHAINS; v < vectors; v++) parts[v % CHAINS] += held[v] * row[v];
+        for (int v = 1; v < CHAINS; v++) parts[0] += parts[v];
+        sums[i] = parts[0];
+    }
+}
+
+static inline float total_of(const vector *parts) {
+    __m128 sum = {0};
+    for (int lane = 0; lane < LANES; lane += 4) sum += _mm_loadu_ps((const float *)parts + lane);
+    sum += _mm_movehl_ps(sum, sum);
+    return sum[0] + sum[1];
+}
+
+/* Where the b-th block that leads to a tile of y lies among the transposed convolution's. */
+static inline long place(long b, long tile, long y_tiles, long taps) {
+    return (b / taps * y_tiles + tile) * taps + b % taps;
+}
+
+/* As `by_inputs`, for the open outputs alone. Here `width` is that of the input's tiles. */
+SPECIALISED int by_outputs(problem work, long first, long count, long tile, long step, int width) {
+    const int32_t *sources = work.sources + first;
+    long low, read = pixels_read(work, sources, count, &low);
+    long x_tiles = work.x_channels / width, y_tiles = work.y_channels / TILE;
+    long floats = count * TILE * LANES + read * work.x_channels;
+    vector *sums = aligned_alloc(64, floats * sizeof(float));
+    if (!sums) return 1;
+    float *tiled = (float *)(sums + count * TILE);
+    for (long p = 0; p < read; p++)
+        for (long t = 0; t < x_tiles; t++)
+            memcpy(tiled + (t * read + p) * width, work.x + (low + p) * work.x_channels + t * width,
+                   width * sizeof(float));
+
+    long blocks = x_tiles * work.taps, block_lines = (TILE * width / LINE + count - 1) / count;
+    uint16_t open[RUN * TILE + 8];
+    int start[RUN + 1];
+    for (; tile < y_tiles; tile += step) {
+        long corner = first * work.y_channels + tile * TILE;
+        list_open(work.mask + corner, work.y_channels, count, open, start);
+        memset(sums, 0, start[count] * sizeof *sums);
+        for (long b = 0; b < blocks; b++) {
+            const float *block = work.opposite + place(b, tile, y_tiles, work.taps) * TILE * width;
+            const float *inputs = tiled + b / work.taps * read * width;
+            const int32_t *reads = sources + b % work.taps * work.y_pixels;
+            long next = b + 1 < blocks ? place(b + 1, tile, y_tiles, work.taps)
+                                       : place(0, tile + step, y_tiles, work.taps);
+            const float *ahead = work.opposite + next * TILE * width;
+            for (long p = 0; p < count; p++) {
+                for (long i = 0; i < block_lines; i++, ahead += LINE)
+                    __builtin_prefetch(ahead, 0, 2);
+                if (b == blocks - 1)
+                    for (int j = 0; j < TILE; j += LINE)
+                        __builtin_prefetch(work.y + corner + p * work.y_channels + j, 1, 2);
+                if (reads[p] >= 0)
+                    multiply((const vector *)(inputs + (reads[p] - low) * width), open + start[p],
+                             start[p + 1] - start[p], block, sums + start[p], width);
+            }
+        }
+        for (long p = 0, at = corner; p < count; p++, at += work.y_channels) {
+            float totals[TILE] __attribute__((aligned(64))) = {0};
+            for (int i = start[p]; i < start[p + 1]; i++) totals[open[i]] = total_of(sums + i);
+            finish(totals, NULL, work.mask + at, work.adding, work.y + at, TILE);
+        }
+    }
+    free(sums);
+    return 0;
+}
+
+/* Whether `by_outputs` has less to do, by a sample of the input and the mask. */
+static int has_fewer_outputs(problem work, long x_values) {
+    long inputs = 0, outputs = 0, y_values = work.y_pixels * work.y_channels;
+    for (long i = 0; i < SAMPLE; i++) {
+        inputs += work.x[i * 1000003 % x_values] != 0;
+        outputs += work.mask[i * 1000003 % y_values];
+    }
+    long blocks = work.x_channels / TILE * work.taps; /* adding up a sum's lanes costs two more */
+    return outputs * (blocks + 2) < inputs * blocks;
+}
+
 /* y = mask ⊙ (the convolution of x + bias + y if `adding`). Returns nonzero if memory ran out. */
-int convolve(const float *x, const int32_t *sources, const float *weights, const float *bias,
-             const uint8_t *mask, float *y, long adding, long x_channels, long y_channels,
-             long y_pixels, long taps, long width, long threads) {
-    problem work = {x, sources, weights, bias, mask, y,
+int convolve(const float *x, const int32_t *sources, const float *weights, const float *opposite,
+             const float *bias, const uint8_t *mask, float *y, long adding, long x_channels,
+             long y_channels, long x_pixels, long y_pixels, long taps, long threads) {
+    problem work = {x, sources, weights, opposite, bias, mask, y,
                     adding, x_channels, y_channels, y_pixels, taps};
+    int is_by_outputs = opposite && has_fewer_outputs(work, x_pixels * x_channels);
+    int is_wide = (is_by_outputs ? x_channels : y_channels) % WIDE == 0;
+    long tiles = y_channels / (is_wide && !is_by_outputs ? WIDE : TILE);
     long runs = (y_pixels + RUN - 1) / RUN;
     /* Where runs are too few to keep the threads busy, several share a run's tiles. */
-    long shares = runs % threads && runs < 4 * threads ? least(threads, y_channels / width) : 1;
+    long shares = runs % threads && runs < 4 * threads ? least(threads, tiles) : 1;
     int failed = 0;
 #pragma omp parallel for num_threads(threads) reduction(| : failed)
     for (long task = 0; task < runs * shares; task++) {
-        long first = task / shares * y_pixels / runs, last = (task / shares + 1) * y_pixels / runs;
-        failed |= width == WIDE ? run(work, first, last - first, task % shares, shares, WIDE)
-                                : run(work, first, last - first, task % shares, shares, TILE);
+        long first = task / shares * y_pixels / runs, tile = task % shares;
+        long count = (task / shares + 1) * y_pixels / runs - first;
+        if (is_by_outputs)
+            failed |= is_wide ? by_outputs(work, first, count, tile, shares, WIDE)
+                              : by_outputs(work, first, count, tile, shares, TILE);
+        else
+            failed |= is_wide ? by_inputs(work, first, count, tile, shares, WIDE)
+                              : by_inputs(work, first, count, tile, shares, TILE);
     }
     return failed;
 }

@@ -25,7 +25,7 @@ def kernel() -> ctypes.CDLL | None:
         return None
     library = compiled(Path(__file__).with_suffix(".c"), "ResNets")
     if library is not None:
-        library.convolve.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_long] * 7
+        library.convolve.argtypes = [ctypes.c_void_p] * 7 + [ctypes.c_long] * 7
     return library
 
 
@@ -78,8 +78,8 @@ class SparseConvolution:
         library = kernel()
         assert library is not None
         self._convolve = library.convolve
-        self._width = math.gcd(self._outputs, library.widest())
-        blocks = taps.unflatten(1, (-1, _TILE)).unflatten(0, (-1, self._width))
+        width = math.gcd(self._outputs, library.widest())
+        blocks = taps.unflatten(1, (-1, _TILE)).unflatten(0, (-1, width))
         self._weights = blocks.permute(0, 2, 4, 3, 1).contiguous()
 
     def __call__(
@@ -89,8 +89,12 @@ class SparseConvolution:
         onto: Tensor | None = None,
         mask: Tensor | None = None,
         bias: Tensor | None = None,
+        opposite: SparseConvolution | None = None,
     ) -> Tensor:
-        """mask ⊙ (the convolution of x + bias + onto), written over `onto`."""
+        """mask ⊙ (the convolution of x + bias + onto), written over `onto`.
+
+        With its transpose as `opposite`, it can skip the mask's zeros instead of those of x.
+        """
         batch = len(x)
         sources, size = _sources(batch, wide, self._geometry, self._transposed)
         x = _pixels(x)
@@ -101,11 +105,12 @@ class SparseConvolution:
             maps is not None and maps.shape != shape for maps in (y, mask)
         ):
             raise RuntimeError("The shapes of a block's branches do not agree.")
-        arrays = (x, sources, self._weights, bias, mask, y)
+        other = opposite._weights if opposite and mask is not None and bias is None else None
+        arrays = (x, sources, self._weights, other, bias, mask, y)
         if self._convolve(
             *(None if array is None else array.data_ptr() for array in arrays),
-            *(onto is not None, self._inputs, self._outputs, y.numel() // self._outputs),
-            *(len(sources), self._width, torch.get_num_threads()),
+            *(onto is not None, self._inputs, self._outputs),
+            *(x.shape[:3].numel(), y.shape[:3].numel(), len(sources), torch.get_num_threads()),
         ):
             raise MemoryError
         return y.permute(0, 3, 1, 2)
