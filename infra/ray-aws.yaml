@@ -46,14 +46,15 @@ available_node_types:
   spot-gpu:
     min_workers: 0
     max_workers: 16
-    resources: {CPU: 4, GPU: 1}
+    # Decoding 1,000 images a second takes about six cores, and two of EC2's CPUs are one core.
+    resources: {CPU: 16, GPU: 1}
     # CPU jobs stay off these nodes, which can then be given back.
     labels: {orbitlib/gpu-work-only: "true"}
     docker:
       worker_run_options: ["--gpus all"]
     node_config:
       <<: *machine
-      InstanceType: g5.xlarge
+      InstanceType: g5.4xlarge
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: YOUR-WORKER-PROFILE}
 

@@ -9,6 +9,11 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+STRICT = 1.5e-5
+"""At this tolerance it misses a value that is 0.5% higher about once in 1,000, as the kernel does.
+Such a value adds to the residual 0.01 times its share of the start over the found value's, and
+that ratio is under 0.0015 by that chance."""
+
 
 def _body(model: nn.Module) -> Callable[[Tensor], Tensor]:
     """From the input to the hidden state, of a timm or a Hugging Face model."""
@@ -32,7 +37,8 @@ def peer_log_spectrum(
     size = point.numel()
     start = np.random.default_rng(0).standard_normal(size, dtype=np.float32)
     operator = LinearOperator((size, size), gram, dtype=np.float32)
+    vectors = max(6 if tolerance <= STRICT else 8, 2 * k + 1)
     # SciPy's idle BLAS threads would spin on the cores that torch needs.
     with threadpool_limits({"libscipy_openblas": 1}):
-        squares = eigsh(operator, k, ncv=max(8, 2 * k + 1), tol=tolerance, v0=start)[0]
+        squares = eigsh(operator, k, ncv=vectors, tol=tolerance, v0=start)[0]
     return np.log(np.sort(squares)[::-1]) / 2

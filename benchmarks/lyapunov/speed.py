@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import resnet101
 
 import orbitlib
-from benchmarks.lyapunov.peer import peer_log_spectrum
+from benchmarks.lyapunov.peer import STRICT, peer_log_spectrum
 from benchmarks.table import Row, fastest, timed
 from orbitlib.lyapunov.measure.batches import batch_size
 from orbitlib.lyapunov.measure.evaluator import Evaluator, exact_float32
@@ -61,7 +61,7 @@ def seeded_resnet101(batch: Tensor) -> nn.Module:
 
 def rows(device: str, quick: bool, weights: str | None = None) -> Iterator[Row]:
     model = orbitlib.load_model(MODEL, weights).to(device)
-    yield peer_row(model, 4 if quick else 32, 1)
+    yield peer_row(model, 4 if quick else 16, 1)
     yield product_row(device)
     yield peer_row(model, 1 if quick else 4, 8)
 
@@ -78,7 +78,7 @@ def peer_row(
     network = as_network(model)
     batch, source = photographs(count, model)
     batch = batch.to(network.device)
-    ours, theirs, seconds = [], [], np.zeros(2)
+    ours, theirs, seconds = [], [], np.zeros(3)
     evaluator = Evaluator(network, Options(k, backend=backend))
 
     def kernel(images: Tensor) -> np.ndarray:
@@ -88,6 +88,9 @@ def peer_row(
         return [
             timed(lambda: ours.extend(kernel(images))),
             timed(lambda: theirs.extend(peer_log_spectrum(model, each, k) for each in images)),
+            timed(
+                lambda: k == 1 and [peer_log_spectrum(model, each, k, STRICT) for each in images]
+            ),
         ]
 
     tight = orbitlib.lyapunov_exponents(network, batch, k, tolerance=1e-4, seed=1, backend="torch")
@@ -101,8 +104,8 @@ def peer_row(
     each = seconds / count
     return Row(
         f"{'λ₁' if k == 1 else f'Top {k}'}, {title}, {source}: {each[0]:.3g} s each",
-        f"SciPy `eigsh`: {each[1]:.3g} s",
-        f"{each[1] / each[0]:.1f}×",
+        f"SciPy `eigsh`: {each[1]:.3g} s" + f"; as safe, {each[2]:.3g} s" * (k == 1),
+        f"{each[1] / each[0]:.1f}×" + f"; {each[2] / each[0]:.1f}×" * (k == 1),
         "ln σ off by {:.0e} against {:.0e} at the median; {:.0e} against {:.0e} at worst".format(
             *map(np.median, gaps), *map(np.max, gaps)
         ),

@@ -88,9 +88,10 @@ spec:
               image: *image
               securityContext: *unprivileged
               envFrom: *environment
-              # These fit a node with 4 cores, 16 GiB and one GPU.
+              # These fit a node with 8 cores, 32 GiB and one GPU. Decoding 1,000 images a second
+              # takes about six cores, and driving the GPU one.
               resources:
-                limits: {cpu: "3", memory: 12Gi, nvidia.com/gpu: 1}
+                limits: {cpu: "7", memory: 24Gi, nvidia.com/gpu: 1}
 
     # CPU jobs run here. If you remove this group, remove the GPU nodes' label too.
     - groupName: spot-cpu

@@ -77,7 +77,7 @@ COLUMNS = {
         Column("exponent", _REAL, "ln σ₁ / depth"),
         Column("spectrum", _REALS, "The top k exponents"),
         Column("perturbation_exponent", _REAL, "That of a random direction"),
-        Column("converged", _BOOL, "Whether the residual is within the tolerance"),
+        Column("converged", _BOOL, "Whether σ₁ is resolved, and is the largest singular value"),
         Column("residual", _REAL, "The solver's, when it ended"),
         Column("iterations", _INT, "Its rounds"),
         Column("layer_growth", _REALS, "ln of the leading direction's norm after each block"),

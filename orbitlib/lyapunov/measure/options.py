@@ -21,7 +21,7 @@ class Options:
         Effect.NUMBERS, "use two real trajectories this far apart", ge=1e-8
     )
     tolerance: float = setting(
-        Effect.NUMBERS, "the residual of a converged image", DEFAULT_TOLERANCE, ge=1e-6, lt=1
+        Effect.NUMBERS, "the most residual to allow", DEFAULT_TOLERANCE, ge=1e-6, lt=1
     )
     max_iterations: int | None = setting(
         Effect.NUMBERS, "Lanczos rounds (default: 100 + 20 × top-k)", ge=1, le=2000
