@@ -179,6 +179,8 @@ def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
     news = [f"it ran again, on {rows}"]
     if run.rows != before.rows:
         news = [f"it has {rows}, where it had {before.rows or 0:,}"]
+    elif run.release != before.release and run.input_stamp == before.input_stamp:
+        news = []
     if run.kind == "lyapunov":
         images = pair_images(tables, before)
         yield from image_findings(tables, images)
@@ -191,7 +193,11 @@ def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
     elif run.kind == "fit":
         yield from error_findings(tables, before)
     news += [f"settings changed: {few(list(settings))}"] if settings else []
-    headline = "; ".join(news) or "the images' contents and the settings are the same"
+    headline = "; ".join(news) or (
+        "the images' contents and the settings are the same"
+        if run.kind == "lyapunov"
+        else f"release {run.release} computed it again, and its inputs are the same"
+    )
     since = f"Since run {before.run_id}" + (f", {before.checkpoint}" if before.checkpoint else "")
     if before.run_id == run.run_id:
         headline = "the last checkpoint is compared with the one before"

@@ -165,7 +165,7 @@ def test_the_next_night_computes_everything_once_and_tells_of_no_false_change(or
         if kind == "lyapunov":
             numbers = news.pop((job, "inputs"))["numbers"]
             assert numbers == {"new": 0, "gone": 0, "settings": ["method_version"]}
-    assert news == {}
+    assert {key: finding["headline"] for key, finding in news.items()} == {}
     again = orbit("run", "jobs.toml", "--job", "scan", "--job", "sweep")
     assert again.err.count("Nothing has changed") == 2
 
