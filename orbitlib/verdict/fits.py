@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from orbitlib.manifold.splits import status_of
 from orbitlib.store.layout import Run
 from orbitlib.store.summaries import run_rows
 from orbitlib.verdict.phrases import few, labels_of, many, name, names, sentences
@@ -29,7 +30,7 @@ _SURE = 2
 
 def fit_findings(tables: RunTables, before: Run | None) -> Iterator[Finding]:
     """A fit that has turned poor since the run `before` has regressed."""
-    sql = "SELECT label, status, charts, p95_error, unit FROM fits"
+    sql = "SELECT * EXCLUDE (history) FROM fits"
     earlier = tables.of(before).use("fits").rows(sql) if before else []
     fits = tables.use("fits").rows(sql)
     yield from _poor_status(fits, earlier)
@@ -47,8 +48,14 @@ def _level(poor: list[Row], were_good: list[Row]) -> Level:
     return Level.REGRESSED if has_turned else Level.CHANGED
 
 
+def _status_today(fit: Row) -> str:
+    errors = fit["test_error"], fit["pca_error"]
+    return status_of(fit["status"], *errors, fit["radius"], (fit["points"] or 0) / 10)
+
+
 def _poor_status(fits: list[Row], earlier: list[Row]) -> Iterator[Finding]:
-    were_good = [fit for fit in earlier if fit["status"] == "fitted"]
+    # A stored fit is held to today's rule, or a stricter rule would pass for a regression.
+    were_good = [fit for fit in earlier if _status_today(fit) == "fitted"]
     for status, headline in _POOR.items():
         if poor := [fit for fit in fits if fit["status"] == status]:
             labels = [fit["label"] for fit in poor]

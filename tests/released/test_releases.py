@@ -161,6 +161,8 @@ def test_the_next_night_computes_everything_once_and_tells_of_no_false_change(or
     }
     news.pop(("dwindling", "loss"), None)  # which is true, and stands for a week after the release
     news.pop(("of-features", "inputs"), None)  # its input is a run of images, and so is new
+    if poor := news.pop(("tuned-orbit", "status"), None):  # it was as poor, but 0.2 did not say so
+        assert poor["level"] == "changed"
     for job, kind in orbit.query("store", "SELECT DISTINCT job, kind FROM runs"):
         if kind == "lyapunov":
             numbers = news.pop((job, "inputs"))["numbers"]
