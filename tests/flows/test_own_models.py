@@ -89,3 +89,47 @@ def test_a_jobs_files_models_are_checked_first_and_loaded_once(orbit, folder):
     said = orbit("run", "jobs.toml", status=1).err
     assert said.index("Job b failed") < said.index("Nothing has changed")
     assert "Did you mean resnet18" in orbit("runs", "store").out
+
+
+FAINT = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, steps=0, detaches=False):
+        super().__init__()
+        self.body, self.out = nn.Conv2d(3, 7, 3), nn.Linear(7, 3)
+        self.steps, self.detaches = steps, detaches
+
+    def forward(self, x):
+        state = self.body(x)
+        state = state + (state.tanh().detach() if self.detaches else state.tanh())
+        for _ in range(self.steps):
+            state = state * 1e-20
+        return torch.sigmoid(self.out(state.mean((2, 3))))
+"""
+
+
+@pytest.fixture
+def faint(folder):
+    (folder / "net.py").write_text(FAINT)
+    model = ["--model", "net.py:Net", "--weights", "random", "--image-size", 8]
+    return ["lyapunov", "in", "--out", "store", *model]
+
+
+def test_a_derivative_that_is_not_the_models_is_refused_unless_none_is_needed(bare_orbit, faint):
+    command = [*faint, "--dry-run", "--model-args", "detaches=true"]
+    assert "off a real difference" in bare_orbit.refuses(*command)
+    bare_orbit(*command, "--top-k", 0)
+
+
+def test_growth_beyond_float64_is_null_and_sigmoids_do_not_compete(orbit, faint, folder):
+    (folder / "classes.txt").write_text("ant\nbee\ncat\n")
+    orbit(*faint, "--model-args", "steps=20", "--classes", "classes.txt")
+    columns = "label, converged, exponent, spectrum, label_probability"
+    torch.manual_seed(0)
+    chances = runpy.run_path("net.py")["Net"]().out.bias.sigmoid().tolist()
+    assert orbit.query("store", f"SELECT DISTINCT {columns} FROM lyapunov ORDER BY label") == [
+        (label, False, None, [None], pytest.approx(chance))
+        for label, chance in zip(("ant", "bee"), chances, strict=False)
+    ]
