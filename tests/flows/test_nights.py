@@ -223,7 +223,7 @@ def test_each_job_with_bad_news_sends_one_message(night, jobs):
     told = {message["title"].lower(): message["message"] for message in night.messages}
     assert (len(night.messages), set(told)) == (len(bad), set(map(title, bad)))
     for job in bad:
-        lines = told[title(job)].splitlines()
+        lines = told[title(job)].replace("\u2060", "").splitlines()  # which breaks up mentions
         assert [line.split(". ")[0].rstrip(".") for line in lines[:-1]] == headlines(job)
         assert "@blue" not in told[title(job)]
 
