@@ -117,12 +117,15 @@ class _Frame:
             self.basis = np.pad(directions, ((0, 3 - len(directions)), (0, 0))).T
             self.titles = [f"component {number}" for number in (1, 2, 3)]
             shown = np.square(values).sum() / (np.square(cloud - self.origin).sum() or 1)
-            self.caption = f"These three of {width:,} dimensions hold {shown:.1%} of the variance"
+            self.caption = (
+                f"The axes, three of {width:,} dimensions, hold {shown:.1%} of the variance"
+            )
             return
         corner = np.floor(cloud.min(0) / self.step) * self.step
         self.origin = np.where(np.abs(corner) > 20 * self.step, corner, 0)
         self.basis = np.eye(width, 3)
         names = columns if columns and len(columns) == width else list("xyz"[:width])
+        names = [f"column {each}" if each.isdigit() else each for each in names]
         self.titles = [
             f"{column} {'−' if start > 0 else '+'} {abs(start):,.12g}" if start else column
             for column, start in zip(names, self.origin, strict=True)
@@ -139,13 +142,18 @@ class _Frame:
 
     def scene(self, traces: list[Row], worst: pa.Table, *notes: str) -> list[Row]:
         """The traces to scale, with the `worst` points numbered as in their table."""
+        numbers = []
         if len(worst):
-            rings = self.dots("worst points", _matrix(worst["coordinates"]), 4, color=ORANGE)
-            traces = [*traces, rings | {"mode": "markers+text", "text": worst["rank"].to_pylist()}]
+            marks = self.dots("worst points", _matrix(worst["coordinates"]), 4, color=ORANGE)
+            marks["text"] = [str(rank) for rank in worst["rank"].to_pylist()]
+            keys = ("text", "x", "y", "z")
+            numbers = [{key: marks[key][n] for key in keys} for n in range(len(worst))]
+            traces = [*traces, marks]
         ends = np.array([np.concatenate([trace[key] for trace in traces]) for key in "xyz"])
         middles, spans = (ends.min(1) + ends.max(1)) / 2, np.ptp(ends, axis=1)
         spans = 1.04 * np.maximum(spans, spans.max() / 10 or 1)
         scene: Row = {"aspectratio": dict(zip("xyz", 1.4 * spans / spans.max(), strict=True))}
+        scene["annotations"] = numbers
         for key, title, middle, span in zip("xyz", self.titles, middles, spans, strict=True):
             reach, ticks = [middle - span / 2, middle + span / 2], round(2 + 5 * span / spans.max())
             scene[f"{key}axis"] = axis(title, range=reach, nticks=ticks)
@@ -216,9 +224,9 @@ def _surface(nodes: Row, triangles: np.ndarray, charts: np.ndarray) -> Row:
     normals = np.cross(second - first, third - first)
     light = np.abs(normals @ _LAMP) / (np.linalg.norm(normals, axis=1) + 1e-300)
     scale = [
-        [(number + end) / len(_HUES), f"hsl({hue},42%,{lightness}%)"]
+        [(number + end) / len(_HUES), f"hsl({hue},55%,{lightness}%)"]
         for number, hue in enumerate(_HUES)
-        for end, lightness in ((0, 18), (1, 88))
+        for end, lightness in ((0, 30), (1, 86))
     ]
     return {
         "type": "mesh3d",

@@ -23,16 +23,14 @@ from orbitlib.verdict.run_tables import Row, RunTables
 from orbitlib.verdict.verdict import Finding
 
 _CURVES = 6
+_LOG = {"type": "log", "dtick": "D2", "tickformat": "~g"}
+_VARIANCE = "weight variance σ²"
 
 
 def ensemble_cards(tables: RunTables, findings: Sequence[Finding], limits: Limits) -> Iterator[Row]:
     if cells := tables.use("ensemble").rows("FROM ensemble ORDER BY width, variance"):
         yield _phase_diagram(cells, numbers_of(findings, "chaos"))
         yield _against_mean_field(cells)
-
-
-def _variance_axis() -> Row:
-    return axis("weight variance σ²", type="log", dtick="D2")
 
 
 def _borders(values: list[float]) -> np.ndarray:
@@ -52,10 +50,11 @@ def _phase_diagram(cells: list[Row], chaos: Row) -> Row:
     low, high = finite.min(initial=-1e-3), finite.max(initial=1e-3)
     scale = [[0, "#1c4296"], [low / (low - high), "#f1f1f4"], [1, "#be3e0e"]]
     colours = {"type": "heatmap", "name": "exponent", "z": exponents, "hoverongaps": False}
-    colours |= {"x": _borders(variances), "y": _borders(widths)}
+    across, upward = _borders(variances), _borders(widths)
+    colours |= {"x": across, "y": upward}
     colours |= {"colorscale": scale, "zmin": low, "zmax": high}
     colours["colorbar"] = {"thickness": 10, "outlinewidth": 0}
-    traces = [colours]
+    traces = [colours] if len(finite) else []
     dead = [place for place, exponent in known.items() if exponent == -math.inf]
     for title, places, marker in (
         ("chaotic beyond chance", chaos.get("chaotic"), {"color": "#171c28", "size": 5}),
@@ -67,8 +66,11 @@ def _phase_diagram(cells: list[Row], chaos: Row) -> Row:
     shapes = []
     if (critical := chaos.get("critical")) and variances[0] <= critical <= variances[-1]:
         shapes.append(rule(GREEN, x=critical) | {"name": "mean-field edge", "showlegend": True})
-    upward = axis("width", type="log", tickvals=widths)
-    figure = chart(traces, _variance_axis(), upward, shapes=shapes, height=380)
+    axes = (
+        axis(_VARIANCE, **_LOG, range=np.log10(across[[0, -1]])),
+        axis("width", type="log", range=np.log10(upward[[0, -1]]), tickvals=widths),
+    )
+    figure = chart(traces, *axes, shapes=shapes, height=380)
     return card(
         "Phase diagram", f"The largest exponent of {cells[0]['activation']} networks.", figure
     )
@@ -82,7 +84,9 @@ def _against_mean_field(cells: list[Row]) -> Row:
         own = [cell for cell in cells if cell["width"] == width]
         x, y = ([cell[key] for cell in own] for key in ("variance", "exponent"))
         lines.append(line(f"width {width}", x, y, None, mode="lines+markers", marker={"size": 4}))
-    figure = chart(lines, _variance_axis(), "largest exponent", shapes=[rule(y=0)], height=380)
+    figure = chart(
+        lines, axis(_VARIANCE, **_LOG), "largest exponent", shapes=[rule(y=0)], height=380
+    )
     return card(
         "Against mean field", "Wider networks follow the infinite-width theory further.", figure
     )

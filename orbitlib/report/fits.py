@@ -90,7 +90,7 @@ def _learning(fit: Row) -> Row:
         line("training", steps, train, GREY, mode="lines+markers", marker={"size": 3}),
         line("validation", steps, validation, BLUE, mode="lines+markers", marker={"size": 3}),
     ]
-    return chart(lines, "step", axis("error", type="log"))
+    return chart(lines, "step", axis("error", type="log", tickformat=".3~g", nticks=5))
 
 
 def _classes(tables: RunTables, in_unit: str, standouts: Row, limits: Limits) -> Iterator[Row]:
@@ -114,7 +114,11 @@ def _classes(tables: RunTables, in_unit: str, standouts: Row, limits: Limits) ->
     if rows:
         listed = table(mark_standouts(rows[: limits.rows], standouts), len(rows))
         yield card(
-            "Error by class", "By mean held-out error, the worst first.", figure, listed, wide=True
+            "Error by class",
+            "By mean held-out error, the worst first.",
+            figure if rows[1:] else None,
+            listed,
+            wide=True,
         )
 
 

@@ -56,7 +56,12 @@ def _change(tables: RunTables, ground: Ground, volumes: Row, unit: str | None) -
     colours = {"type": "heatmap", "name": f"change in height{in_unit['']}", "x": x, "y": y}
     colours |= {"z": np.where(heights != 0, heights, np.nan), "hoverongaps": False}
     colours |= {"colorscale": _CUT_TO_FILL, "zmid": 0}
-    colours["colorbar"] = {"title": {"text": unit or ""}, "thickness": 10, "outlinewidth": 0}
+    colours["colorbar"] = {
+        "title": {"text": unit or ""},
+        "thickness": 10,
+        "len": 0.6,
+        "outlinewidth": 0,
+    }
     regions = tables.rows("FROM regions ORDER BY -abs(volume) LIMIT $n", n=_REGIONS)
     # A region's centre is stored in the input's system, and the map is in the fit's.
     centres = np.reshape([(region["x"], region["y"]) for region in regions], (-1, 2))
@@ -88,10 +93,11 @@ def _change(tables: RunTables, ground: Ground, volumes: Row, unit: str | None) -
 def _map(
     ground: Ground, bounds: np.ndarray, unit: str | None, traces: list[Row], **layout: object
 ) -> Row:
-    plain = {"showgrid": False, "zeroline": False, "constrain": "domain", "tickformat": ",~f"}
+    plain: Row = {"showgrid": False, "zeroline": False, "constrain": "domain"}
+    plain |= {"tickformat": ",~f", "nticks": 4}
     in_unit = f", {unit}" if unit else ""
-    across = axis(f"east{in_unit}", range=bounds[:, 0], **plain)
-    upward = axis(f"north{in_unit}", range=bounds[:, 1], scaleanchor="x", **plain)
+    across = axis(f"east{in_unit}", range=bounds[:, 0], tickangle=0, **plain)
+    upward = axis(f"north{in_unit}", range=bounds[:, 1], scaleanchor="x", tickangle=-90, **plain)
     return chart(traces, across, upward, images=[_relief(ground, bounds)], height=540, **layout)
 
 

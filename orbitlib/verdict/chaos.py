@@ -41,9 +41,9 @@ def _chaos(activation: str, cells: list[Row]) -> Finding:
         widest = f"At width {last}, it is there {_variances(cells, last)}" if last > first else ""
     detail = sentences(
         widest,
-        f"It is beyond chance in {len(chaotic):,} of {many(len(cells), 'cell')}",
+        chaotic and f"It is beyond chance in {len(chaotic):,} of {many(len(cells), 'cell')}",
         unsure
-        and f"In {unsure:,} more the exponent is above zero, which more --networks may confirm",
+        and f"More --networks may confirm {many(unsure, 'cell')} with an exponent just above zero",
         critical and f"Mean field puts the lower edge at variance {critical:.3g}",
     )
     return Finding("chaos", Level.OK, headline, detail, {"chaotic": chaotic, "critical": critical})

@@ -106,7 +106,9 @@ def describe_fit(tables: RunTables) -> Iterator[Finding]:
     )
     errors = tables.use("fits", "points").row(
         f"""
-        SELECT count(*) AS fits, max(unit) AS unit, {means}
+        SELECT count(*) AS fits, max(unit) AS unit, {means},
+               count(*) FILTER (status = 'pca_fallback') AS pca_fallback,
+               count(*) FILTER (status = 'too_small') AS too_small
         FROM (SELECT *, {RELATIVE_ERROR} AS relative_error FROM fits)
         """
     )
@@ -126,6 +128,8 @@ def _closeness(errors: Row) -> Finding:
         planes and f"Local PCA's error is {_length(planes, unit)}",
         errors["pca_error"] and f"PCA's error is {_length(errors['pca_error'], unit)}",
         is_overfitted and f"Training points lie closer, at {_length(errors['train_error'], unit)}",
+        errors["pca_fallback"] and f"{many(errors['pca_fallback'], 'fit')} fell back to PCA",
+        errors["too_small"] and f"{many(errors['too_small'], 'class')} had too few points",
     )
     return Finding("closeness", Level.OK, headline, detail, errors)
 

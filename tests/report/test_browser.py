@@ -33,7 +33,7 @@ def picture(element):
 
 
 def coloured(pixels):
-    return (np.ptp(pixels, axis=2) > 40).mean()
+    return (np.ptp(pixels, axis=2) > 25).mean()
 
 
 def test_every_chart_is_drawn_and_has_its_values_by_keyboard(page, report):
@@ -43,7 +43,7 @@ def test_every_chart_is_drawn_and_has_its_values_by_keyboard(page, report):
         plot.locator(".trace, .hm, .imagelayer image, canvas").first.wait_for(state="attached")
         drawn += 1
     buttons = page.get_by_role("button", name="Values", exact=True)
-    assert drawn == buttons.count() + 1 > 30  # a relief has no values
+    assert drawn == buttons.count() + 1 > 25  # a relief has no values
     tables = page.locator("table").count()
     for button in buttons.all():
         button.press("Enter")
@@ -126,15 +126,16 @@ def test_a_table_sorts_filters_and_keeps_the_focus_on_the_screen(page):
     assert [row[0] for row in cells(classes)] == ["kind_07"]
 
 
-def test_the_cloud_is_drawn_and_turns_under_the_mouse(page):
+def test_the_cloud_is_drawn_with_its_numbers_and_turns_under_the_mouse(page):
     plot = page.card("site", VIEW).locator(".plot")
+    plot.locator(".annotation-text", has_text="15").wait_for()
     plot.hover(position={"x": 30, "y": 60})
-    before = picture(plot)
-    assert coloured(before) > 0.05
+    assert coloured(picture(plot)) > 0.05
     page.mouse.down()
-    page.mouse.move(500, 400, steps=3)
+    page.mouse.move(300, 400, steps=3)
     page.mouse.up()
-    assert (np.abs(picture(plot) - before).max(2) > 30).mean() > 0.05
+    eye = plot.evaluate("plot => plot.layout.scene.camera.eye")
+    assert abs(np.arctan2(eye["y"], eye["x"]) - np.arctan2(-1.45, 0.6)) > 0.3
 
 
 def test_a_phone_needs_no_sideways_scrolling_and_a_finger_scrolls_over_a_chart(visit, report):

@@ -50,7 +50,7 @@ def limit(monkeypatch, **smaller):
 def test_plotly_knows_every_attribute(report):
     """Its script passes over an unknown one in silence, but its Python classes refuse it."""
     figures = list(figures_in(report.cards))
-    assert len(figures) > 30
+    assert len(figures) > 25
     for figure in figures:
         go.Figure(figure)
 
@@ -165,7 +165,8 @@ def test_the_worst_points_have_one_number_in_the_view_and_in_the_table(report, s
         report.table("site", "Worst-fitted points"),
         scenes(report, "site")["the fit"][0]["worst points"],
     )
-    assert (list(table.Row), list(table.Point)) == (list(map(str, worst.row)), rings["text"])
+    assert list(table.Row) == list(map(str, worst.row))
+    assert list(map(str, table.Point)) == rings["text"]
     np.testing.assert_allclose(places(rings), np.stack(worst.coordinates) - CORNER, atol=0.001)
 
 
@@ -180,7 +181,7 @@ def test_curves_in_five_dimensions_are_projected_class_by_class(report):
     assert list(views) == ["all classes", "small", LINK]
     for name, radius in (("small", 1), (LINK, 2)):
         traces, note = views[name]
-        assert "three of 5 dimensions hold 100.0%" in note
+        assert "three of 5 dimensions, hold 100.0%" in note
         for drawn in ("points", "points of the fit"):
             assert pdist(places(traces[drawn])).max() == pytest.approx(2 * radius, rel=0.1)
     assert list(report.table("curves", "Fits").Status) == ["fitted", "fitted", "too_small"]

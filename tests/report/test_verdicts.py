@@ -41,6 +41,10 @@ def test_a_missed_tolerance_reaches_the_verdict(findings, stored):
     assert found["numbers"]["p95_error"] == stored("fits", "bare").p95_error[0] > 0.0001
 
 
+def test_a_class_that_was_not_fitted_is_mentioned(findings):
+    assert findings["curves"]["closeness"]["detail"].endswith("1 class had too few points.")
+
+
 def test_the_sensitive_class_and_the_weak_one_are_named(findings, stored):
     found, images = findings["photos"], stored("lyapunov", "photos")
     assert found["sensitivity"]["numbers"]["above"] == [LINK]

@@ -86,4 +86,4 @@ def test_chaos_is_given_width_by_width_and_only_beyond_chance(night):
     found = night("ensemble", {"networks": 8}, ensemble=cells)["chaos"]
     assert found.headline == "Chaos begins at width 12, for variances 2.8 to 64"
     assert found.detail.startswith("At width 256, it is there for variances 2 to 2.8 and 1,000.")
-    assert "In 10 more the exponent is above zero" in found.detail
+    assert "may confirm 10 cells" in found.detail

@@ -95,7 +95,8 @@ function template(dark) {
   const lines = { gridcolor: grid, zerolinecolor: grid, exponentformat: "power", minexponent: 6 };
   const axis = { ...lines, automargin: true, ticklabelstandoff: 4, title: { standoff: 8 } };
   const depth = { ...lines, showbackground: false, showspikes: false };
-  const far = innerWidth < 600 ? 1.6 : 1;
+  const tag = { bgcolor: paper, bordercolor: muted, font: { color: ink }, arrowcolor: "#171c28", arrowwidth: 1.2 };
+  const far = innerWidth < 600 ? 1.75 : 1;
   return { layout: {
     paper_bgcolor: paper, plot_bgcolor: paper, xaxis: axis, yaxis: axis,
     font: { color: muted, size: 12, family: getComputedStyle(document.body).fontFamily },
@@ -103,13 +104,12 @@ function template(dark) {
     legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", itemsizing: "constant" },
     modebar: { bgcolor: paper, color: muted, activecolor: ink },
     colorway: ["#3f76dd", "#2a9d6a", "#9d7bea", "#e0b91f", "#2cb5cf", "#e5566b", "#8fb339", "#e57fc4", "#b5835a"],
-    annotationdefaults: { bgcolor: paper, bordercolor: ink, borderpad: 3, font: { color: ink, size: 13 },
-      arrowcolor: "#171c28", arrowwidth: 1.5 },
-    scene: { xaxis: depth, yaxis: depth, zaxis: depth,
+    annotationdefaults: { ...tag, borderpad: 3 },
+    scene: { xaxis: depth, yaxis: depth, zaxis: depth, annotationdefaults: { ...tag, ax: 0, ay: -20, arrowhead: 0 },
       camera: { eye: { x: 0.6 * far, y: -1.45 * far, z: 0.75 * far }, center: { z: -0.25 } } },
     // A finger must be able to scroll the page. The toolbar has the zoom.
     dragmode: isTouched.matches ? false : "zoom",
-  }, data: { scatter3d: [{ textfont: { color: ink, size: 13 } }] } };
+  } };
 }
 
 const CONFIG = {
@@ -136,12 +136,13 @@ function valuesOf({ data, layout }) {
 // A chart is drawn only near the screen: a browser has few WebGL contexts, and a page many jobs.
 const nearScreen = new IntersectionObserver((entries) => {
   for (const { target, isIntersecting } of entries) {
+    if (isPrinting) return;
     if (isIntersecting) target.redraw();
-    else if (!isPrinting && target.querySelector("canvas")) Plotly.purge(target);
+    else if (target.querySelector("canvas")) Plotly.purge(target);
   }
 }, { rootMargin: "600px" });
 const resized = new ResizeObserver((entries) => {
-  for (const { target } of entries) if (target.data && target.isConnected) target.redraw();
+  for (const { target } of entries) if (target.data && target.isConnected && !isPrinting) target.redraw();
 });
 
 function chart(figure, title) {
@@ -227,7 +228,7 @@ function redraw(printing) {
 }
 addEventListener("beforeprint", () => redraw(true));
 addEventListener("afterprint", () => redraw(false));
-isDark.addEventListener("change", () => redraw(isPrinting));
+isDark.addEventListener("change", () => isPrinting || redraw(false));
 
 // The page cannot be rewritten by a schedule that has stopped, so it watches the clock itself.
 function showOverdue() {
