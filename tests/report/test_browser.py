@@ -176,7 +176,13 @@ def test_paper_has_every_row_and_chart_in_light_colours(visit, store, tmp_path):
     assert sum("Largest" in sheet for sheet in text.split("\f")) > 1
     assert "running median" in text  # the legend of a chart that was never on the screen
 
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="poppler-utils is not installed")
+@pytest.mark.parametrize("was_seen", [False, True])
+def test_paper_has_the_cloud(visit, store, tmp_path, was_seen):
     page = visit(Report(store, "site").file, color_scheme="dark")
+    if was_seen:
+        page.card("site", VIEW)
     page.pdf(path=tmp_path / "site.pdf", format="A4")
     text = subprocess.check_output(["pdftotext", tmp_path / "site.pdf", "-"], text=True)
     number = next(n for n, sheet in enumerate(text.split("\f"), 1) if "worst points" in sheet)

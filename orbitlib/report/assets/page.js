@@ -153,7 +153,11 @@ function chart(figure, title) {
     const own = { width, height: layout.scene || layout.images ? Math.min(height, 1.1 * width) : height };
     plot.style.minHeight = `${own.height}px`;
     own.template = template(isDark.matches && !isPrinting);
-    return Plotly.react(plot, data, { ...layout, ...plot.layout, ...own }, CONFIG);
+    Plotly.react(plot, data, { ...layout, ...plot.layout, ...own }, CONFIG).then(() => {
+      // WebGL has dropped its picture by the time that the page is printed, so a copy lies behind it.
+      const canvas = plot.querySelector("canvas");
+      if (canvas) canvas.style.background = isPrinting ? `url(${canvas.toDataURL()}) 0 0 / 100% 100%` : "";
+    });
   };
   plot.style.minHeight = `${height}px`;
   nearScreen.observe(plot);
