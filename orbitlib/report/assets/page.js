@@ -135,8 +135,9 @@ function valuesOf({ data, layout }) {
 
 // A chart is drawn only near the screen: a browser has few WebGL contexts, and a page many jobs.
 const nearScreen = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) {
-    if (isPrinting) return;
+  if (isPrinting) return;
+  // Only a chart's last entry counts: Plotly fails if a chart is purged while it is being drawn.
+  for (const [target, isIntersecting] of new Map(entries.map((entry) => [entry.target, entry.isIntersecting]))) {
     if (isIntersecting) target.redraw();
     else if (target.querySelector("canvas")) Plotly.purge(target);
   }
