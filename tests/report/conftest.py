@@ -259,6 +259,7 @@ def visit(browser):
 
     def visit(file, **options):
         page = browser.new_page(offline=True, **options)
+        page.set_default_timeout(180_000)  # only to end a hang: WebGL is slow on a busy processor
         pages[page] = file.as_uri()
         page.on("console", lambda said: said.type == "error" and errors.append(said.text))
         page.on("pageerror", lambda error: errors.append(str(error)))
