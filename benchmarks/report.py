@@ -86,7 +86,7 @@ def build_fit(store: Store, count: int, width: int, classes: int, per_class: boo
         draft.write("fits", table_of("fits", fits))
         draft.write("point_classes", summarise_points(parts, count))
         run = draft.publish(settings="{}", rows=count)
-    judge_night(store, run, None, {})
+    judge_night(store, run, {})
 
 
 def build_history(store: Store, runs: int, classes: int) -> None:
@@ -139,7 +139,7 @@ def named_classes(classes: int, each: int, shift: float, seed: int) -> set[str]:
             draft.write("lyapunov", pa.table(columns))
             draft.write("lyapunov_classes", summarise_images(draft.parts("lyapunov")))
             run = draft.publish(settings="{}", rows=len(labels))
-        findings = judge_night(store, run, None, {}).findings
+        findings = judge_night(store, run, {}).findings
     return {
         label
         for each in findings

@@ -26,6 +26,7 @@ from rich.text import Text
 from orbitlib.errors import InputError
 from orbitlib.report.verdicts import lines, title
 from orbitlib.store.layout import Run, Store
+from orbitlib.store.notes import is_old_news
 from orbitlib.verdict.verdict import Finding, Verdict
 from orbitlib.writers.csv import guarded
 
@@ -178,10 +179,9 @@ def print_run(store: Store, summary: str, run: Run) -> None:
         print()
     left_out = f", {run.left_out:,} left out" if run.left_out else ""
     who = f"Job {run.job}, run {run.run_id}:"
-    counts = (
-        f"{run.rows:,} rows ({run.computed:,} computed, {run.reused:,} reused), "
-        f"{run.rejected:,} rejected{left_out}."
-    )
+    work = f"{run.computed:,} computed, {run.reused:,} reused"
+    work = "unchanged" if is_old_news(store, run) else work
+    counts = f"{run.rows:,} rows ({work}), {run.rejected:,} rejected{left_out}."
     print(who, counts, sep=" " if len(who + counts) < WIDTH else "\n  ")
 
 

@@ -22,13 +22,14 @@ from multiprocessing.connection import Connection
 from typing import Any, cast
 
 from flows import console
-from flows.job import shared_by_jobs
-from orbitlib.errors import OrbitError, first_line
+from flows.job import run_job, shared_by_jobs, write_reports
+from orbitlib.errors import OrbitError, described, first_line
 from tasks.cluster.progress import supervisor
+from tasks.job import Job
 from tasks.runs import as_task
 
 STOPPING_SECONDS = 60
-"""In which a driver that is told to stop must record that, write the report and end Ray."""
+"""In which a driver that is told to stop must record that, tell of it and end Ray."""
 
 _log = logging.getLogger("orbitlib")
 
@@ -37,7 +38,7 @@ def serve(descriptor: int, prints_log: bool) -> None:
     gc.set_threshold(100_000)  # as in `flows.cli.run`
     cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
     os.set_inheritable(descriptor, False)
-    link = _Link(Connection(descriptor))
+    link, parent = _Link(Connection(descriptor)), os.getppid()
     if prints_log:
         console.log_to_stderr()
     _log.setLevel(logging.INFO)
@@ -48,6 +49,9 @@ def serve(descriptor: int, prints_log: bool) -> None:
     with contextlib.suppress(KeyboardInterrupt), shared_by_jobs():
         link.answer_calls()
         signal.signal(signal.SIGTERM, lambda *_: None)
+    if os.getppid() != parent:  # the supervisor was killed, so nobody else will
+        with contextlib.suppress(OrbitError, OSError):
+            write_reports(link.jobs, {})
     try:
         sys.stdout.flush()
     except OSError:  # the reader has gone, and Python would complain of it at the exit
@@ -66,6 +70,7 @@ class _Link(logging.Handler):
         self._connection, self._sending = connection, threading.Lock()
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._is_busy, self._timeout = False, 0.0
+        self.jobs: list[Job] = []
 
     def send(self, topic: str, news: object) -> None:
         if topic == "limit":
@@ -95,6 +100,7 @@ class _Link(logging.Handler):
         threading.Thread(target=self._listen, daemon=True).start()
         while call := self._calls.get():
             function, arguments, self._timeout = call
+            self.jobs += arguments if function is run_job else ()
             try:
                 reply = "returned", function(*arguments)
                 sys.stdout.flush()
@@ -102,7 +108,7 @@ class _Link(logging.Handler):
                 reply = "raised", error
             except Exception as error:  # a fault of this program, which may not even pickle
                 traceback.print_exc()
-                reply = "raised", OrbitError(f"{type(error).__name__}: {first_line(error)}")
+                reply = "raised", OrbitError(described(error)[:1000])
             self._is_busy = False
             self.send(*reply)
 

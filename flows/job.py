@@ -8,25 +8,30 @@ import json
 import logging
 import os
 import platform
+import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import orbitlib
 from flows import console, messages
-from orbitlib.errors import CheckFailed, InputError, OrbitError, naming_own_code
+from orbitlib.errors import CheckFailed, InputError, OrbitError, cause_of, naming_own_code
 from orbitlib.files.locations import Location
 from orbitlib.report.verdicts import title
-from orbitlib.settings import Effect
 from orbitlib.store.layout import Run
-from orbitlib.store.notes import Due, note_due, note_unchanged
-from orbitlib.store.publishing import open_run, record_failure
+from orbitlib.store.notes import STAMPED, Due, as_last_seen, mark, marked, note_due, note_unchanged
+from orbitlib.store.publishing import Draft, open_run, record_failure
 from orbitlib.verdict.verdict import Level, Verdict
 from tasks.cluster.connection import ray_scope
 from tasks.job import GuardedJob, Job
 from tasks.kinds import inputs_of, stages_of
 from tasks.runs import ActiveRun, RunRecord, stage
+
+if TYPE_CHECKING:
+    from apprise import Apprise
 
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "ray", "prefect")
 _models = contextlib.ExitStack()
@@ -53,31 +58,36 @@ def run_job(job: Job) -> Verdict:
     """Do the job's night, and tell of it however it ends. A failure is then raised."""
     recipients = messages.recipients()
     try:
-        run, verdict = _night(job)
+        run, verdict = _night(job, recipients)
     except BaseException as error:
-        verdict = Verdict.of_failure(job.name, str(error) if isinstance(error, Exception) else "")
-        messages.send(recipients, verdict, job.out)
-        _report_failures(job, [verdict])
+        messages.send(recipients, Verdict.of_failure(job.name, cause_of(error)), job.out)
         raise
-    try:
-        _report(job)
-    finally:
-        messages.send(recipients, verdict, job.out)
     console.print_run(job.store, job.summary, run)
     console.print_findings(title(verdict), verdict.findings)
+    if verdict.level.is_bad:
+        accept = shlex.join(["orbit", "accept", job.out, "--job", job.name])
+        _log.info("This stands until the job's results change, or until you run: %s", accept)
     return verdict
 
 
 def record_failures(failures: Sequence[tuple[Job, str]], since: datetime | None) -> None:
-    """Of jobs that never began, or whose runs `since` that time were cut off, each with its cause.
-    Each of their reports is written once."""
+    """Of jobs that never began, or whose runs `since` then were cut off, each with its cause."""
     for job, cause in failures:
         with contextlib.suppress(OrbitError, OSError):  # the page tells of it all the same
             _check_destination(job)
             record_failure(job.store, job.name, job.kind, cause, since)
-    for last in {(job.out, job.report): job for job, _ in failures}.values():
-        own = (Verdict.of_failure(j.name, cause) for j, cause in failures if j.out == last.out)
-        _report_failures(last, list(own))
+
+
+def write_reports(jobs: Sequence[Job], failures: Mapping[str, str]) -> None:
+    """Each of the jobs' pages, once. It shows tonight's `failures` even if the store lacks them."""
+    for (out, page), job in {(job.out, job.report): job for job in jobs}.items():
+        if page and (Location.of(page).exists() or job.store.root.exists()):
+            from orbitlib.report import write_report
+
+            names = [each.name for each in jobs if each.out == out and each.name in failures]
+            failed = [Verdict.of_failure(name, failures[name]) for name in names]
+            write_report(job.store, Location.of(page), failed=failed)
+            _log.info("Report: %s", page)
 
 
 def note_next_night(job: Job, file_name: str, due: Due | None) -> None:
@@ -98,8 +108,8 @@ def require_checks_passed(verdicts: Iterable[Verdict]) -> None:
         raise CheckFailed(" ".join(failed))
 
 
-def _night(job: Job) -> tuple[Run, Verdict]:
-    """Lock, inspect, run unless nothing has changed, publish, and judge.
+def _night(job: Job, recipients: Apprise | None) -> tuple[Run, Verdict]:
+    """Lock, inspect, run and publish unless nothing has changed, judge, and send bad news.
 
     `open_run` records any failure from the inspection on, and keeps finished work for a rerun.
     """
@@ -112,17 +122,44 @@ def _night(job: Job) -> tuple[Run, Verdict]:
         naming_own_code(),
     ):
         _check_settings(job)
-        active, inputs = ActiveRun(draft, job.compute), inputs_of(job)(job, draft.earlier)
-        last = draft.reusable
-        is_accepting = bool(draft.missing) and isinstance(job, GuardedJob) and job.accept_loss
-        if last and not is_accepting and inputs.is_unchanged_since(last):
-            _log.info("Nothing has changed since run %s.", last.run_id)
-            inputs.save_index()
-            run = _repeat(active, job, last)
-        else:
-            run = publish(active, job, stages_of(job)(active, inputs))
-        before = next((each for each in draft.earlier[::-1] if each.run_id != run.run_id), None)
-        return run, judge(job, run, before)
+        _recall_notes(draft)
+        run = _current_run(job, draft)
+        if run.run_id != draft.run_id:
+            _log.info("Nothing has changed since run %s.", run.run_id)
+            note_unchanged(job.store, run)
+            if isinstance(job, GuardedJob) and job.accept_loss:
+                mark(job.store, run, "accepted", ["loss"])
+        verdict = judge(job, run)
+        # The job is still held, so a second night that waits for it finds the news sent.
+        unsent = {each.key for each in verdict.bad_news} - marked(job.store, run, "sent")
+        if unsent and messages.send(recipients, verdict, job.out):
+            mark(job.store, run, "sent", unsent)
+        return run, verdict
+
+
+def _recall_notes(draft: Draft) -> None:
+    """Give the draft what has happened since the last run: touched files, and an accepted loss."""
+    if draft.earlier:
+        draft.earlier[-1] = last = as_last_seen(draft.store, draft.earlier[-1])
+        draft.reusable = draft.reusable and last
+        draft.missing = () if "loss" in marked(draft.store, last, "accepted") else draft.missing
+
+
+def _current_run(job: Job, draft: Draft) -> Run:
+    """A new run, or the last one with tonight's stamps if the results would be the same."""
+    active, inputs = ActiveRun(draft, job.compute), inputs_of(job)(job, draft.earlier)
+    if (last := draft.reusable) and inputs.is_unchanged_since(last):
+        inputs.save_index()
+        return inputs.restamped(last)
+    record = stages_of(job)(active, inputs)
+    settings = job.model_dump(mode="json") | record.resolved | {"job": job.name}
+    if last and record.may_repeat(last):
+        from orbitlib.store.reuse.repeats import repeats
+
+        if repeats(draft, last):
+            tonight = vars(record) | {"settings": settings}
+            return replace(last, **{name: tonight[name] for name in STAMPED})
+    return publish(active, job, record, settings)
 
 
 def describe(job: Job) -> str:
@@ -133,7 +170,9 @@ def describe(job: Job) -> str:
     if job.depends_on and not job.store.latest(job.depends_on):
         lines = [f"would take the features of {job.depends_on}, once that has run"]
     else:
-        inputs = inputs_of(job)(job, earlier := job.store.runs(job.name))
+        earlier = job.store.runs(job.name)
+        earlier[-1:] = [as_last_seen(job.store, run) for run in earlier[-1:]]
+        inputs = inputs_of(job)(job, earlier)
         lines = inputs.describe()
         if earlier and not job.recompute and inputs.is_unchanged_since(earlier[-1]):
             lines[-1] = f"would do nothing: run {earlier[-1].run_id} had this input and settings"
@@ -165,11 +204,10 @@ def _check_settings(job: Job) -> None:
 
 
 @stage
-def publish(active: ActiveRun, job: Job, record: RunRecord) -> Run:
+def publish(active: ActiveRun, job: Job, record: RunRecord, settings: dict[str, Any]) -> Run:
     versions = {"orbitlib": orbitlib.__version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
     counts = {name: value for name, value in vars(record).items() if name != "resolved"}
-    settings = job.model_dump(mode="json") | record.resolved | {"job": job.name}
     _log.info("Publishing run %s.", active.draft.run_id)
     return active.draft.publish(
         **counts,
@@ -181,32 +219,8 @@ def publish(active: ActiveRun, job: Job, record: RunRecord) -> Run:
     )
 
 
-def _repeat(active: ActiveRun, job: Job, last: Run) -> Run:
-    if not job.publishes_unchanged:
-        note_unchanged(job.store, last)
-        return last
-    active.draft.link_all(last)
-    resolved = last.settings | job.with_effect(Effect.OPERATIONAL)
-    return publish(active, job, RunRecord.repeating(last, resolved=resolved))
-
-
 @stage
-def judge(job: Job, run: Run, before: Run | None) -> Verdict:
+def judge(job: Job, run: Run) -> Verdict:
     from orbitlib.verdict.night import judge_night
 
-    return judge_night(job.store, run, before, job.checks or {})
-
-
-def _report(job: Job, failed: Sequence[Verdict] = ()) -> None:
-    if job.report and (Location.of(job.report).exists() or job.store.root.exists()):
-        from orbitlib.report import write_report
-
-        write_report(job.store, Location.of(job.report), failed=failed)
-        _log.info("Report: %s", job.report)
-
-
-def _report_failures(job: Job, failed: Sequence[Verdict]) -> None:
-    try:
-        _report(job, failed)
-    except Exception as second:  # it must not hide the run's own error
-        _log.warning("The report was not written: %s", second)
+    return judge_night(job.store, run, job.checks or {})

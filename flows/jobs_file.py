@@ -15,7 +15,7 @@ from pydantic import Field, field_validator
 
 from flows import console, messages, supervisor
 from flows.job import describe, note_next_night, require_checks_passed, shared_by_jobs, try_model
-from orbitlib.errors import InputError, OrbitError
+from orbitlib.errors import InputError, OrbitError, cause_of
 from orbitlib.files.locations import Location
 from orbitlib.settings import fingerprint
 from orbitlib.store.notes import Due
@@ -96,8 +96,10 @@ class JobsFile(Settings):
                         verdicts.append(run_job(job))
                 except Exception as error:
                     is_known = isinstance(error, OrbitError | OSError)
-                    _log.error("Job %s failed: %s", job.name, error, exc_info=not is_known)
-                    failures[job.name] = str(error)
+                    _log.error(
+                        "Job %s failed: %s", job.name, cause_of(error), exc_info=not is_known
+                    )
+                    failures[job.name] = cause_of(error)
             supervisor.fail(unstarted)
         if mistake:
             raise InputError(mistake)

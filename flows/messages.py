@@ -27,7 +27,7 @@ def recipients() -> Apprise | None:
         return None
     for name in ("apprise", "urllib3"):  # their records quote the URLs
         logging.getLogger(name).propagate = False
-    from apprise import Apprise
+    from apprise import Apprise, OverflowMode
 
     services = Apprise()
     if not services.add(urls):
@@ -35,15 +35,19 @@ def recipients() -> Apprise | None:
             "ORBIT_NOTIFY holds a URL that Apprise does not take, which is not shown since it may "
             'be secret. `apprise --dry-run -vv "$ORBIT_NOTIFY"` says what is wrong with it.'
         )
+    for service in services:  # some refuse a message that is too long, whose worst news is first
+        if service.overflow_mode == OverflowMode.UPSTREAM:
+            service.overflow_mode = OverflowMode.TRUNCATE
     return services
 
 
-def send(services: Apprise | None, verdict: Verdict, store: str) -> None:
-    """Only bad news is sent. An endpoint that does not answer costs a warning."""
-    if not (services and verdict.level.is_bad):
-        return
+def send(services: Apprise | None, verdict: Verdict, store: str) -> bool:
+    """Whether bad news reached every service. One that does not answer costs a warning."""
+    if not services:
+        return False
     body = "\n".join(map(printable, [*lines(verdict.findings), f"Store: {store}"]))
     kind = "warning" if verdict.level is Level.REGRESSED else "failure"
     sent = services.notify(without_mentions(body), title(verdict), kind, "text", timeout=_SECONDS)
     if not sent:
         _log.warning("The verdict did not reach every URL in ORBIT_NOTIFY.")
+    return bool(sent)

@@ -11,7 +11,7 @@ from prefect.states import Cancelled
 from flows import console, recovery
 from flows.jobs_file import JobsFile, read_for_a_night
 from flows.prefect_runs import check_failed, run_in_flow, stopping_on_cancel
-from flows.supervisor import supervising
+from flows.supervisor import night, supervising
 from orbitlib.errors import CheckFailed, OrbitError
 
 _log = logging.getLogger("orbitlib")
@@ -31,7 +31,8 @@ def jobs_flow(jobs: JobsFile | str) -> State | None:
     try:
         file = read_for_a_night(jobs) if isinstance(jobs, str) else jobs
         is_watched = deployed or any(job.deadline for job in file.jobs)
-        with stopping_on_cancel(), supervising() if is_watched else contextlib.nullcontext():
+        watch = supervising() if is_watched else contextlib.nullcontext()
+        with stopping_on_cancel(), watch, night(file.jobs):
             file.run(run_in_flow)
     except CheckFailed as error:
         return check_failed(error)

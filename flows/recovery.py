@@ -120,7 +120,8 @@ def _crash_when_idle(file: JobsFile, left: list[FlowRun], now: datetime) -> None
         for run in dead:
             _log.warning("Run %s never ended, and is now Crashed.", run.name)
         cut = {run.job for run in attempts("interrupted") if dead}
-        supervisor.fail([(job, _DIED) for job in file.jobs if job.name in cut], since)
+        with supervisor.night(jobs := [job for job in file.jobs if job.name in cut]):
+            supervisor.fail([(job, _DIED) for job in jobs], since)
     except Exception as error:  # it must not stop tonight's run
         _log.warning("Dead runs were not marked: %s", first_line(error))
 

@@ -25,7 +25,7 @@ from flows import console, messages
 from flows import job as life
 from flows.driver import STOPPING_SECONDS
 from flows.watchdog import Watchdog
-from orbitlib.errors import OrbitError
+from orbitlib.errors import OrbitError, cause_of
 from orbitlib.verdict.verdict import Verdict
 from tasks.job import Job
 from tasks.runs import as_task
@@ -38,6 +38,8 @@ _PROGRAM = (
 )
 _POLL_SECONDS = 0.5
 _current: ContextVar[_Supervisor | None] = ContextVar("supervisor", default=None)
+_endings: ContextVar[dict[str, str | None] | None] = ContextVar("endings", default=None)
+"""Of the night's jobs that have begun, each with the cause of its failure, if it failed."""
 _log = logging.getLogger("orbitlib")
 
 
@@ -71,12 +73,52 @@ def is_late(job: Job) -> bool:
     return bool(supervisor and supervisor.seconds_left(job.deadline) <= 0)
 
 
+@contextlib.contextmanager
+def night(jobs: Sequence[Job]) -> Iterator[None]:
+    """However the block ends, the jobs that it never began are recorded and told of, and then each
+    report is written, once. Within another night's block, this does nothing."""
+    if _endings.get() is not None:
+        yield
+        return
+    jobs, endings = [job for job in jobs if not job.dry_run], dict[str, str | None]()
+    token, has_failed = _endings.set(endings), False
+    try:
+        yield
+    except BaseException as error:
+        has_failed, cause = True, cause_of(error) or "skipped, because the night was stopped."
+        fail([(job, cause) for job in jobs if job.name not in endings])
+        raise
+    finally:
+        _endings.reset(token)
+        failures = {name: cause for name, cause in endings.items() if cause is not None}
+        try:
+            if any(job.report for job in jobs):
+                _call_in_any_case(life.write_reports, jobs, failures)
+        except Exception as second:
+            if not has_failed:
+                raise
+            _log.warning("The report was not written: %s", second)
+
+
+def _note_ending(job: Job, cause: str | None) -> None:
+    if (endings := _endings.get()) is not None:
+        endings[job.name] = cause
+
+
 def run_job(job: Job) -> Verdict:
     began = datetime.now(UTC)
+    _note_ending(job, None)
     try:
         return call(life.run_job, job)
     except DriverLost as error:
         fail([(job, str(error))], began)
+        raise
+    except BrokenPipeError:  # the job is done, and only its output had no reader
+        raise
+    except BaseException as error:
+        _note_ending(job, cause_of(error))
+        if not isinstance(error, Exception):  # the signal may have come before its run was opened
+            _record([(job, "")], began)
         raise
 
 
@@ -87,14 +129,24 @@ def fail(failures: Sequence[tuple[Job, str]], since: datetime | None = None) -> 
         return
     recipients = messages.recipients()
     for job, cause in failures:
+        _note_ending(job, cause)
         messages.send(recipients, Verdict.of_failure(job.name, cause), job.out)
+    _record(failures, since)
+
+
+def _record(failures: Sequence[tuple[Job, str]], since: datetime | None) -> None:
     try:
-        if supervisor := _current.get():
-            supervisor.call(life.record_failures, (failures, since), 0, None)
-        else:
-            life.record_failures(failures, since)
+        _call_in_any_case(life.record_failures, failures, since)
     except (OrbitError, OSError) as error:
         _log.warning("The failure was not recorded: %s", error)
+
+
+def _call_in_any_case(function: Callable[..., None], *arguments: Any) -> None:
+    """Past any deadline, and in a new driver if the last has ended."""
+    if supervisor := _current.get():
+        supervisor.call(function, arguments, 0, None)
+    else:
+        function(*arguments)
 
 
 class _Supervisor:

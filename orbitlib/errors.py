@@ -39,6 +39,11 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def cause_of(error: BaseException) -> str:
+    """Of a run's failure, as it is recorded. An interruption has none."""
+    return (str(error).strip() or type(error).__name__) if isinstance(error, Exception) else ""
+
+
 def is_own(file: str) -> bool:
     """Whether a source file is the user's, and no part of Python, a library or this program."""
     installed = [sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])]
@@ -54,7 +59,7 @@ def own_place(error: BaseException) -> str:
 
 
 def described(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
+    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
 
 
 @contextlib.contextmanager

@@ -40,12 +40,10 @@ def _named_queries(given: Any) -> Any:
 class Job(Declared):
     """A kind of job is a subclass, whose docstring is its command's help.
 
-    `summary` is the table that is printed after a run. A kind that `publishes_unchanged` gives
-    every night a run of its own.
+    `summary` is the table that is printed after a run.
     """
 
     summary: ClassVar[str]
-    publishes_unchanged: ClassVar[bool] = False
 
     kind: str
     out: Place = operational("the store: a folder or a URI", ...)
@@ -174,6 +172,10 @@ class Inputs(ABC):
     @abstractmethod
     def is_unchanged_since(self, run: Run) -> bool:
         """Whether that run had these inputs and settings, and left nothing to try again."""
+
+    def restamped(self, run: Run) -> Run:
+        """A run that they are unchanged since, with the places and dates that they have now."""
+        return run
 
     def save_index(self) -> None:  # noqa: B027 (a kind need not have one)
         """Keep under `_index/` what was learnt of the files, so that they are not read again."""

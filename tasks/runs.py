@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
 from orbitlib.store.layout import Run
@@ -87,9 +87,8 @@ class RunRecord:
     tiles: int | None = None
     resolved: dict[str, Any] = field(default_factory=dict)
 
-    @classmethod
-    def repeating(cls, run: Run, **changes: Any) -> RunRecord:
-        """Of a run that takes all of that one's rows."""
-        stamps = (run.fingerprint, run.settings_stamp, run.input_stamp)
-        same = cls(run.rows, run.rows, run.rejected, *stamps, run.left_out, run.tiles)
-        return replace(same, **changes)
+    def may_repeat(self, run: Run) -> bool:
+        """Whether it has that run's method and counts, so that its rows are worth comparing."""
+        has_stamp = self.settings_stamp and self.settings_stamp == run.settings_stamp
+        has_method = bool(has_stamp) or self.fingerprint == run.fingerprint
+        return has_method and (self.rows, self.rejected) == (run.rows, run.rejected)

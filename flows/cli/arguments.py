@@ -134,6 +134,8 @@ def build_parser() -> argparse.ArgumentParser:
     verify = command("verify", "Read every file of a store, and name the damaged ones.", dir=store)
     for reader in (query, runs, report, verify):
         reader.add_argument("--job", default=None, help="look at this job alone")
+    accept = command("accept", "Acknowledge the bad news that stands for a job.", dir=store)
+    accept.add_argument("--job", required=True, help="its name")
     export = command("export", "Write a fit's points with their errors, or its surface.", dir=store)
     export.add_argument("--job", default=None, help="or a run's id (default: the store's only fit)")
     export.add_argument(

@@ -62,15 +62,11 @@ def _night(jobs: Sequence[Job]) -> Iterator[bool]:
     starting one costs ten seconds."""
     _log.info("Starting %s.", ", ".join(job.name for job in jobs))
     is_watched = is_supervised.get() or any(job.deadline for job in jobs)
-    with supervisor.supervising() if is_watched else contextlib.nullcontext():
+    watch = supervisor.supervising() if is_watched else contextlib.nullcontext()
+    with watch, supervisor.night(jobs):
         from flows.prefect_server import has_server
 
-        try:
-            has_prefect = has_server()
-        except OrbitError as error:
-            supervisor.fail([(job, str(error)) for job in jobs if not job.dry_run])
-            raise
-        yield has_prefect
+        yield has_server()
 
 
 def demo(out: str, **flags: Any) -> None:
@@ -134,6 +130,15 @@ def runs(dir: str, job: str | None) -> None:
     for row in rows:
         if row.get("error"):
             print(f"\n{row['run_id']} {row['state']}: {console.printable(row['error'])}")
+
+
+def accept(dir: str, job: str) -> None:
+    from orbitlib.verdict.night import accept_verdict
+
+    if accepted := accept_verdict(Store.existing(dir), job):
+        console.print_findings(f"{job}: Accepted", accepted)
+    else:
+        print(f"{job}: No bad news stands.")
 
 
 def verify(dir: str, job: str | None) -> None:

@@ -26,12 +26,11 @@ from orbitlib.report.cards import (
     table,
 )
 from orbitlib.store.layout import Run
-from orbitlib.store.notes import last_unchanged
 from orbitlib.store.query import naming_damage
 from orbitlib.verdict.comparison import MEAN_MEASURE, MEASURE
 from orbitlib.verdict.files import ChangedFiles, changed_clouds, changed_images, changed_rejects
 from orbitlib.verdict.night import stored_findings
-from orbitlib.verdict.phrases import name
+from orbitlib.verdict.phrases import dated, name
 from orbitlib.verdict.run_tables import Row, RunTables, changed_settings, numerical_settings
 from orbitlib.verdict.verdict import Finding, Level
 
@@ -66,17 +65,17 @@ class History:
     damage: list[str] = field(default_factory=list)
 
     def changes(self) -> Iterator[Row]:
-        """How the latest run differs from the one before, unless a night has passed since."""
+        """How the latest run differs from the one before, however long ago that was."""
         tables, run, most = self.tables, self.tables.run, self.limits.rows // 2
-        if not self.runs[1:] or run.kind not in _MEANS or last_unchanged(tables.store, run):
+        if not self.runs[1:] or run.kind not in _MEANS:
             return
-        before = self.runs[-2]
+        before, when = self.runs[-2], f"On {dated(run.finished)}"
         old, new = self._read(self._classes, before), self._classes(run)
         compare = changed_clouds if run.kind == "fit" else changed_images
         if not (old and (files := self._read(compare, tables, before, most))):
             return
         if classes := _changed_classes(old, new, files):
-            caption = f"Since the run before. Means are of {_MEANS[run.kind][0]}."
+            caption = f"{when}, against the run before. Means are of {_MEANS[run.kind][0]}."
             yield card(
                 "Classes that changed", caption, table(classes[:most], len(classes)), wide=True
             )
@@ -89,7 +88,7 @@ class History:
             ]
             sql = f"{_rejects_sql(run)} EXCEPT {_rejects_sql(before)} ORDER BY ALL"
             listing = command(tables.store, sql) if len(rows) < rejects.new else None
-            caption = "Inputs that this run left out, and the run before did not."
+            caption = f"{when}, these were left out. In the run before they were not."
             yield card("New rejects", caption, table(rows, rejects.new), listing, wide=True)
 
     def past(self) -> Iterator[Row]:
@@ -219,8 +218,9 @@ def _changed_files(
     listing = (
         command(tables.store, changed_files_sql(before, tables.run)) if len(rows) < total else None
     )
-    caption = ", ".join(f"{count:,} {change}" for change, count in counts.items())
-    return card("Files that changed", f"{caption}.", table(rows, total), listing, wide=True)
+    changes = ", ".join(f"{count:,} {change}" for change, count in counts.items())
+    caption = f"On {dated(tables.run.finished)}: {changes}."
+    return card("Files that changed", caption, table(rows, total), listing, wide=True)
 
 
 def changed_files_sql(before: Run, after: Run) -> str:

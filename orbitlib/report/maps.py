@@ -14,7 +14,7 @@ from orbitlib.elevation.ground import Ground
 from orbitlib.errors import InputError
 from orbitlib.report.cards import axis, card, chart, table
 from orbitlib.store.fits import models_of
-from orbitlib.store.notes import last_unchanged
+from orbitlib.verdict.phrases import dated
 from orbitlib.verdict.run_tables import Row, RunTables
 
 _SIDE = 700
@@ -31,7 +31,7 @@ def terrain_cards(tables: RunTables) -> Iterator[Row]:
         .row("SELECT bool_and(fields = 'spline'), count(vertical_rmse), max(unit) FROM fits")
         .values()
     )
-    changes = [] if last_unchanged(tables.store, tables.run) else tables.rows("FROM volumes")
+    changes = tables.rows("FROM volumes")
     if not is_blended or not (is_terrain or changes):
         return
     try:
@@ -82,11 +82,12 @@ def _change(tables: RunTables, ground: Ground, volumes: Row, unit: str | None) -
         }
         for number, region in enumerate(regions, 1)
     ]
+    when = f"In the scan that was fitted on {dated(tables.run.finished)}"
     if not regions:
-        caption = "No place changed beyond its level of detection."
+        caption = f"{when}, no place changed beyond its level of detection."
         return card("What moved", caption, _map(ground, bounds, unit, []), wide=True)
     figure = _map(ground, bounds, unit, [colours], annotations=numbers)
-    caption = "The regions that changed beyond doubt, the largest first. Blue is fill, and red cut."
+    caption = f"{when}, these regions changed beyond doubt. Blue is fill, and red cut."
     return card("What moved", caption, figure, table(rows, volumes["regions"]), wide=True)
 
 

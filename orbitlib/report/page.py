@@ -24,7 +24,7 @@ from orbitlib.report.fits import fit_cards
 from orbitlib.report.history import History
 from orbitlib.report.images import image_cards
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.notes import read_due
+from orbitlib.store.notes import as_last_seen, read_due
 from orbitlib.store.publishing import unfinished_runs
 from orbitlib.store.query import database, naming_damage
 from orbitlib.store.upkeep import faults
@@ -100,7 +100,7 @@ def _sections(store: Store, job: str | None, verdicts: list[Verdict]) -> list[Ro
 
 def _section(store: Store, runs: list[Run], verdict: Verdict, limits: Limits) -> Row:
     """A job whose results cannot be read has no cards, and its `damage` says why."""
-    run, cards = runs[-1], []
+    run, cards = as_last_seen(store, runs[-1]), []
     title, own_cards = _SECTIONS.get(run.kind, (run.kind, None))
     damage = [str(fault) for fault in faults(store, run)]
     try:

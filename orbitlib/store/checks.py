@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 import duckdb
@@ -38,9 +40,14 @@ def validate_check(name: str, sql: str, kind: str, unfilled: Mapping[str, Collec
                     connection.register(view, empty)
             try:
                 kinds = [statement.type for statement in connection.extract_statements(sql)]
-                if kinds != [duckdb.StatementType.SELECT]:
+                if kinds == [duckdb.StatementType.MULTI]:
+                    # A PIVOT's columns come from the rows, so it binds only once there are some.
+                    with contextlib.suppress(duckdb.BinderException):
+                        connection.sql(f"FROM ({sql.strip().removesuffix(';')}\n)")
+                elif kinds == [duckdb.StatementType.SELECT]:
+                    connection.sql(sql).to_arrow_table()
+                else:
                     return "it must be one query, which changes nothing"
-                connection.sql(sql).fetchall()
             except duckdb.Error as error:
                 return " ".join(str(error).partition("\nLINE ")[0].split())
             return None
@@ -61,21 +68,30 @@ def run_checks(
     if not checks:
         return []
     with connect(store, run.job, before) as connection:
-        return [{"name": name} | _result(connection, sql) for name, sql in checks.items()]
+        return [
+            {"name": name, "query": sql, "ran": datetime.now(UTC)} | _result(connection, sql)
+            for name, sql in checks.items()
+        ]
 
 
 def _result(connection: duckdb.DuckDBPyConnection, sql: str) -> dict[str, Any]:
-    count, example = 0, None
+    count, first = 0, None
     try:
         for batch in connection.sql(sql).to_arrow_reader(4096):
-            if len(batch) and not count:
-                values = zip(batch.schema.names, (c[0].as_py() for c in batch.columns), strict=True)
-                example = ", ".join(
-                    f"{name} = {value:.6g}" if isinstance(value, float) else f"{name} = {value}"
-                    for name, value in values
-                    if value is not None and name not in PARTITIONS.names
-                )[:_LONGEST_EXAMPLE]
+            first = first if count else batch[:1]
             count += len(batch)
+        example = _described(connection, first) if count else None
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         return {"passed": False, "rows": None, "example": first_line(error)[:_LONGEST_EXAMPLE]}
     return {"passed": not count, "rows": count, "example": example}
+
+
+def _described(connection: duckdb.DuckDBPyConnection, row: pa.RecordBatch) -> str:
+    """DuckDB makes the text, since Python cannot hold all its values, such as an infinite date."""
+    words = []
+    for name, column in zip(row.schema.names, row.columns, strict=True):
+        if name not in PARTITIONS.names and not column.null_count:
+            text = "format('{:.6g}', x)" if pa.types.is_floating(column.type) else "x::TEXT"
+            ((value,),) = connection.from_arrow(pa.table({"x": column})).select(text).fetchall()
+            words.append(f"{name} = {value}")
+    return ", ".join(words)[:_LONGEST_EXAMPLE]

@@ -1,34 +1,72 @@
-"""Notes under `_checked/`, of nights that publish no run: when a job last found nothing changed,
-and when the next night of a scheduled jobs file is due, so that a page can tell that it is old."""
+"""Notes under `_checked/`, of all that happens to a job without a new run.
+
+<job>.json      when a night last found nothing changed, and where the inputs lay then
+<job>.sent      the current run's bad news that has been sent
+<job>.accepted  the current run's bad news that has been acknowledged
+*.due           when a scheduled jobs file's next night is due, so that a page can tell it is old
+
+A job's notes name their run, and say nothing of any other.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import json
+from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from orbitlib.files.locations import Location
 from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run, Store
 
+Mark = Literal["sent", "accepted"]
+STAMPED = ("settings", "fingerprint", "settings_stamp", "input_stamp")
+"""What a run records of its inputs' places and dates, which can change while its results do not."""
 
-def note_unchanged(store: Store, run: Run) -> None:
-    note = {"run_id": run.run_id, "checked": datetime.now(UTC).isoformat()}
-    _note(store, run).write(json.dumps(note).encode())
+
+def note_unchanged(store: Store, seen: Run) -> None:
+    """`seen` is the job's current run, with tonight's `STAMPED` fields."""
+    stamps = {name: getattr(seen, name) for name in STAMPED}
+    _write(store, seen, "json", checked=datetime.now(UTC).isoformat(), stamps=stamps)
 
 
-def last_unchanged(store: Store, run: Run) -> datetime | None:
-    """When the job last found that it had the input and the settings of this run."""
+def is_old_news(store: Store, run: Run) -> bool:
+    """Whether a night has passed since this run, and found nothing changed."""
+    return "checked" in _read(store, run, "json")
+
+
+def as_last_seen(store: Store, run: Run) -> Run:
+    """With its inputs' places and dates as the last unchanged night found them."""
+    return replace(run, **_read(store, run, "json").get("stamps", {}))
+
+
+def mark(store: Store, run: Run, what: Mark, keys: Iterable[str]) -> None:
+    """Note that the findings with these keys have been sent, or accepted."""
+    known = marked(store, run, what)
+    if new := set(keys) - known:
+        _write(store, run, what, keys=sorted(known | new))
+
+
+def marked(store: Store, run: Run, what: Mark) -> set[str]:
+    return set(_read(store, run, what).get("keys", ()))
+
+
+def _read(store: Store, run: Run, extension: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        note = json.loads(_note(store, run).read_if_present() or b"{}")
+        note = json.loads(_note(store, run, extension).read_if_present() or b"{}")
         if note["run_id"] == run.run_id:
-            return datetime.fromisoformat(note["checked"])
-    return None
+            return note
+    return {}
 
 
-def _note(store: Store, run: Run) -> Location:
-    return store.root / "_checked" / f"{run.job}.json"
+def _write(store: Store, run: Run, extension: str, **note: object) -> None:
+    _note(store, run, extension).write(json.dumps({"run_id": run.run_id} | note).encode())
+
+
+def _note(store: Store, run: Run, extension: str) -> Location:
+    return store.root / "_checked" / f"{run.job}.{extension}"
 
 
 class Due(NamedTuple):

@@ -22,7 +22,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, cause_of
 from orbitlib.files.locations import Location
 from orbitlib.store.layout import Part, Run, Store, damaged
 from orbitlib.store.locks import JobLock, read_claims
@@ -74,10 +74,6 @@ class Draft:
     def link(self, file: Location, part: Part) -> None:
         """Take a part of an earlier run as it is."""
         self._linked.append((file, part))
-
-    def link_all(self, run: Run, without: str | None = None) -> None:
-        for part in (part for part in run.manifest or () if part.table != without):
-            self.link(self.store.folder(part.table, run.job, run.run_id) / part.name, part)
 
     def parts(self, table: str) -> list[Location]:
         """The run's rows so far."""
@@ -157,7 +153,7 @@ def open_run(
             except BaseException as error:
                 with contextlib.suppress(OSError):
                     (draft.work / "pending").remove()
-                    draft.record(str(error) if isinstance(error, Exception) else "")
+                    draft.record(cause_of(error))
                     if not is_named:
                         _forget_if_never_begun(draft, error)
                 raise

@@ -218,12 +218,14 @@ COLUMNS = {
         Column("passed", _BOOL, "Whether its query ran, and returned no rows"),
         Column("rows", _INT, "How many it returned; null if it raised an error"),
         Column("example", _TEXT, "The first of them, or the error"),
+        Column("query", _TEXT, "Its SQL"),
+        Column("ran", _TIME, "UTC"),
     ],
 }
 
 UNLISTED = ("runs", "findings", "checks")
 """The tables that are not among a run's `parts`. The last two are written once it is published, and
-again by each night that finds it still current."""
+`checks` again when one is edited."""
 
 
 def schema_of(columns: Sequence[Column]) -> pa.Schema:

@@ -36,11 +36,9 @@ def fit_findings(tables: RunTables, before: Run | None) -> Iterator[Finding]:
     yield from _poor_status(fits, earlier)
     if tolerance := tables.run.settings.get("tolerance"):
         yield _tolerance(fits, earlier, tolerance, tables.run.settings.get("charts"))
-    if before != tables.run:
-        tables.use("volumes", "regions")
-        for volumes in tables.rows("SELECT * EXCLUDE (map) FROM volumes"):
-            largest = tables.rows("FROM regions ORDER BY -abs(volume) LIMIT 3")
-            yield from movement_findings(volumes, largest)
+    for volumes in tables.use("volumes", "regions").rows("SELECT * EXCLUDE (map) FROM volumes"):
+        largest = tables.rows("FROM regions ORDER BY -abs(volume) LIMIT 3")
+        yield from movement_findings(volumes, largest)
 
 
 def _level(poor: list[Row], were_good: list[Row]) -> Level:

@@ -38,6 +38,7 @@ def load_images(tables: RunTables) -> None:
 
 
 def describe_images(tables: RunTables) -> Iterator[Finding]:
+    yield from _overall_accuracy(tables)
     load_images(tables)
     yield from _weak_classes(tables)
     yield from _sensitivity(tables)
@@ -45,7 +46,7 @@ def describe_images(tables: RunTables) -> Iterator[Finding]:
     yield from _doubtful_label(tables)
 
 
-def overall_accuracy(tables: RunTables) -> Iterator[Finding]:
+def _overall_accuracy(tables: RunTables) -> Iterator[Finding]:
     sql = """
         SELECT round(sum(accuracy * (count + excluded)))::BIGINT, sum(count + excluded)::BIGINT
         FROM lyapunov_classes WHERE accuracy IS NOT NULL

@@ -1,58 +1,77 @@
-"""Judge a job's night, keep the result beside its run, and read the verdict back."""
+"""A job's verdict: written once beside its run, and read back as it stands on any later night."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from datetime import datetime
+from functools import cache
 
 import pyarrow as pa
 
-from orbitlib.errors import DamagedFile
+from orbitlib.errors import DamagedFile, InputError
 from orbitlib.store.checks import run_checks
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.missing import SERIOUS, MissingInputs, unexpired
-from orbitlib.store.notes import last_unchanged
+from orbitlib.store.notes import as_last_seen, is_old_news, mark, marked
 from orbitlib.store.parts import read_part, write_part
 from orbitlib.store.publishing import unfinished_runs
-from orbitlib.store.query import database, naming_damage
-from orbitlib.store.schemas import table_of
+from orbitlib.store.schemas import SCHEMAS, conform, table_of
 from orbitlib.store.upkeep import faults
-from orbitlib.verdict.chaos import describe_sweep
-from orbitlib.verdict.comparison import pair_images
-from orbitlib.verdict.files import changed_rejects
-from orbitlib.verdict.fits import describe_fit, error_findings, fit_findings
-from orbitlib.verdict.images import describe_images, overall_accuracy
-from orbitlib.verdict.phrases import NAMED, few, many, name, sentences
-from orbitlib.verdict.regressions import image_findings
-from orbitlib.verdict.run_tables import Row, RunTables, changed_settings
+from orbitlib.verdict.phrases import dated, few, many, sentences
+from orbitlib.verdict.run_tables import Row
 from orbitlib.verdict.verdict import Finding, Level, Verdict, worst_first
 
-_DESCRIBE = {"lyapunov": describe_images, "fit": describe_fit, "ensemble": describe_sweep}
-"""By kind of job, the findings of a run that need no other run."""
-_OWN_TOPICS = (
-    *("weak_classes", "sensitivity", "boundary_link", "doubtful_label"),
-    *("closeness", "class_error", "chaos"),
+_LASTING = (
+    *("overall_accuracy", "weak_classes", "sensitivity", "boundary_link", "doubtful_label"),
+    *("status", "tolerance", "closeness", "class_error", "chaos"),
 )
-"""The topics of those findings."""
-_CLASSES = {"lyapunov": "lyapunov_classes", "fit": "point_classes"}
+"""The topics that say how a run is, and not what it changed. They hold on an unchanged night."""
 
 
-def judge_night(store: Store, run: Run, before: Run | None, checks: Mapping[str, str]) -> Verdict:
-    """Write the run's `findings`, and then its `checks`, which may query those.
-
-    The job is still held, so the files of the run `before` are there even if `keep` has hidden it.
-    """
+def judge_night(store: Store, run: Run, checks: Mapping[str, str]) -> Verdict:
+    """Write what the job's current run lacks: its `findings`, and then the results of the `checks`
+    that are new, edited or could not run. The job must be held."""
 
     def write(table: str, rows: list[Row]) -> None:
         file = store.folder(table, run.job, run.run_id) / "part-00000.parquet"
         write_part(file, table_of(table, rows))
 
-    found = worst_first(_findings(store, run, before))
-    write("findings", [vars(each) | {"numbers": json.dumps(each.numbers)} for each in found])
-    write("checks", run_checks(store, run, before, checks))
-    return _verdict(store, run, before)
+    def sound(table: str) -> list[Row] | None:
+        try:
+            return _stored(store, run, table)
+        except DamagedFile:
+            return None
+
+    before = cache(lambda: _run_before(store, run))
+    if not sound("findings"):
+        found = _judged(store, run, before())
+        write("findings", [vars(each) | {"numbers": json.dumps(each.numbers)} for each in found])
+    stored = sound("checks")
+    results = {
+        check["name"]: check
+        for check in stored or ()
+        if check["rows"] is not None and check["query"] == checks.get(check["name"], "")
+    }
+    if due := {name: sql for name, sql in checks.items() if name not in results}:
+        results |= {check["name"]: check for check in run_checks(store, run, before(), due)}
+    if (tonight := [results[name] for name in checks]) != stored:
+        write("checks", tonight)
+    return _verdict(store, run)
+
+
+def _run_before(store: Store, run: Run) -> Run | None:
+    """Even if `keep` has hidden it, so long as its files are there."""
+    snapshot = store.snapshot(run.job)
+    runs = (*snapshot.runs, *(hidden for hidden, _ in snapshot.pruned))
+    earlier = (each for each in runs if each.finished < run.finished)
+    return max(earlier, key=lambda each: each.finished, default=None)
+
+
+def _judged(store: Store, run: Run, before: Run | None) -> tuple[Finding, ...]:
+    from orbitlib.verdict.findings import findings_of  # an unchanged night needs no statistics
+
+    return worst_first(findings_of(store, run, before and as_last_seen(store, before)))
 
 
 def read_verdicts(store: Store, job: str | None = None) -> list[Verdict]:
@@ -65,12 +84,23 @@ def read_verdicts(store: Store, job: str | None = None) -> list[Verdict]:
         for run in unfinished
         if run.state != "running" and job in (None, run.job)
     }
-    latest: dict[str, tuple[Run, Run | None]] = {}
-    for run in store.runs(job):
-        latest[run.job] = run, latest[run.job][0] if run.job in latest else None
+    latest = {run.job: run for run in store.runs(job)}
     for each in latest.keys() - verdicts.keys():
-        verdicts[each] = _verdict(store, *latest[each])
+        verdicts[each] = _verdict(store, latest[each])
     return sorted(verdicts.values(), key=lambda verdict: (verdict.level.rank, verdict.job))
+
+
+def accept_verdict(store: Store, job: str) -> list[Finding]:
+    """Acknowledge the job's standing bad news, and return it."""
+    (verdict,) = read_verdicts(store, job)
+    if verdict.level is Level.FAILED or not verdict.run_id:
+        worst = verdict.findings[0]
+        raise InputError(
+            f"{verdict.job}: {sentences(worst.headline, worst.detail)} A failure cannot be "
+            "accepted. Run the job again, or remove it with orbit forget."
+        )
+    mark(store, store.find(verdict.run_id), "accepted", (each.key for each in verdict.bad_news))
+    return verdict.bad_news
 
 
 def stored_findings(store: Store, run: Run) -> list[Finding]:
@@ -82,161 +112,66 @@ def stored_findings(store: Store, run: Run) -> list[Finding]:
 
 
 def _stored(store: Store, run: Run, table: str) -> list[Row] | None:
-    parts = store.parts(table, run)
-    return pa.concat_tables(map(read_part, parts)).to_pylist() if parts else None
+    parts = [conform(read_part(part), SCHEMAS[table]) for part in store.parts(table, run)]
+    return pa.concat_tables(parts).to_pylist() if parts else None
 
 
-def _verdict(store: Store, run: Run, before: Run | None) -> Verdict:
-    """From what its night stored. A run that has no findings is judged now."""
+def _verdict(store: Store, run: Run) -> Verdict:
+    """From what its nights stored. A run that has no findings is judged now."""
     try:
         for fault in faults(store, run):
             raise fault
-        found = stored_findings(store, run) or list(_findings(store, run, before))
+        found = stored_findings(store, run) or list(_judged(store, run, _run_before(store, run)))
         if (checks := _stored(store, run, "checks")) is None:
             not_run = {"passed": False, "rows": None, "example": "The run ended before it."}
-            checks = [{"name": name} | not_run for name in run.settings.get("checks") or ()]
-        found += _check_findings(checks)
+            named = (run.settings.get("checks") or {}).items()
+            checks = [{"name": name, "query": sql, "ran": None} | not_run for name, sql in named]
     except DamagedFile as error:
-        found = [Finding("damage", Level.FAILED, "The results are damaged", str(error))]
-    return Verdict(run.job, run.run_id, worst_first(found))
-
-
-def _check_findings(checks: list[Row]) -> Iterator[Finding]:
+        damage = Finding("damage", Level.FAILED, "The results are damaged", str(error))
+        return Verdict(run.job, run.run_id, (damage,))
+    is_old = is_old_news(store, run)
+    found = list(_on_an_unchanged_night(run, found)) if is_old else found
     for check in (check for check in checks if not check["passed"]):
-        name, rows, example = check["name"], check["rows"], check["example"]
-        words = f'Check "{name}" could not run', example
-        if rows:
-            words = f'Check "{name}" failed', f"It found {many(rows, 'row')}, first: {example}"
-        yield Finding("check", Level.CHECK_FAILED, *words, {"name": name, "rows": rows})
+        failed = _failed_check(check)
+        found.append(_standing(failed, check["ran"] or run.finished) if is_old else failed)
     if passed := [check["name"] for check in checks if check["passed"]]:
         headline = f"{many(len(passed), 'check')} passed"
         detail = sentences(few([f'"{name}"' for name in passed]))
-        yield Finding("check", Level.OK, headline, detail, {"names": passed})
+        found.append(Finding("check", Level.OK, headline, detail, {"names": passed}))
+    accepted = marked(store, run, "accepted")
+    found = [_accepted(f) if f.level.is_bad and f.key in accepted else f for f in found]
+    return Verdict(run.job, run.run_id, worst_first(found))
 
 
-def _findings(store: Store, run: Run, before: Run | None) -> Iterator[Finding]:
-    """All but the checks. Of one level, those that come first here are shown first."""
-    losses = run.missing
-    if unchanged := last_unchanged(store, run):
-        before, losses = run, unexpired(losses, unchanged)
-    yield from _losses(losses)
-    with database("1GB") as connection:
-        tables = RunTables(connection, store, run)
-        try:
-            with naming_damage(store, run.job):
-                yield from fit_findings(tables, before) if run.kind == "fit" else ()
-                yield from _changes(tables, before)
-                yield from _rejects(tables, before)
-        except DamagedFile as error:
-            yield Finding("inputs", Level.CHANGED, "The run before cannot be compared", str(error))
-        with naming_damage(store, run.job):
-            yield from overall_accuracy(tables) if run.kind == "lyapunov" else ()
-            yield from _own_findings(tables, before)
+def _on_an_unchanged_night(run: Run, found: list[Finding]) -> Iterator[Finding]:
+    """Bad news stands. Other changes are no longer news, and are only recalled."""
+    changes = [f.headline for f in found if f.level is Level.CHANGED and f.topic not in _LASTING]
+    detail = sentences(f"That was the night of run {run.run_id}", *changes)
+    headline = f"Nothing has changed since {dated(run.finished)}"
+    yield Finding("inputs", Level.OK, headline, detail, {"since": run.finished.isoformat()})
+    for finding in found:
+        if finding.level.is_bad:
+            yield _standing(finding, run.finished)
+        elif finding.topic in _LASTING:
+            yield replace(finding, level=Level.OK)
 
 
-def _own_findings(tables: RunTables, before: Run | None) -> Iterable[Finding]:
-    """A night that has the rows of the run before takes that run's, and so reads none."""
-    if before and _has_same_rows(tables.run, before):
-        with contextlib.suppress(DamagedFile):
-            found = stored_findings(tables.store, before)
-            if kept := [each for each in found if each.topic in _OWN_TOPICS]:
-                return kept
-    describe = _DESCRIBE.get(tables.run.kind)
-    return describe(tables) if describe else ()
-
-
-def _losses(losses: Sequence[MissingInputs]) -> Iterator[Finding]:
-    """For each kind of input, the largest."""
-    ranked = sorted((loss for loss in losses if loss.lost), key=lambda loss: loss.share)
-    for loss in {loss.unit: loss for loss in ranked}.values():
-        is_bad = loss.share > SERIOUS and not loss.accepted
-        advice = "If that is meant, run once with --accept-loss" * is_bad
-        yield Finding(
-            "loss",
-            Level.REGRESSED if is_bad else Level.CHANGED,
-            f"The job has lost {loss.lost:,} of {many(loss.had, loss.unit)}",
-            sentences(
-                f"That is {loss.share:.1%} of those in run {loss.run_id}",
-                "The loss is accepted" if loss.accepted else advice,
-            ),
-            {"unit": loss.unit, "lost": loss.lost, "had": loss.had, "run_id": loss.run_id},
-        )
-
-
-def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
-    run = tables.run
-    if before and _has_same_rows(run, before):
-        yield Finding("inputs", Level.OK, "Nothing has changed", f"Since run {before.run_id}.")
-        return
-    if not before and (series := run.settings.get("checkpoints") or [])[1:]:
-        before = replace(run, checkpoint=series[-2]["name"])
-    if not before:
-        yield Finding("inputs", Level.OK, "There is no earlier run to compare with")
-        return
-    yield from _vanished_classes(tables, before)
-    settings, numbers = changed_settings(before, run), {}
-    rows = many(run.rows or 0, "point" if run.kind == "fit" else "row")
-    news = [f"it ran again, on {rows}"]
-    if run.rows != before.rows:
-        news = [f"it has {rows}, where it had {before.rows or 0:,}"]
-    elif run.release != before.release and run.input_stamp == before.input_stamp:
-        news = []
-    if run.kind == "lyapunov":
-        images = pair_images(tables, before)
-        yield from image_findings(tables, images)
-        settings, numbers = images.settings, {"new": images.only_second, "gone": images.only_first}
-        news = [f"{many(count, 'image')} {word}" for word, count in numbers.items() if count]
-        old, new = (
-            {c.get("sha256") for c in r.settings.get("checkpoints") or ()} for r in (before, run)
-        )
-        news += [f"{many(len(new - old), 'checkpoint')} new"] if new - old else []
-    elif run.kind == "fit":
-        yield from error_findings(tables, before)
-    news += [f"settings changed: {few(list(settings))}"] if settings else []
-    headline = "; ".join(news) or (
-        "the images' contents and the settings are the same"
-        if run.kind == "lyapunov"
-        else f"release {run.release} computed it again, and its inputs are the same"
-    )
-    since = f"Since run {before.run_id}" + (f", {before.checkpoint}" if before.checkpoint else "")
-    if before.run_id == run.run_id:
-        headline = "the last checkpoint is compared with the one before"
-        since = f"From {before.checkpoint} to {run.checkpoint}"
-    yield Finding(
-        "inputs",
-        Level.CHANGED if news else Level.OK,
-        headline[0].upper() + headline[1:],
-        sentences(since),
-        {**numbers, "settings": list(settings)},
+def _standing(finding: Finding, since: datetime) -> Finding:
+    headline = f"{finding.headline} (on {dated(since)})"
+    return replace(
+        finding, headline=headline, numbers=finding.numbers | {"since": since.isoformat()}
     )
 
 
-def _vanished_classes(tables: RunTables, before: Run) -> Iterator[Finding]:
-    if table := _CLASSES.get(tables.run.kind):
-        sql = f"SELECT label FROM {table} ORDER BY label"
-        old, new = (tables.of(run).use(table).columns(sql)["label"] for run in (before, tables.run))
-        if gone := sorted(set(old) - set(new), key=name):
-            headline = f"{many(len(gone), 'class')} vanished: {few(list(map(name, gone)))}"
-            yield Finding("classes", Level.CHANGED, headline, numbers={"labels": gone})
+def _accepted(finding: Finding) -> Finding:
+    headline, numbers = f"Accepted: {finding.headline}", finding.numbers | {"accepted": True}
+    return replace(finding, level=Level.OK, headline=headline, numbers=numbers)
 
 
-def _has_same_rows(run: Run, before: Run) -> bool:
-    """Told without reading any: a part of images is named after all that decides its rows."""
-    if run.kind == "fit" and run.fingerprint and run.computed == 0:
-        return run.fingerprint == before.fingerprint
-    new, old = (
-        {part.name for part in each.manifest or () if part.table == "lyapunov"}
-        for each in (run, before)
-    )
-    return run == before or (run.computed == 0 and bool(new) and new == old)
-
-
-def _rejects(tables: RunTables, before: Run | None) -> Iterator[Finding]:
-    if not tables.run.rejected:
-        return
-    found = changed_rejects(tables, before, NAMED)
-    headline = f"{many(tables.run.rejected, 'input')} rejected, {found.new or 'none'} of them new"
-    each = [f"{reject['source']} ({reject['reason']})" for reject in found.listed]
-    numbers = {"rejected": tables.run.rejected, "new": found.new}
-    level = Level.CHANGED if found.new else Level.OK
-    yield Finding("rejects", level, headline, sentences(few(each, found.new)), numbers)
+def _failed_check(check: Row) -> Finding:
+    name, rows, example = check["name"], check["rows"], check["example"]
+    words = f'Check "{name}" could not run', example
+    if rows:
+        words = f'Check "{name}" failed', f"It found {many(rows, 'row')}, first: {example}"
+    numbers = {"name": name, "rows": rows, "query": check["query"]}
+    return Finding("check", Level.CHECK_FAILED, *words, numbers)

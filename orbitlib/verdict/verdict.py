@@ -42,6 +42,13 @@ class Finding:
     detail: str = ""
     numbers: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def key(self) -> str:
+        """Names it among its run's bad news, which is sent and accepted piece by piece."""
+        if self.topic != "check":
+            return self.topic
+        return f"check {self.numbers.get('name')}: {self.numbers.get('query')}"
+
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: finding.level.rank))
@@ -64,3 +71,7 @@ class Verdict:
     @property
     def level(self) -> Level:
         return self.findings[0].level
+
+    @property
+    def bad_news(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level.is_bad]

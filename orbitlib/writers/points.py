@@ -19,6 +19,7 @@ from orbitlib.readers.clouds import CloudPlan, Piece, plan_cloud, read_piece
 from orbitlib.readers.clouds.choice import spatial_axes
 from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.store.layout import Run, Store
+from orbitlib.store.notes import as_last_seen
 from orbitlib.store.parts import read_part
 from orbitlib.store.schemas import conform
 from orbitlib.store.summaries import run_rows
@@ -59,7 +60,7 @@ class Points:
     """
 
     def __init__(self, store: Store, run: Run) -> None:
-        self._run, self._parts = run, store.parts("points", run)
+        self._run, self._parts = as_last_seen(store, run), store.parts("points", run)
         if not self._parts:
             raise InputError(
                 f'Job "{run.job}" stored no points. Run it again with --points errors.'

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -50,10 +51,16 @@ class CloudInputs(Inputs):
             self._digests = CloudDigests(job.store.root / "_index" / job.name / "clouds.json", plan)
             content, self.tiles, files = self._digests.content, len(plan.files), stamp_of(plan)
         settings = _settings_stamp(job, plan, saved)
-        self.key = FitKey(settings, fingerprint(settings, content), job.points, files)
+        self.key = FitKey(settings, fingerprint(settings, content), job.points)
+        self.input_stamp = files
 
     def is_unchanged_since(self, run: Run) -> bool:
         return self.key.reuse_of(run) is Reuse.RUN
+
+    def restamped(self, run: Run) -> Run:
+        """`orbit export` reads the files again, wherever they lie now."""
+        places = self.job.model_dump(mode="json", include={"clouds", "labels", "manifold"})
+        return replace(run, settings=run.settings | places, input_stamp=self.input_stamp)
 
     def save_index(self) -> None:
         if self._digests:

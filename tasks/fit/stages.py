@@ -22,7 +22,7 @@ from orbitlib.store.layout import Run
 from orbitlib.store.missing import InputCount
 from orbitlib.store.parts import list_parts, read_part
 from orbitlib.store.publishing import Draft
-from orbitlib.store.reuse.clouds import FitKey, Reuse, take_over_fit
+from orbitlib.store.reuse.clouds import Reuse
 from orbitlib.store.schemas import table_of
 from orbitlib.store.summaries import run_rows, summarise_fits, summarise_points
 from tasks.cluster.context import Context
@@ -53,10 +53,6 @@ def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
     job, key, draft, estimator = inputs.job, inputs.key, active.draft, inputs.estimator()
     last, reuse, applied = draft.reusable, key.reuse_of(draft.reusable), estimator is None
     inputs.save_index()
-    if last and reuse >= Reuse.TABLES:
-        _check_vanished(draft, inputs, _rows_read(last))
-        take_over_fit(draft, last)
-        return RunRecord.repeating(last, input_stamp=key.input_stamp)
 
     # Equal features may come in new files, whose rows are in another order.
     folder = draft.work / fingerprint(key, stamp_of(inputs.plan))
@@ -76,7 +72,7 @@ def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
     encoding = Encoding(fits, applied, inputs.by_class, job.points == "full", job.refine)
     reused = encode_points(active, cloud, encoding)
     rows = summarise_errors(active, cloud, encoding, job.points != "none")
-    if last and not applied and _is_new_scan(key, last):
+    if last and not applied and _is_new_scan(inputs, last):
         measure_change(active, last, fits)
     advise(job, inputs.plan, rows)
     return RunRecord(
@@ -85,7 +81,7 @@ def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
         sum(cloud.rejected.values()),
         key.fingerprint,
         key.settings_stamp,
-        key.input_stamp,
+        inputs.input_stamp,
         cloud.left_out,
         inputs.tiles,
     )
@@ -102,11 +98,11 @@ def _check_vanished(draft: Draft, inputs: CloudInputs, rows_read: int) -> None:
         inputs.job.check_vanished(draft, tiles | points)
 
 
-def _is_new_scan(key: FitKey, last: Run) -> bool:
+def _is_new_scan(inputs: CloudInputs, last: Run) -> bool:
     """Nothing can have moved between two fits of the same files, by other settings or releases."""
-    if key.settings_stamp == last.settings_stamp:
-        return key.fingerprint != last.fingerprint
-    return key.input_stamp != last.input_stamp
+    if inputs.key.settings_stamp == last.settings_stamp:
+        return inputs.key.fingerprint != last.fingerprint
+    return inputs.input_stamp != last.input_stamp
 
 
 def _fits_of(active: ActiveRun, run: Run) -> list[ClassModel]:

@@ -22,6 +22,7 @@ from orbitlib.readers.images.fetching import require_an_image
 from orbitlib.readers.images.listing import Entry, Listing, list_images
 from orbitlib.settings import Effect, fingerprint
 from orbitlib.store.layout import Run
+from orbitlib.store.notes import as_last_seen
 from orbitlib.store.parts import write_part
 from orbitlib.store.reuse.image_index import Index, Partition, partition
 from orbitlib.store.reuse.image_rows import ImageRows, reject_rows
@@ -60,8 +61,8 @@ class ImageInputs(Inputs):
         # Once a job has run, its unchanged files are not read again, even for this.
         if not earlier or not (self.listing.entries or self.listing.archives):
             require_an_image(self.listing, job.images, job.label_column)
-        self.settings_stamp = settings_stamp(job)
-        self._is_known = bool(earlier and self._has_model_of(earlier[-1]))
+        self._stamp = settings_stamp(job)
+        self._is_known = bool(earlier and self._stamp and self._stamp == earlier[-1].settings_stamp)
         if self._is_known:
             _log.info("Input: %s.", earlier[-1].settings["recipe"])
 
@@ -70,6 +71,7 @@ class ImageInputs(Inputs):
     def model_checked(cls, job: LyapunovJob) -> Iterator[None]:
         """A model that the job's last run used, and that has not changed, is not loaded."""
         key, stamp, latest = (job.out, job.name), settings_stamp(job), job.store.latest(job.name)
+        latest = latest and as_last_seen(job.store, latest)
         if not (stamp and latest and stamp == latest.settings_stamp):
             _checked[key] = stamp, _open(job, latest)
             if len(_checked) > _MOST_KEPT:
@@ -79,13 +81,19 @@ class ImageInputs(Inputs):
         finally:
             _checked.pop(key, None)
 
-    def _has_model_of(self, run: Run) -> bool:
-        return bool(self.settings_stamp) and self.settings_stamp == run.settings_stamp
+    @property
+    def settings_stamp(self) -> str:
+        """Where the user's code is run, only the model that it gives tells what has changed."""
+        if self._stamp:
+            return self._stamp
+        loaded = [(w.rows.fingerprint, w.rows.columns()) for w in self.models]
+        settings = self.job.with_effect(Effect.NUMBERS, Effect.COLUMNS)
+        return fingerprint(settings, self.job.max_rejected, loaded)
 
     @cached_property
     def models(self) -> list[Weights]:
         stamp, models = _checked.pop((self.job.out, self.job.name), (None, []))
-        if not models or stamp != self.settings_stamp:
+        if not models or stamp != self._stamp:
             models = _open(self.job, self.earlier[-1] if self.earlier else None)
         if not self._is_known:
             _log.info("Input: %s.", models[-1].method.preprocessing.description)
@@ -103,7 +111,7 @@ class ImageInputs(Inputs):
         return fingerprint([each.digest for each in partitions], rejects)
 
     def is_unchanged_since(self, run: Run) -> bool:
-        if not self._has_model_of(run) or self.index.lacking(self.listing.archives):
+        if self.settings_stamp != run.settings_stamp or self.index.lacking(self.listing.archives):
             return False
         return self.input_stamp == run.input_stamp
 

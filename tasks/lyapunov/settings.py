@@ -130,7 +130,6 @@ class LyapunovJob(GuardedJob, declared_in(Options), ModelSettings):  # type: ign
     """Compute each image's Lyapunov exponents, and summarise them by class."""
 
     summary = "lyapunov_classes"
-    publishes_unchanged = True
 
     kind: Literal["lyapunov"] = "lyapunov"
     images: Place = _by_content(

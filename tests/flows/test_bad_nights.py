@@ -276,7 +276,8 @@ def test_losses_add_up(losses):
 
 def test_restored_checkpoints_and_tiles_are_reused_without_ray(losses):
     night = losses["restored"]
-    assert (night.counts("series"), night.counts("ground")) == ((30, 0), (440, 0))
+    for job in ("series", "ground"):
+        assert run_id(night, job) == run_id(losses["replaced"], job)
     assert "Ray" not in night.log.partition("Looking at")[2]
     assert night.query(CLOUD) == [pytest.approx(*losses["replaced"].query(CLOUD))]
     ((model,),) = night.query("SELECT model_path FROM fits")
@@ -407,6 +408,7 @@ def test_a_lost_head_and_a_signal_while_ray_starts(project):
         command.terminate()
         news = project.ending(command, 128 + signal.SIGTERM)
     assert news["endless"].startswith("failed: The run was interrupted")
+    assert news["sweep"].endswith("skipped, because the night was stopped.")
     wait_for(lambda: not any(map(is_running, family)), 30)
 
     with project.start("run", "jobs.toml", RAY_gcs_rpc_server_reconnect_timeout_s="5") as command:

@@ -67,7 +67,7 @@ def test_recipes(orbit, small, weights, scan, folder):
     command = ["lyapunov", "photos", *small, "--features", "--classes", "classes.txt"]
     command += ["--out", "store", "--job", "photos"]
     for _ in range(2):
-        orbit(*command)
+        orbit(*command, "--recompute")
     flags = ["--dim", 1, "--max-steps", 40, "--label", "classification"]
     orbit("fit", "tiles", *flags, "--out", "store", "--job", "scan")
     counts = [len(orbit.query("store", sql)) for sql in blocks("recipes.md", "sql")]

@@ -251,11 +251,13 @@ def test_the_next_run_recomputes_a_deleted_or_truncated_part(orbit, few, table, 
     orbit("verify", out)
 
 
-def test_an_unchanged_night_links_its_parts_and_outlives_the_first(orbit, few):
-    _, out, night = few
-    assert [night(), night()] == [(6, 6, 0, 0), (6, 0, 6, 0)]
-    before, (first, second) = rows(orbit, out), sorted(out.glob("lyapunov/*/*/*.parquet"))
-    assert first.samefile(second)
+def test_a_run_links_its_unchanged_parts_and_outlives_the_first(orbit, few):
+    images, out, night = few
+    assert night() == (6, 6, 0, 0)
+    write_tar(images / "more.tar", [("ant", picture(99))])
+    assert night() == (7, 1, 6, 0)
+    before, (first, *later) = rows(orbit, out), sorted(out.glob("lyapunov/*/*/*.parquet"))
+    assert any(map(first.samefile, later))
     for folder in list(out.glob(f"*/*/{first.parent.name}")):
         shutil.rmtree(folder)
     assert rows(orbit, out) == before

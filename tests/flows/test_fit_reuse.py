@@ -2,11 +2,13 @@
 
 import json
 import os
+import time
 
 import numpy as np
 import pyproj
 import pytest
 
+from orbitlib.files.locations import Location
 from tests.flows.test_cli import in_new_process
 
 
@@ -58,11 +60,25 @@ def test_an_unchanged_night_needs_no_torch_and_a_dry_run_writes_nothing(
     assert index.read_text() != before
 
 
-def test_files_with_new_dates_are_recorded_without_any_work(orbit, command, tiles, tmp_path):
+def test_files_with_new_dates_publish_nothing_and_can_still_be_exported(
+    orbit, command, tiles, tmp_path
+):
+    command += ["--points", "errors"]
+    orbit(*command)
     os.utime(tiles / "0.csv", (0, 0))
-    assert "Reading" not in orbit(*command).err
-    assert orbit.last_run(tmp_path / "out", "rows, computed, tiles") == (600, 0, 3)
-    assert "Nothing has changed" in orbit(*command).err
+    command[1] = tiles.rename(tmp_path / "moved")
+    ending = orbit(*command)
+    assert ("Reading" in ending.err, "Nothing has changed" in ending.out) == (False, True)
+    assert orbit.query(tmp_path / "out", "SELECT count(*) FROM runs") == [(2,)]
+    assert "600 points" in orbit("export", tmp_path / "out", "--output", tmp_path / "a.csv").out
+
+
+def test_a_scan_that_was_uploaded_again_publishes_nothing(orbit, tiles, bucket, tmp_path):
+    for _ in range(2):
+        Location.of(f"{bucket}/a.csv").write((tiles / "0.csv").read_bytes())
+        ending = orbit("fit", f"{bucket}/a.csv", "--out", tmp_path / "out", "--charts", 1)
+        time.sleep(1)  # an object's date is in whole seconds
+    assert ("Reading" in ending.err, "Nothing has changed" in ending.out) == (True, True)
 
 
 def test_nothing_moves_between_two_fits_of_one_scan(orbit, command, tmp_path):

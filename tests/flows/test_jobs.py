@@ -70,7 +70,7 @@ def test_a_failure_stops_only_the_jobs_that_depend_on_it(orbit, weights, tmp_pat
     assert any("2 of 5 jobs did not finish" in run.state.message for run in runs)
 
     orbit("run", file, "--job", "insects", "--job", "insects-manifolds", "--job", "sweep")
-    assert orbit.query(store, "SELECT job FROM runs ORDER BY finished OFFSET 3") == [("insects",)]
+    assert orbit.query(store, "SELECT count(*) FROM runs") == [(3,)]
 
 
 def test_a_cron_schedule_fires_twice_by_itself(spawn, cluster, prefect_api, weights, tmp_path):
@@ -80,9 +80,8 @@ def test_a_cron_schedule_fires_twice_by_itself(spawn, cluster, prefect_api, weig
     servers = {"PREFECT_API_URL": prefect_api, "RAY_ADDRESS": cluster.address}
     scheduler = spawn("schedule", file, PREFECT_RUNNER_POLL_FREQUENCY="1", **servers)
     store = Store(Location.of(tmp_path / "store"))
-    wait_for(lambda: len(store.runs()) >= 2 or scheduler.poll() is not None)
-    counts = [(run.computed, run.reused) for run in store.runs()[:2]]
-    assert counts == [(4, 0), (0, 4)], scheduler.log.read_text()
+    wait_for(lambda: "(unchanged)" in scheduler.log.read_text() or scheduler.poll() is not None)
+    assert [run.computed for run in store.runs()] == [4], scheduler.log.read_text()
     assert (tmp_path / "morning.html").exists()
 
 

@@ -101,11 +101,14 @@ def test_an_unchanged_night_needs_no_torch_unless_the_weights_were_replaced(
     command = ["lyapunov", images, "--model", "resnet18", "--weights", own, "--image-size", 16]
     command += ["--out", out]
     orbit(*command)
-    before = orbit.query(out, sql := "SELECT * EXCLUDE run_id FROM lyapunov ORDER BY path")
+    before = orbit.query(out, sql := "FROM lyapunov_history ORDER BY path")
     assert in_new_process(*command, "--keep", 5).stderr.endswith(b"\n0\n['prefect']\n")
-    assert orbit.last_run(out, "rows, computed, keep") == (4, 0, 5)
+    # Files that were only touched are read once, and the night after is as quick as before.
+    for file in (own, images / "ant/000.png"):
+        os.utime(file, (0, 0))
+    assert "4 rows (unchanged)" in orbit(*command).out
+    assert in_new_process(*command).stderr.endswith(b"\n0\n['prefect']\n")
     assert orbit.query(out, sql) == before
-    assert orbit.query(out, "SELECT count FROM lyapunov_classes") == [(2,), (2,)]
 
     tensors = load_file(weights)
     save_file(tensors | {"conv1.weight": 2 * tensors["conv1.weight"]}, own)
@@ -172,7 +175,7 @@ def test_folders_tar_and_parquet_give_equal_rows_locally_and_on_s3(orbit, small,
         logs += orbit("lyapunov", f"{bucket}/{form}", *small, "--out", out, "--job", form).err
         assert orbit.query(out, sql.format(f"job = '{form}'")) == truth
     orbit("lyapunov", f"{bucket}/tar", *small, "--out", out, "--job", "tar")
-    assert orbit.last_run(out) == (8, 0, 8, 0)
+    assert orbit.query(out, "SELECT count(*) FROM runs") == [(3,)]
     assert "growth did not clearly change" in orbit("compare", out, "folders", "parquet").out
     orbit("report", out)
     page = Location.of(f"{out}/report.html").read().decode()
@@ -185,9 +188,10 @@ def test_a_remote_storage_with_true_folders_holds_the_inputs_and_the_store(orbit
     """As HDFS has them, whose client needs Hadoop."""
     images, out = (f"fsspec+file://{tmp_path}/{name}" for name in ("in", "out"))
     write_folders(tmp_path / "in", samples(4))
-    for counts in [(4, 4, 0, 0), (4, 0, 4, 0)]:
+    for counts in [(4, 4, 0, 0), (3, 0, 3, 0)]:
         orbit("lyapunov", images, *small, "--out", out)
         assert orbit.last_run(out) == counts
+        (tmp_path / "in/ant/000.png").unlink(missing_ok=True)
     orbit("verify", tmp_path / "out")
 
 
@@ -217,8 +221,7 @@ def test_triton_gives_torchs_rows_from_a_tar_on_s3_and_shares_them(orbit, tmp_pa
     orbit(*command, "--backend", "triton")
     assert orbit.last_run(out, "backend, device, computed") == ("triton", "cpu", 2)
     rows = orbit.query(out, sql)
-    orbit(*command, "--backend", "torch")
-    assert orbit.last_run(out, "backend, reused") == (None, 2)
+    assert "Nothing has changed" in orbit(*command, "--backend", "torch").out
     ending = orbit(*command, "--backend", "triton", "--tolerance", 1e-4)
     assert ending.err.count("triton cannot serve this model") == 1
     assert orbit.last_run(out, "backend, computed") == ("torch", 2)

@@ -197,6 +197,12 @@ def test_the_page_shows_the_stored_verdicts(night, jobs):
 
 
 @each_night
+def test_the_page_is_written_once_after_the_last_job(night):
+    assert night.err.count("Report: ") == 1
+    assert re.search(r"Report: .*\n(orbit: .*\n)?$", night.err)
+
+
+@each_night
 def test_markdown_shows_the_stored_verdicts(night, jobs, bare_orbit):
     markdown = bare_orbit("report", night.store, "--format", "markdown").out
     assert re.findall(r"^### (\w+):", markdown, re.MULTILINE) == list(jobs)
@@ -272,10 +278,13 @@ def test_the_page_names_a_wrong_label(night):
 
 
 @on_night("unchanged")
-def test_an_unchanged_night_says_so_and_runs_its_checks(night, found, bare_orbit):
-    assert {job["inputs"]["headline"] for job in found.values()} == {"Nothing has changed"}
+def test_an_unchanged_night_publishes_nothing_and_recalls_the_last_change(night, found):
+    for job in found.values():
+        assert job["inputs"]["headline"].startswith("Nothing has changed since 20")
+    assert "6 images new" in found["val"]["inputs"]["detail"]
+    assert night.query("SELECT count(*) FROM runs WHERE job = 'gate'") == [(2,)]
+    assert "Files that changed" in page_of(night)
     assert found["ground"]["check"]["headline"] == "1 check passed"
-    bare_orbit("compare", night.store, "gate@previous", "gate", "--check")
 
 
 @on_night("bad weights")

@@ -19,12 +19,11 @@ def night(store):
     """Judge a run of tables with a planted truth, and give its findings by topic."""
 
     def night(kind, settings=None, **tables):
-        before = store.latest("job")
         with open_run(store, "job", kind) as draft:
             for name, columns in tables.items():
                 draft.write(name, pa.table(columns))
             rows = len(pa.table(next(iter(tables.values()))))
             run = draft.publish(settings=json.dumps(settings or {}), rows=rows)
-        return {each.topic: each for each in judge_night(store, run, before, {}).findings}
+        return {each.topic: each for each in judge_night(store, run, {}).findings}
 
     return night

@@ -14,9 +14,6 @@ from orbitlib.files.locations import Location
 from orbitlib.readers.clouds import CloudFile, CloudPlan
 from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run
-from orbitlib.store.parts import read_part
-from orbitlib.store.publishing import Draft
-from orbitlib.store.schemas import table_of
 
 
 class Reuse(IntEnum):
@@ -27,27 +24,24 @@ class Reuse(IntEnum):
     """The cloud differs, so an atlas keeps the charts of the cells that do not."""
     MODELS = 2
     """More or less is to be stored of each point."""
-    TABLES = 3
-    """The files have new dates or a new folder, which a run must record for `orbit export`."""
-    RUN = 4
+    RUN = 3
 
 
 class FitKey(NamedTuple):
     """All that a fit reads, the weightiest first. Each field is recorded with its run.
 
     `settings_stamp` is a hash of how the cloud is fitted, and `fingerprint` adds what it holds.
-    `points` is that setting, and `input_stamp` a hash of where and when its files were written.
+    `points` is that setting.
     """
 
     settings_stamp: str
     fingerprint: str
     points: str
-    input_stamp: str
 
     def reuse_of(self, run: Run | None) -> Reuse:
         if run is None:
             return Reuse.NOTHING
-        theirs = (run.settings_stamp, run.fingerprint, run.settings.get("points"), run.input_stamp)
+        theirs = (run.settings_stamp, run.fingerprint, run.settings.get("points"))
         differing = (field for field in range(len(self)) if self[field] != theirs[field])
         return Reuse(next(differing, Reuse.RUN))
 
@@ -81,18 +75,3 @@ class CloudDigests:
     def save(self) -> None:
         if self._digests != self._saved:
             self._index.write(json.dumps({"digests": self._digests}).encode())
-
-
-def take_over_fit(draft: Draft, run: Run) -> None:
-    """Give the draft that run's results, without computing any.
-
-    Every part is linked but those of `fits`, whose rows name their own run's models.
-    """
-    draft.link_all(run, without="fits")
-    for part in draft.store.parts("fits", run):
-        rows = read_part(part).to_pylist()
-        for row in rows:
-            row["charts_reused"] = row.get("charts")
-            if row["model_path"]:
-                row["model_path"] = row["model_path"].replace(run.run_id, draft.run_id)
-        draft.write("fits", table_of("fits", rows))

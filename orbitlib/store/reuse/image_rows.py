@@ -64,10 +64,13 @@ class RowSpec:
     annotation: str = ""
     label_outputs: LabelOutputs = lambda label: None
 
+    def columns(self, is_final: bool = True) -> str:
+        """A hash of all that is added to the numbers."""
+        return fingerprint(self.optional, self.checkpoint, self.step, self.annotation, is_final)
+
     def key(self, partition: Partition, is_final: bool = True) -> PartKey:
         """A partition that has an image to try again is not final, so no run takes it as it is."""
-        columns = fingerprint(self.optional, self.checkpoint, self.step, self.annotation, is_final)
-        return PartKey(self.fingerprint[:12], partition.digest, columns[:8])
+        return PartKey(self.fingerprint[:12], partition.digest, self.columns(is_final)[:8])
 
 
 def reject_rows(rejects: Iterable[Reject], checkpoint: str | None = None) -> pa.Table:
