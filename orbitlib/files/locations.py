@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import posixpath
@@ -23,9 +24,10 @@ from orbitlib.files.scratch import scratch_folder
 
 MOST_CONNECTIONS = 512
 _LOCAL = fs.LocalFileSystem()
-_LOOKS = 5
+_LOOKS, _LISTINGS = 5, 10
 _S3_TRIES = 7
 _BUCKET = "{}"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _SECRET_OPTION = re.compile(r"(^|&)(sig|client_secret|\w*(password|token|_key))=", re.IGNORECASE)
 _ATOMIC_WRITES = ("s3", "gcs")
 """These show an object only when it is closed, and need no folder for it."""
@@ -105,6 +107,17 @@ def _flush(folder: Location) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _with_folders(objects: list[fs.FileInfo], top: str) -> list[fs.FileInfo]:
+    """pyarrow lists a folder of Google's only if it has a marker object, which few have."""
+    found = {entry.path: entry for entry in objects if entry.is_file}
+    for entry in objects:
+        folder = posixpath.dirname(entry.path) if entry.is_file else entry.path.rstrip("/")
+        while len(folder) > len(top) and folder not in found:
+            found[folder] = fs.FileInfo(folder, fs.FileType.Directory)
+            folder = posixpath.dirname(folder)
+    return list(found.values())
 
 
 @dataclass(frozen=True, order=True)
@@ -200,13 +213,21 @@ class Location:
 
     def entries(self, recursive: bool = False) -> list[fs.FileInfo]:
         """What the folder holds, in order of path; nothing if it does not exist."""
-        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        try:
-            return sorted(self.filesystem.get_file_info(selector), key=lambda entry: entry.path)
-        except FileNotFoundError:  # pyarrow raises this for a missing folder that then appears
-            if recursive:
-                raise
-            return []
+        is_flat = self.filesystem.type_name == "gcs"
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive or is_flat)
+        for looks_left in reversed(range(_LISTINGS)):
+            try:
+                found = self.filesystem.get_file_info(selector)
+                break
+            except FileNotFoundError:  # a folder came or went meanwhile
+                if not recursive:
+                    return []
+                if not looks_left:
+                    raise
+        if is_flat:
+            found = _with_folders(found, top := self.path.rstrip("/"))
+            found = [each for each in found if recursive or posixpath.dirname(each.path) == top]
+        return sorted(found, key=lambda entry: entry.path)
 
     def open(self) -> pa.NativeFile:
         """The file, seekable and in binary."""
@@ -324,6 +345,17 @@ class Location:
             except NotImplementedError:  # Azure, without a hierarchical namespace
                 self.filesystem.copy_file(self.path, target.path)
                 self.filesystem.delete_file(self.path)
+
+    def exchange(self, other: Location) -> bool:
+        """Trade the places of two folders on a disk in one step, even if one does not exist.
+        False if the system cannot, as on NFS and macOS."""
+        for source, target in ((self, other), (other, self)):
+            if not target.exists():
+                source.move_to(target)
+                return True
+        rename = getattr(ctypes.CDLL(None), "renameat2", None)
+        first, second = os.fsencode(self.path), os.fsencode(other.path)
+        return bool(rename and not rename(_AT_FDCWD, first, _AT_FDCWD, second, _RENAME_EXCHANGE))
 
     def link_to(self, target: Location) -> None:
         """Give the file a second name without moving its bytes: a hard link, or a copy that the

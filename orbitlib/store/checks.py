@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from orbitlib.errors import InputError, first_line
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.query import connect, database
+from orbitlib.store.query import connect, database, views_of
 from orbitlib.store.schemas import PARTITIONS, SCHEMAS
 
 _TABLES = {
@@ -36,7 +36,7 @@ def validate_check(name: str, sql: str, kind: str, unfilled: Mapping[str, Collec
             for table in tables:
                 fields = (field for field in SCHEMAS[table] if field.name not in without)
                 empty = pa.schema([*fields, *PARTITIONS]).empty_table()
-                for view in (table, f"{table}_previous", f"{table}_history"):
+                for view in views_of(table):
                     connection.register(view, empty)
             try:
                 kinds = [statement.type for statement in connection.extract_statements(sql)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
@@ -117,6 +116,10 @@ class Store:
     def work(self, job: str) -> Location:
         return self.root / "_work" / job
 
+    def about(self, job: str) -> Location:
+        """The folder for what holds of a job as a whole."""
+        return self.root / "_jobs" / job
+
     def parts(self, table: str, run: Run) -> list[Location]:
         """Raises `DamagedFile` unless all are there as the run recorded them."""
         found = dict(self.check(table, run))
@@ -144,16 +147,44 @@ class Store:
             yield file, fault
 
     def snapshot(self, job: str | None = None) -> Snapshot:
+        return self._read(job, self._rows(job))
+
+    def current(self, job: str | None = None) -> Snapshot:
+        """Only each job's latest run. The rows that are noted as superseded are not read."""
+        rows = self._rows(job)
+        with ThreadPoolExecutor(16) as pool:
+            jobs = sorted({owner for owner, _ in rows})
+            superseded = dict(zip(jobs, pool.map(self._superseded, jobs), strict=True))
+        found = self._read(job, {k: row for k, row in rows.items() if k[1] not in superseded[k[0]]})
+        if {run.job for run in found.runs} != set(jobs):  # a latest run is damaged, or was deleted
+            found = self._read(job, rows)
+        return Snapshot(list({run.job: run for run in found.runs}.values()), [], found.unreadable)
+
+    def note_superseded(self, job: str) -> None:
+        """Spare `current` the job's history. The caller holds the job."""
+        run_ids = {run_id for _, run_id in self._rows(job)}
+        if len(run_ids - self._superseded(job)) > 1 and not (found := self.current(job)).unreadable:
+            earlier = sorted(run_ids - {run.run_id for run in found.runs})
+            (self.about(job) / "superseded").write("\n".join(earlier).encode())
+
+    def _superseded(self, job: str) -> set[str]:
+        note = (self.about(job) / "superseded").read_if_present() or b""
+        return set(note.decode(errors="replace").split())
+
+    def _rows(self, job: str | None) -> dict[tuple[str, str], pa.fs.FileInfo]:
+        """The files of `runs`, by job and run."""
         folder = self.job_folder("runs", job) if job else self.root / "runs"
-        entries = {
+        return {
             (found[1], found[2]): entry
-            for entry in _listed(folder)
+            for entry in folder.entries(recursive=True)
             if (found := _RUN_PART.search(entry.path))
         }
-        files = {names: folder.at(entry.path) for names, entry in entries.items()}
+
+    def _read(self, job: str | None, entries: dict[tuple[str, str], pa.fs.FileInfo]) -> Snapshot:
+        files = {names: self.root.at(entry.path) for names, entry in entries.items()}
         with ThreadPoolExecutor(16) as pool:
             contents = list(
-                (map if folder.is_local else pool.map)(Location.read_if_present, files.values())
+                (map if self.root.is_local else pool.map)(Location.read_if_present, files.values())
             )
         runs, unreadable = [], {}
         for (names, file), content in zip(files.items(), contents, strict=True):
@@ -190,7 +221,7 @@ class Store:
         return self.snapshot(job).runs
 
     def latest(self, job: str) -> Run | None:
-        return next(reversed(self.runs(job)), None)
+        return next(iter(self.current(job).runs), None)
 
     def find(self, name: str) -> Run:
         """The run with this id, or the latest of the job with this name. `NAME@previous` is the
@@ -232,10 +263,3 @@ def split_pruned(runs: list[Run]) -> tuple[list[Run], list[tuple[Run, float]]]:
                 pruned.append((old, run.written))
     hidden = {run.run_id for run, _ in pruned}
     return [run for run in runs if run.run_id not in hidden], pruned
-
-
-def _listed(folder: Location) -> list[pa.fs.FileInfo]:
-    for _ in range(9):
-        with contextlib.suppress(FileNotFoundError):  # a folder was pruned during the listing
-            return folder.entries(recursive=True)
-    return folder.entries(recursive=True)

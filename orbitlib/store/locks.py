@@ -67,10 +67,13 @@ def read_claims(folder: Location) -> list[Claim]:
 
 
 class JobLock:
-    """A job's lock, as a context manager. Entering it waits until no other run holds the job."""
+    """A job's lock, as a context manager. Entering it waits until no other run holds the job.
+    One that never `waits` raises `BlockingIOError` instead."""
 
-    def __init__(self, folder: Location, run_id: str, lease: float = LEASE_SECONDS) -> None:
-        self._folder, self._run_id, self._lease = folder, run_id, lease
+    def __init__(
+        self, folder: Location, run_id: str, lease: float = LEASE_SECONDS, waits: bool = True
+    ) -> None:
+        self._folder, self._run_id, self._lease, self._waits = folder, run_id, lease, waits
         self._clock_offset = 0.0
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
@@ -79,6 +82,8 @@ class JobLock:
         has_waited = False
         try:
             while rival := self._try():
+                if not self._waits:
+                    raise BlockingIOError(f"Run {rival.run_id} holds the job.")
                 if not has_waited:
                     host = rival.machine.split()[0]
                     _log.warning("Waiting for run %s of this job, on %s.", rival.run_id, host)

@@ -4,6 +4,7 @@ _work/<job>/lock/                  claims (see `locks`)
 _work/<job>/attempts/<run>.json    each run that has not finished, with any error
 _work/<job>/<fingerprint>/         finished shards and rounds of fits, which a rerun takes over
 _work/<job>/pending/<run>/<table>/ parts in their final form, waiting to be moved
+_work/<job>/latest/                a folder on its way into or out of `latest/`
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ import pyarrow as pa
 
 from orbitlib.errors import InputError, cause_of
 from orbitlib.files.locations import Location
+from orbitlib.store.latest import jobs_behind, update_latest
 from orbitlib.store.layout import Part, Run, Store, damaged
 from orbitlib.store.locks import JobLock, read_claims
 from orbitlib.store.missing import MissingInputs, missing_to_json, unexpired
@@ -103,7 +105,8 @@ class Draft:
         write_part(self.pending("runs") / "part-00000.parquet", row)
         self.lock.confirm()
         move(self.pending("runs"), self._folder("runs"))
-        return self.store.runs(self.job)[-1]
+        update_latest(self.store, self.job, published := self.store.current(self.job))
+        return published.runs[-1]
 
     def _folder(self, table: str) -> Location:
         return self.store.folder(table, self.job, self.run_id)
@@ -149,7 +152,11 @@ def open_run(
             (draft.work / "pending").remove()
             draft.record(None)
             try:
+                update_latest(store, job, snapshot)
+                _update_others(draft)
                 yield draft
+                draft.lock.confirm()
+                update_latest(store, job)  # with the findings, which follow the run
             except BaseException as error:
                 with contextlib.suppress(OSError):
                     (draft.work / "pending").remove()
@@ -158,18 +165,33 @@ def open_run(
                         _forget_if_never_begun(draft, error)
                 raise
             try:
-                draft.lock.confirm()
                 for entry in draft.work.entries():
                     if entry.base_name != "lock":
                         draft.work.at(entry.path).remove()
                 if is_unsound:
                     set_damaged_aside(store, job, recheck)
                 prune(store, job, keep, grace, draft.lock.now())
+                store.note_superseded(job)
             except OSError as error:
                 _log.warning("The run is finished, but tidying up after it failed: %s", error)
     finally:
         folders = [draft.work / "attempts", draft.work / "lock", draft.work, draft.work.parent]
         _remove_if_empty(folders if was_there else [*folders, store.root])
+
+
+def _update_others(draft: Draft) -> None:
+    """`latest/` must also show the jobs that no longer run. One that is running sees to itself."""
+    for job in jobs_behind(draft.store):
+        lock = draft.store.work(job) / "lock"
+        try:
+            if job != draft.job:
+                with JobLock(lock, draft.run_id, waits=False):
+                    update_latest(draft.store, job)
+                _remove_if_empty([lock, lock.parent])
+        except BlockingIOError:
+            pass
+        except (OSError, InputError) as error:
+            _log.warning('latest/ does not show job "%s" yet: %s', job, error)
 
 
 def _forget_if_never_begun(draft: Draft, error: BaseException) -> None:

@@ -22,7 +22,7 @@ import pyarrow.dataset as ds
 from orbitlib.errors import DamagedFile, InputError, first_line
 from orbitlib.files.locations import Location, is_storage_error
 from orbitlib.files.scratch import scratch_folder
-from orbitlib.store.layout import Run, Store, damaged
+from orbitlib.store.layout import JOB_NAME, Run, Store, damaged
 from orbitlib.store.parts import opened
 from orbitlib.store.schemas import PARTITIONS, SCHEMAS, UNLISTED
 from orbitlib.store.upkeep import tables_of, verify
@@ -30,6 +30,10 @@ from orbitlib.store.upkeep import tables_of, verify
 _FORMAT = ds.ParquetFileFormat(page_checksum_verification=True)
 _UNUSABLE = ".damaged"
 _SCANS = 3
+_RUNS = ("", "_previous", "_history")
+_READS_CATALOGUE = re.compile(
+    r"\b(show|describe\W*$|query|information_schema|duckdb_|pragma|sqlite_|pg_)"
+)
 _FAULTS_OF_A_QUERY = (
     *(duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException),
     *(duckdb.DataError, duckdb.OutOfMemoryException, duckdb.NotSupportedError),
@@ -93,36 +97,65 @@ def connect(
     where: str | os.PathLike[str] | Location | Store,
     job: str | None = None,
     before: Run | None = None,
+    sql: str = "",
 ) -> duckdb.DuckDBPyConnection:
     """A connection where `<table>` is each job's latest run, `<table>_previous` the run before,
     and `<table>_history` every run. `before` gives a previous run that `keep` may have hidden.
 
-    A query that needs a missing or damaged file fails, and any other works.
+    A query that needs a missing or damaged file fails, and any other works. Given the `sql` that is
+    to run, it makes only the views which that names, and reads no history that they do not need.
     """
     store = where if isinstance(where, Store) else Store.existing(where)
-    snapshot = store.snapshot(store.find(job).job if job else None)
-    latest = {run.job: run.run_id for run in snapshot.runs}
-    previous = {run.job: run for run in snapshot.runs if run.run_id != latest[run.job]}
+    named = set() if _READS_CATALOGUE.search(sql.lower()) else set(re.findall(r"\w+", sql.lower()))
+    is_current = named and not any(name == "runs" or name.endswith(_RUNS[1:]) for name in named)
+    read = store.current if is_current else store.snapshot
+    snapshot = read(job if re.fullmatch(JOB_NAME, job or "") else None)
+    if job and (snapshot.unreadable or {run.job for run in snapshot.runs} != {job}):
+        snapshot = read(store.find(job).job)  # a run's id stands for its job
+    latest = {run.job: run for run in snapshot.runs}
+    previous = {run.job: run for run in snapshot.runs if run is not latest[run.job]}
     previous |= {before.job: before} if before else {}
+    chosen = dict(
+        zip(_RUNS, ([*latest.values()], [*previous.values()], snapshot.runs), strict=True)
+    )
+    checked: dict[tuple[str, str], list[tuple[str, str, str]]] = {}
 
     def files(table: str, run: Run) -> list[tuple[str, str, str]]:
-        # A name that no file has makes the scan fail, if it comes to this part.
-        found = store.check(table, run) if _may_have(run, table) else ()
-        paths = (file.path + _UNUSABLE if fault else file.path for file, fault in found)
-        return [(run.job, run.run_id, path) for path in paths]
+        if (table, run.run_id) not in checked:
+            # A name that no file has makes the scan fail, if it comes to this part.
+            found = store.check(table, run) if _may_have(run, table) else ()
+            paths = (file.path + _UNUSABLE if fault else file.path for file, fault in found)
+            checked[table, run.run_id] = [(run.job, run.run_id, path) for path in paths]
+        return checked[table, run.run_id]
 
     unreadable = [(*names, file.path + _UNUSABLE) for names, file in snapshot.unreadable.items()]
     connection = database()
     with ThreadPoolExecutor(16) as pool:
         for table in (table for table in tables_of(snapshot.runs) if table != "models"):
-            each = pool.map(files, [table] * len(snapshot.runs), snapshot.runs)
-            history = [file for found in each for file in found]
-            current = [file for file in history if table == "runs" or file[1] == latest[file[0]]]
-            each = pool.map(files, [table] * len(previous), previous.values())
-            earlier = [file for found in each for file in found]
-            for suffix, own in {"": current, "_previous": earlier, "_history": history}.items():
-                connection.register(table + suffix, _runs_of(store, table, unreadable + own))
+            for view, (choice, is_final) in views_of(table).items():
+                if named and view not in named:
+                    continue
+                runs = snapshot.runs if view == "runs" else chosen[choice]
+                own = [file for each in pool.map(files, [table] * len(runs), runs) for file in each]
+                rows = _runs_of(store, table, unreadable + own)
+                connection.register(
+                    view, rows.filter(_last_checkpoints(runs)) if is_final else rows
+                )
     return connection
+
+
+def views_of(table: str) -> dict[str, tuple[str, bool]]:
+    """Each view's choice of runs, and whether it has only the last checkpoint of a series."""
+    finals = ("", "_final") if table in ("lyapunov", "lyapunov_classes") else ("",)
+    return {table + final + runs: (runs, bool(final)) for final in finals for runs in _RUNS}
+
+
+def _last_checkpoints(runs: Sequence[Run]) -> ds.Expression:
+    last = ds.field("checkpoint").is_null()
+    for name in {run.checkpoint for run in runs if run.checkpoint}:
+        own = [run.run_id for run in runs if run.checkpoint == name]
+        last |= ds.field("run_id").isin(own) & (ds.field("checkpoint") == name)
+    return last
 
 
 def _may_have(run: Run, table: str) -> bool:
@@ -161,7 +194,7 @@ def run_query(store: Store, sql: str, job: str | None = None) -> Iterator[pa.Tab
     """The result of `sql` in pieces, of which the first is empty and gives the columns."""
     if not sql.strip():
         raise InputError('The query is empty. Try "SELECT * FROM runs".')
-    connection = connect(store, job)
+    connection = connect(store, job, sql=sql)
     try:
         with naming_damage(store):
             result = connection.sql(sql)
