@@ -17,7 +17,7 @@ from orbitlib.errors import InputError, OrbitError
 from orbitlib.files.locations import Location
 from orbitlib.settings import Effect, fingerprint, setting
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.missing import InputCount, recounted
+from orbitlib.store.missing import AREA, InputCount, MissingInputs, recounted
 from orbitlib.store.publishing import Draft
 from orbitlib.verdict.phrases import many
 from tasks.cluster.workload import Compute, Device
@@ -129,27 +129,31 @@ class GuardedJob(Job):
                 "--max-rejected."
             )
 
-    def check_vanished(self, draft: Draft, counts: Mapping[str, InputCount]) -> None:
+    def check_vanished(
+        self, draft: Draft, counts: Mapping[str, InputCount]
+    ) -> tuple[MissingInputs, ...]:
         """Hold tonight's counts, by unit, against the last run and the past week's fuller ones, and
-        give the draft what is missing.
+        return what is missing.
 
         What an earlier run was allowed to lack, by a higher limit, fails no later one.
         """
         last_id, limit = draft.earlier[-1].run_id, self.max_vanished
         allowed = {(each.unit, each.run_id) for each in draft.missing if each.share > limit}
-        draft.missing = recounted(draft.missing, last_id, counts, draft.lock.now())
+        missing = recounted(draft.missing, last_id, counts, draft.lock.now())
         if self.accept_loss:  # the run still tells of them, but hands none on
-            draft.missing = tuple(replace(x, accepted=True, keeps_run=False) for x in draft.missing)
-            return
-        for each in draft.missing:
+            return tuple(replace(each, accepted=True, keeps_run=False) for each in missing)
+        for each in missing:
             vanished = max(each.gone, each.had - each.has - counts[each.unit].rejected)
             if vanished > limit * each.had and (each.unit, each.run_id) not in allowed:
                 run = "the last run" if each.run_id == last_id else f"run {each.run_id}"
+                words = f"{vanished:,} of the {many(each.had, each.unit)} of {run} have"
+                if each.unit == AREA:
+                    words = f"{each.share:.0%} of the area that {run} covered has"
                 raise OrbitError(
-                    f"{vanished:,} of the {many(each.had, each.unit)} of {run} have vanished, "
-                    f"which is over {limit:.0%}, so nothing was published. Check that the storage "
-                    "is mounted, or run once with --accept-loss."
+                    f"{words} vanished, which is over {limit:.0%}, so nothing was published. "
+                    "Check that the storage is mounted, or run once with --accept-loss."
                 )
+        return missing
 
 
 class Inputs(ABC):

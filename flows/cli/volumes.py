@@ -47,7 +47,9 @@ def compare_fits(
     findings = list(movement_findings(volumes, regions))
     if before.crs == after.atlases[0].crs_:
         with database() as connection:
-            findings += error_findings(RunTables(connection, store, runs[1]), runs[0])
+            findings += error_findings(
+                RunTables(connection, store, runs[1]), runs[0], bool(regions)
+            )
     found = worst_first(findings)
     tables = {
         "volumes": table_of("volumes", [volumes]).select(_VOLUMES),

@@ -31,7 +31,7 @@ def terrain_cards(tables: RunTables) -> Iterator[Row]:
         .row("SELECT bool_and(fields = 'spline'), count(vertical_rmse), max(unit) FROM fits")
         .values()
     )
-    changes = tables.rows("FROM volumes")
+    changes = tables.rows("FROM volumes WHERE unmeasured IS NULL")
     if not is_blended or not (is_terrain or changes):
         return
     try:

@@ -14,6 +14,8 @@ from datetime import datetime, timedelta
 WEEK = timedelta(days=7)
 SERIOUS = 0.05
 """If more than this share is missing, that is bad news, and the fuller run is not pruned."""
+AREA = "area"
+"""The unit of a survey's covered ground. The others are things to count, such as "image"."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class InputCount:
     `rejected` are there tonight, but unusable.
     """
 
-    had: int
-    has: int
+    had: float
+    has: float
     gone: int = 0
     rejected: int = 0
 
@@ -40,15 +42,15 @@ class MissingInputs:
 
     unit: str
     run_id: str
-    had: int
-    has: int
+    had: float
+    has: float
     until: datetime
     gone: int = 0
     keeps_run: bool = False
     accepted: bool = False
 
     @property
-    def lost(self) -> int:
+    def lost(self) -> float:
         return max(self.had - self.has, self.gone, 0)
 
     @property

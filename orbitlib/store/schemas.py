@@ -55,7 +55,7 @@ COLUMNS = {
         Column("backend", _TEXT, "The back ends that were used"),
         Column("device_name", _TEXT, "The GPUs' models"),
         Column("keep", _INT, "How many of the job's runs, up to this one, are kept"),
-        Column("left_out", _INT, "The points that `--where` did not take"),
+        Column("left_out", _INT, "The inputs that `--where` or `--limit` did not take"),
         Column("settings_stamp", _TEXT, "A hash of the settings"),
         Column("input_stamp", _TEXT, "A hash of the inputs' stamps"),
         Column("parts", _PARTS, "The run's files: `table`, `name`, `bytes` and `rows`"),
@@ -180,6 +180,7 @@ COLUMNS = {
         Column("shift", _REALS, "In x, y and z, if the scans look misregistered"),
         Column("bounds", _REALS, "West, south, east and north of `map`, in `fits.crs`"),
         Column("map", pa.list_(_SINGLES), "The report's map of the regions, north first"),
+        Column("unmeasured", _TEXT, "Why the change could not be measured; all else is then null"),
     ],
     "regions": [
         Column("x", _REAL, "Its centre, in `fits.input_crs`"),

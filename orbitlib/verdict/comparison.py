@@ -35,6 +35,7 @@ class PairedImages:
     paired: int
     only_first: int
     only_second: int
+    relabelled: int
 
 
 def pair_images(tables: RunTables, first: Run) -> PairedImages:
@@ -53,8 +54,10 @@ def pair_images(tables: RunTables, first: Run) -> PairedImages:
         tables.of(run).use("lyapunov").create(name, images)
         recorded += tables.rows("SELECT weights_sha256, method_version FROM lyapunov LIMIT 1")
     # An image that is filed under several labels is right if the prediction is any of them.
+    # A wrong prediction is on the far side of its boundary already, so it has no distance left.
     by_image = """(
-        SELECT image, avg(growth) AS growth, bool_or(correct) AS correct, min(distance) AS distance
+        SELECT image, avg(growth) AS growth, bool_or(correct) AS correct,
+               min(distance) * coalesce(bool_or(correct), true)::INT AS distance
         FROM {} GROUP BY image)""".format
     # New images are held against the others in the same run, so that new weights do not count
     # twice. Under the same weights, those that they have replaced are evidence too.
@@ -80,10 +83,12 @@ def pair_images(tables: RunTables, first: Run) -> PairedImages:
     classes = paired_t_test(tables, "FROM pairs", SOLVER_TOLERANCE)
     overall = next(iter(paired_t_test(tables, "FROM pooled", SOLVER_TOLERANCE)), None)
     arrivals = welch_test(tables, "SELECT *, growth AS x FROM cohorts", SOLVER_TOLERANCE)
-    paired, old_count, new_count = tables.row(
+    paired, old_count, new_count, relabelled = tables.row(
         """
         SELECT (SELECT count(*) FROM distinct_pairs), (SELECT count(DISTINCT image) FROM earlier),
-               (SELECT count(DISTINCT image) FROM later)
+               (SELECT count(DISTINCT image) FROM later),
+               (SELECT count(DISTINCT image) FROM (
+                    SELECT image, label FROM pairs EXCEPT SELECT image, label FROM earlier))
         """
     ).values()
     settings = changed_settings(first, tables.run)
@@ -94,7 +99,7 @@ def pair_images(tables: RunTables, first: Run) -> PairedImages:
             for name in old
             if None not in (old[name], new[name]) and old[name] != new[name]
         }
-    counts = paired, old_count - paired, new_count - paired
+    counts = paired, old_count - paired, new_count - paired, relabelled
     return PairedImages(classes, overall, arrivals, settings, *counts)
 
 

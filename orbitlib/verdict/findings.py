@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from orbitlib.errors import DamagedFile
 from orbitlib.store.layout import Run, Store
-from orbitlib.store.missing import SERIOUS, MissingInputs
+from orbitlib.store.missing import AREA, SERIOUS, MissingInputs
 from orbitlib.store.query import database, naming_damage
 from orbitlib.verdict.chaos import describe_sweep
 from orbitlib.verdict.comparison import pair_images
@@ -21,6 +21,8 @@ from orbitlib.verdict.verdict import Finding, Level
 
 _DESCRIBE = {"lyapunov": describe_images, "fit": describe_fit, "ensemble": describe_sweep}
 """By kind of job, the findings of a run that need no other run."""
+_RAGGED_EDGE = 0.01
+"""The share of its area by which two scans of one site may differ without that being news."""
 _CLASSES = {"lyapunov": "lyapunov_classes", "fit": "point_classes"}
 
 
@@ -42,18 +44,20 @@ def findings_of(store: Store, run: Run, before: Run | None) -> Iterator[Finding]
 
 def _losses(losses: Sequence[MissingInputs]) -> Iterator[Finding]:
     """For each kind of input, the largest."""
-    ranked = sorted((loss for loss in losses if loss.lost), key=lambda loss: loss.share)
+    told = (loss for loss in losses if loss.share > (_RAGGED_EDGE if loss.unit == AREA else 0))
+    ranked = sorted(told, key=lambda loss: loss.share)
     for loss in {loss.unit: loss for loss in ranked}.values():
         is_bad = loss.share > SERIOUS and not loss.accepted
-        advice = "If that is meant, run once with --accept-loss" * is_bad
+        advice = "If that is meant, run orbit accept" * is_bad
+        lost = f"{loss.lost:,} of {many(loss.had, loss.unit)}"
+        against = f"That is {loss.share:.1%} of those in run {loss.run_id}"
+        if loss.unit == AREA:
+            lost, against = f"{loss.share:.0%} of its area", f"Run {loss.run_id} covered it"
         yield Finding(
             "loss",
             Level.REGRESSED if is_bad else Level.CHANGED,
-            f"The job has lost {loss.lost:,} of {many(loss.had, loss.unit)}",
-            sentences(
-                f"That is {loss.share:.1%} of those in run {loss.run_id}",
-                "The loss is accepted" if loss.accepted else advice,
-            ),
+            f"The job has lost {lost}",
+            sentences(against, "The loss is accepted" if loss.accepted else advice),
             {"unit": loss.unit, "lost": loss.lost, "had": loss.had, "run_id": loss.run_id},
         )
 
@@ -77,13 +81,16 @@ def _changes(tables: RunTables, before: Run | None) -> Iterator[Finding]:
         images = pair_images(tables, before)
         yield from image_findings(tables, images)
         settings, numbers = images.settings, {"new": images.only_second, "gone": images.only_first}
-        news = [f"{many(count, 'image')} {word}" for word, count in numbers.items() if count]
+        noun = "sampled image" if run.left_out else "image"
+        counts = numbers | {"relabelled": images.relabelled}
+        news = [f"{many(count, noun)} {word}" for word, count in counts.items() if count]
         old, new = (
             {c.get("sha256") for c in r.settings.get("checkpoints") or ()} for r in (before, run)
         )
         news += [f"{many(len(new - old), 'checkpoint')} new"] if new - old else []
     elif run.kind == "fit":
-        yield from error_findings(tables, before)
+        has_moved = bool(tables.use("volumes").rows("SELECT 1 FROM volumes WHERE regions > 0"))
+        yield from error_findings(tables, before, has_moved)
     news += [f"settings changed: {few(list(settings))}"] if settings else []
     headline = "; ".join(news) or (
         "the images' contents and the settings are the same"

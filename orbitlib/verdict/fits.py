@@ -153,8 +153,11 @@ def _worst_classes(tables: RunTables, is_per_class: bool, unit: str | None) -> I
         yield Finding("class_error", Level.OK, headline, detail, found.numbers)
 
 
-def error_findings(tables: RunTables, before: Run) -> Iterator[Finding]:
-    """Welch's test of each class's held-out error, against that in the run `before`."""
+def error_findings(tables: RunTables, before: Run, has_moved: bool) -> Iterator[Finding]:
+    """Welch's test of each class's held-out error, against that in the run `before`.
+
+    Ground that `has_moved` is another shape to fit, so there a larger error is no regression.
+    """
     tables.connection.register("points_before", run_rows(tables.store, "points", before))
     held_out = f"""
         SELECT label, false AS later, error AS x FROM points_before WHERE {_HELD_OUT}
@@ -163,15 +166,24 @@ def error_findings(tables: RunTables, before: Run) -> Iterator[Finding]:
     classes = welch_test(tables.use("points", "fits"), held_out, relative=ERROR_TOLERANCE)
     unit = tables.row("SELECT max(unit) AS unit FROM fits")["unit"]
     shifted = [each for each in classes if each.shifted]
-    for level, verb, sign in ((Level.REGRESSED, "rose", 1), (Level.CHANGED, "fell", -1)):
+    old = f"SELECT label, avg(error) FROM points_before WHERE {_HELD_OUT} GROUP BY label"
+    means = dict(tables.connection.sql(old).fetchall()) if shifted else {}
+    for verb, sign in (("rose", 1), ("fell", -1)):
         if own := [each for each in shifted if sign * each.difference > 0]:
             moves = [
-                _length(abs(each.difference), unit)
+                f"from {_length(means[each.label], unit)} "
+                f"to {_length(means[each.label] + each.difference, unit)}"
                 + (f" in {name(each.label)}" if classes[1:] else "")
                 for each in own
             ]
-            words = f"Held-out error {verb} by over a tenth", f"Its mean {verb} by {few(moves)}."
-            yield Finding("error", level, *words, {"labels": labels_of(own)})
+            where = f" in {names(own)}" if classes[1:] else ""
+            yield Finding(
+                "error",
+                Level.REGRESSED if sign > 0 and not has_moved else Level.CHANGED,
+                f"Held-out error {verb} by over a tenth{where}",
+                sentences(f"Its mean {verb} {few(moves)}", has_moved and "The ground changed too"),
+                {"labels": labels_of(own)},
+            )
     if not shifted and any(each.tested for each in classes):
         yield Finding("error", Level.OK, "Held-out error did not clearly move by over a tenth")
 
@@ -183,6 +195,9 @@ def movement_findings(volumes: Row, regions: list[Row]) -> Iterator[Finding]:
         digits = f"{value:{sign},.0f}" if abs(value) >= 100 else f"{value:{sign}.3g}"
         return f"{digits} {volumes['unit']}{power}" if volumes["unit"] else digits
 
+    if reason := volumes.get("unmeasured"):
+        yield Finding("movement", Level.CHANGED, "The volumes could not be measured", reason)
+        return
     if shift := volumes["shift"]:
         moves = ", ".join(
             f"{amount(v, '', '+')} in {a}" for a, v in zip("xyz", shift, strict=True) if v

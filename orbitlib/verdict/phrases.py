@@ -32,7 +32,7 @@ def few(words: Sequence[str], total: int | None = None) -> str:
     return ", ".join(words[:NAMED]) + (f" and {more:,} more" if more else "")
 
 
-def many(count: int, noun: str) -> str:
+def many(count: float, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 

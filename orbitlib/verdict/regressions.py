@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
+import numpy as np
 import scipy
 from scipy.special import bdtr
 
 from orbitlib.verdict.comparison import MEASURE, PairedImages
 from orbitlib.verdict.phrases import few, labels_of, many, name, names, sentences
-from orbitlib.verdict.run_tables import RunTables
+from orbitlib.verdict.run_tables import Differences, RunTables
 from orbitlib.verdict.shifts import Shift, paired_t_test
 from orbitlib.verdict.verdict import Finding, Level, worst_first
 
@@ -28,6 +30,9 @@ FALSE_ALARMS = {
 """By topic. `growth` is judged only if none of the others can be."""
 SMALLEST_LOSS = -math.log(0.9)
 """A tenth, as a logarithm. Over many images any shift is significant, even that of another seed."""
+_RECIPE = ("recipe", "transform", "image_size", "resize", "mean", "std")
+_FEWEST_OF_A_CLASS = 3
+"""If so many of a class were right and none is now, that is told, even if chance could do it."""
 
 _PREDICTIONS = """
     SELECT label, count(*) AS images, avg(was_right::INT) AS before, avg(is_right::INT) AS after,
@@ -41,7 +46,23 @@ _PREDICTIONS = """
 def image_findings(tables: RunTables, images: PairedImages) -> tuple[Finding, ...]:
     """From the tables that `pair_images` leaves. What was not measured has no finding."""
     judged = [*_accuracy(tables), *_new_accuracy(tables), *_boundary(tables)]
-    return worst_first([*judged, *_growth(tables, images, not judged), *_new_growth(images)])
+    found = [*judged, *_growth(tables, images, not judged), *_new_growth(images)]
+    return worst_first(_with_recipes(found, images.settings) if found else ())
+
+
+def _with_recipes(found: list[Finding], settings: Differences) -> Iterator[Finding]:
+    """Where the images were prepared in two ways, no difference can be put down to the weights."""
+    # `recipe` says all that the others do, but early releases did not record it.
+    if not (changed := [key for key in _RECIPE if key in settings]):
+        yield from found
+        return
+    key = changed[0]
+    headline = "The two runs prepare their images differently"
+    detail = f'Their {key} was "{settings[key][0]}", and is "{settings[key][1]}".'
+    yield Finding("recipe", Level.CHANGED, headline, detail, {"settings": changed})
+    for each in found:
+        is_news = each.level is not Level.OK
+        yield replace(each, headline=f"{each.headline}, under another recipe") if is_news else each
 
 
 def _accuracy(tables: RunTables) -> Iterator[Finding]:
@@ -54,6 +75,11 @@ def _accuracy(tables: RunTables) -> Iterator[Finding]:
             level, verb = (Level.REGRESSED, "fell") if lost > gained else (Level.CHANGED, "rose")
             points = 100 * abs(gained - lost) / row["images"]
             verb += f" by {points:.1f} points, from {row['before']:.1%}"
+        elif _could_hide_ten_points(row["images"], min(lost, gained)):
+            level = Level.CHANGED if lost > gained else Level.OK
+            moved = f"went from {row['before']:.1%} to" if lost != gained else "stayed at"
+            verb = f"{moved} {row['after']:.1%}, but a set of {many(row['images'], 'image')} "
+            verb += "is too small to show a fall of ten points"
         del row["label"]
         yield Finding(
             "accuracy",
@@ -66,11 +92,19 @@ def _accuracy(tables: RunTables) -> Iterator[Finding]:
     classes = tables.rows(_PREDICTIONS.format("pairs"))
     limit = FALSE_ALARMS["class_accuracy"] / max(len(classes), 1)
     worse = [c for c in classes if bdtr(c["gained"], c["lost"] + c["gained"], 0.5) <= limit]
+    level = Level.REGRESSED if worse else Level.CHANGED
+    worse = worse or [c for c in classes if not c["after"] and c["lost"] >= _FEWEST_OF_A_CLASS]
     if worse and classes[1:]:
         each = [f"{name(c['label'])} from {c['before']:.0%} to {c['after']:.0%}" for c in worse]
-        headline = f"Accuracy fell in {len(worse):,} of {many(len(classes), 'class')}"
+        verb = "fell" if level.is_bad else "fell to zero"
+        headline = f"Accuracy {verb} in {len(worse):,} of {many(len(classes), 'class')}"
         numbers = {"labels": [row["label"] for row in worse]}
-        yield Finding("class_accuracy", Level.REGRESSED, headline, sentences(few(each)), numbers)
+        yield Finding("class_accuracy", level, headline, sentences(few(each)), numbers)
+
+
+def _could_hide_ten_points(images: int, exchanged: int) -> bool:
+    """Whether a tenth of the images could turn wrong unseen, while so many go each way."""
+    return bool(bdtr(exchanged, 2 * exchanged + images // 10, 0.5) > FALSE_ALARMS["accuracy"])
 
 
 def _new_accuracy(tables: RunTables) -> Iterator[Finding]:
@@ -98,17 +132,21 @@ def _new_accuracy(tables: RunTables) -> Iterator[Finding]:
 
 
 def _boundary(tables: RunTables) -> Iterator[Finding]:
-    """A paired t-test of the logarithms, since distances spread over orders of magnitude."""
-    rows = "FROM pooled WHERE distance_before > 0 AND distance_after > 0"
-    logs = f"SELECT label, ln(distance_before) AS before, ln(distance_after) AS after {rows}"
-    for shift in (each for each in paired_t_test(tables, logs, SMALLEST_LOSS) if each.tested):
+    """A paired t-test of each image's change over its mean, since distances spread over orders of
+    magnitude. That is close to the logarithm of their ratio, but finite where one is zero."""
+    rows = "FROM pooled WHERE distance_before + distance_after > 0"
+    changes = f"""
+        SELECT label, 0 AS before,
+               2 * (distance_after - distance_before) / (distance_after + distance_before) AS after
+        {rows}
+    """
+    for shift in (each for each in paired_t_test(tables, changes, SMALLEST_LOSS) if each.tested):
         medians = (
             f"SELECT median(distance_before) AS before, median(distance_after) AS after {rows}"
         )
         median = tables.row(medians)
-        low, change, high = (
-            math.expm1(x or 0) for x in (shift.ci_low, shift.difference, shift.ci_high)
-        )
+        ends = np.clip([shift.ci_low or 0, shift.difference, shift.ci_high or 0], -2, 1.999)
+        low, change, high = (2 * ends / (2 - ends)).tolist()
         level, verb = Level.OK, "did not clearly move by over a tenth"
         if shift.is_beyond(FALSE_ALARMS["boundary_distance"]):
             level = Level.REGRESSED if change < 0 else Level.CHANGED
@@ -119,7 +157,7 @@ def _boundary(tables: RunTables) -> Iterator[Finding]:
             f"The distance to a decision boundary {verb}",
             f"On {many(shift.count, 'shared image')}, boundary_distance moved by {change:+.0%} "
             f"(95% interval {low:+.0%} to {high:+.0%}), and its median from "
-            f"{median['before']:.3g} to {median['after']:.3g}.",
+            f"{median['before']:.3g} to {median['after']:.3g}. A wrong prediction counts as zero.",
             {"images": shift.count, **median, "change": change, "p_value": shift.p_value},
         )
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from orbitlib.elevation import crs
-from orbitlib.elevation.change import compare_grounds
+from orbitlib.elevation.change import compare_grounds, in_one_system
+from orbitlib.elevation.coverage import Coverage, compare_coverage
 from orbitlib.elevation.ground import Ground
-from orbitlib.errors import InputError
+from orbitlib.errors import DamagedFile, InputError
 from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas, OrbitManifold, load_manifold
 from orbitlib.manifold.splits import status_of
@@ -19,7 +19,7 @@ from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.settings import fingerprint
 from orbitlib.store.fits import SavedManifold, change_rows, models_of, write_index
 from orbitlib.store.layout import Run
-from orbitlib.store.missing import InputCount
+from orbitlib.store.missing import AREA, InputCount, MissingInputs
 from orbitlib.store.parts import list_parts, read_part
 from orbitlib.store.publishing import Draft
 from orbitlib.store.reuse.clouds import Reuse
@@ -46,7 +46,6 @@ from tasks.fit.worker import (
 from tasks.runs import ActiveRun, RunRecord, stage
 
 _Pair = tuple[list[Location], list[Location]]
-_log = logging.getLogger("orbitlib")
 
 
 def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
@@ -58,7 +57,10 @@ def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
     folder = draft.work / fingerprint(key, stamp_of(inputs.plan))
     segments = Segments(folder, inputs.plan.dimension, job.per_class and not applied, job.seed)
     cloud = read_sources(active, inputs.plan, segments, job)
-    _check_vanished(draft, inputs, cloud.rows_read)
+    # Scans of one site differ in density, so a survey is measured by its area, once it is fitted.
+    saved = [each.orbit.has_heights for each in inputs.saved]
+    is_survey = any(saved) if applied else job.is_atlas and inputs.plan.dimension == 3
+    _missing(draft, inputs, None if is_survey else cloud.rows_read)
     earlier = _fits_of(active, last) if last and reuse >= Reuse.CHARTS else []
     if estimator is None:
         fits = copy_manifolds(cloud, inputs.saved)
@@ -72,8 +74,10 @@ def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
     encoding = Encoding(fits, applied, inputs.by_class, job.points == "full", job.refine)
     reused = encode_points(active, cloud, encoding)
     rows = summarise_errors(active, cloud, encoding, job.points != "none")
-    if last and not applied and _is_new_scan(inputs, last):
-        measure_change(active, last, fits)
+    coverage, has_heights = None, any(fit.description.get("fields") == "spline" for fit in fits)
+    for before in draft.earlier[-1:] if has_heights and not applied else ():
+        coverage = measure_change(active, before, fits) if _is_new_scan(inputs, before) else None
+    draft.missing = _missing(draft, inputs, None if has_heights else cloud.rows_read, coverage)
     advise(job, inputs.plan, rows)
     return RunRecord(
         cloud.points,
@@ -87,15 +91,20 @@ def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
     )
 
 
-def _rows_read(run: Run) -> int:
-    return run.rows + run.rejected + (run.left_out or 0)
-
-
-def _check_vanished(draft: Draft, inputs: CloudInputs, rows_read: int) -> None:
-    for last in draft.earlier[-1:]:
-        tiles = {"tile": InputCount(last.tiles or 0, inputs.tiles)} if inputs.tiles else {}
-        points = {"point": InputCount(_rows_read(last), rows_read)}
-        inputs.job.check_vanished(draft, tiles | points)
+def _missing(
+    draft: Draft, inputs: CloudInputs, points: int | None, coverage: Coverage | None = None
+) -> tuple[MissingInputs, ...]:
+    """Of the tiles, and of the `points` and the area if they are given. Raises if too much is."""
+    if not draft.earlier:
+        return ()
+    last = draft.earlier[-1]
+    counts = {"tile": InputCount(last.tiles or 0, inputs.tiles)} if inputs.tiles else {}
+    if points is not None:
+        counts["point"] = InputCount(last.rows + last.rejected + (last.left_out or 0), points)
+    if coverage:  # the week's losses are all held against one scan's area
+        had = next((each.has for each in draft.missing if each.unit == AREA), coverage.area)
+        counts[AREA] = InputCount(had, had + coverage.gain)
+    return inputs.job.check_vanished(draft, counts)
 
 
 def _is_new_scan(inputs: CloudInputs, last: Run) -> bool:
@@ -230,28 +239,35 @@ def summarise_errors(
 
 
 @stage
-def measure_change(active: ActiveRun, last: Run, fits: Sequence[ClassModel]) -> None:
-    """Write `volumes` and `regions`, if tonight's fit and the last are both blended surfaces."""
-    draft, tonight = active.draft, [fit for fit in fits if fit.model]
-    if any(f.description["fields"] != "spline" for f in tonight):
-        return
-    pair = (models_of(draft.store, last), [fit.model for fit in tonight if fit.model])
+def measure_change(active: ActiveRun, last: Run, fits: Sequence[ClassModel]) -> Coverage | None:
+    """Write `volumes` and `regions` of tonight's surface and the last, or why there are none."""
+    draft = active.draft
     work = Workload[_Pair](
         "Comparing", "surfaces", _compare, (last.run_id,), name_of=lambda _: "scans"
     )
-    ((_, tables),) = active.run(work, [pair], "cpu").results
-    if isinstance(tables, str):
-        _log.warning("The change since run %s was not measured. %s", last.run_id, tables)
-        return
+    try:
+        pair = (models_of(draft.store, last), [fit.model for fit in fits if fit.model])
+        ((_, (tables, coverage)),) = active.run(work, [pair], "cpu").results
+    except DamagedFile as error:
+        tables, coverage = _unmeasured(last.run_id, error), None
     for name, rows in tables.items():
         draft.write(name, table_of(name, rows))
+    return coverage
 
 
-def _compare(pairs: Sequence[_Pair], context: Context, since: str) -> list[dict[str, Any] | str]:
-    """The rows of each table, or why there are none."""
+def _compare(
+    pairs: Sequence[_Pair], context: Context, since: str
+) -> list[tuple[dict[str, Any], Coverage | None]]:
+    coverage, names = None, ("The run before", "This fit")
     try:
         with context.computing():
-            before, after = (Ground.of(list(map(load_manifold, each)), "It") for each in pairs[0])
-            return [change_rows(compare_grounds(before, after), since)]
+            loaded = ([load_manifold(file) for file in files] for files in pairs[0])
+            grounds = in_one_system(*map(Ground.of, loaded, names))
+            coverage = compare_coverage(*grounds)
+            return [(change_rows(compare_grounds(*grounds), since), coverage)]
     except InputError as error:
-        return [str(error)]
+        return [(_unmeasured(since, error), coverage)]
+
+
+def _unmeasured(since: str, error: Exception) -> dict[str, Any]:
+    return {"volumes": [{"since": since, "unmeasured": str(error)}]}

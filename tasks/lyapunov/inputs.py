@@ -115,17 +115,19 @@ class ImageInputs(Inputs):
             return False
         return self.input_stamp == run.input_stamp
 
-    def describe(self) -> list[str]:
-        job, last = self.job, self.models[-1]
-        sample, rejects = self.partitioned
-        whole = sample
-        if job.limit:
-            whole, rejects = partition(self.listing, self.index, None, 0, save=False, quiet=True)
+    def whole_set(self) -> tuple[int, int, int]:
+        """How many images, classes and other files there are, whatever the limit."""
+        whole, rejects = partition(self.listing, self.index, None, 0, save=False, quiet=True)
         images, others, labels = 0, len(rejects), set()
         for entries, refused in (piece for part in whole for piece in part.read()):
             meant = entries.filter(entries["is_image"])
             images, others = images + len(meant), others + len(entries) - len(meant) + len(refused)
             labels.update(meant["label"].unique().to_pylist())
+        return images, len(labels), others
+
+    def describe(self) -> list[str]:
+        job, last, sample = self.job, self.models[-1], self.partitioned[0]
+        images, classes, others = self.whole_set()
         pending = total = 0
         for weights in self.models:
             rows = ImageRows(job.store, job.name, self.earlier, sample, weights.rows, job.recompute)
@@ -133,7 +135,7 @@ class ImageInputs(Inputs):
             total += rows.ledger.entries + rows.unchanged_rows
         series, single = f"{len(self.models):,} checkpoints", last.method.weights_sha256[:12]
         return [
-            f"found {images:,} images in {len(labels):,} classes, and {others:,} other files",
+            f"found {images:,} images in {classes:,} classes, and {others:,} other files",
             f"model {job.model}, depth {last.method.depth}, "
             + (series if last.checkpoint else f"weights {single}"),
             f"would read and compute up to {pending:,}, and reuse {total - pending:,}",

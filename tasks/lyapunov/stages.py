@@ -49,7 +49,9 @@ def measure_images(active: ActiveRun, inputs: ImageInputs) -> RunRecord:
         counts = gather_rows(active, rows, unfinished)
         done, total, reused = [*done, weights], total + counts[0], reused + counts[1]
         to_retry += unfinished
-    rejected = check_guards(active, job, partitions, total // max(len(done), 1), done)
+    left_out = max(inputs.whole_set()[0] - job.limit, 0) if job.limit else None
+    images = total // max(len(done), 1)
+    rejected = check_guards(active, job, partitions, images, left_out or 0, done)
     summarise_classes(active, job.classes is not None)
     is_final = not to_retry and len(done) == len(models)
     return RunRecord(
@@ -59,6 +61,7 @@ def measure_images(active: ActiveRun, inputs: ImageInputs) -> RunRecord:
         fingerprint_of(done),
         settings_stamp=inputs.settings_stamp,
         input_stamp=inputs.input_stamp if is_final else None,
+        left_out=left_out,
         resolved=resolved_by(done),
     )
 
@@ -147,9 +150,11 @@ def check_guards(
     job: LyapunovJob,
     partitions: list[Partition],
     images: int,
+    left_out: int,
     done: list[Weights],
 ) -> int:
-    """`images` have rows, under each of the weights that are `done`. Returns the rejects' count."""
+    """`images` have rows, under each of the weights that are `done`, and `--limit` has `left_out`
+    others. Returns the rejects' count."""
     draft = active.draft
     kinds = summarise_rejects(draft.parts("rejects"))
     failed = sum(kind["count"] for kind in kinds if kind["is_image"])
@@ -163,10 +168,12 @@ def check_guards(
         if done[0].checkpoint:
             counts["checkpoint"] = InputCount(len(series), len(done))
         if last.settings.get("limit") == job.limit:
-            gone = vanished_images(draft, last, partitions)
+            # A sample is drawn anew from a changed set, so an image that has left it is not lost.
+            gone = 0 if left_out else vanished_images(draft, last, partitions)
+            had = last.rows // max(len(series), 1) + (last.left_out or 0)
             unusable = failed - sum(kind["count"] for kind in kinds if kind["kind"] == "missing")
-            counts["image"] = InputCount(last.rows // max(len(series), 1), images, gone, unusable)
-        job.check_vanished(draft, counts)
+            counts["image"] = InputCount(had, images + left_out, gone, unusable)
+        draft.missing = job.check_vanished(draft, counts)
     for kind in kinds:
         _log.warning("Rejected, %s: %s", kind["kind"], f"{kind['count']:,}")
     return sum(kind["count"] for kind in kinds)

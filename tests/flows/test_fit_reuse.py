@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 
 import numpy as np
@@ -94,7 +95,22 @@ def test_vanished_tiles_end_a_night_before_it_fits(orbit, command, tiles, tmp_pa
     assert "Fitting" not in said
     orbit(*command, "--accept-loss")
     missing = json.loads(orbit.last_run(tmp_path / "out", "losses")[0])
-    assert {each["unit"]: each["had"] - each["has"] for each in missing} == {
-        "tile": 2,
-        "point": 400,
-    }
+    assert {each["unit"]: each["had"] - each["has"] for each in missing}["tile"] == 2
+
+
+def test_a_survey_is_counted_by_its_area_and_not_by_its_points(orbit, tmp_path):
+    def night(count, west, east, status=0):
+        x, y, noise = np.random.default_rng(count).uniform(0, [1, 100, 0.02], (count, 3)).T
+        np.save(tmp_path / "a.npy", np.column_stack([west + x * (east - west), y, noise]))
+        flags = ["--out", tmp_path / "out", "--charts", 1]
+        ending = orbit("fit", tmp_path / "a.npy", *flags, status=status)
+        return ending.err if status else ending.out
+
+    night(400, 0, 100)
+    assert "lost" not in night(4000, 0, 100) + night(1000, 0, 100)
+    (lost,) = re.findall(r"Regressed\n- The job has lost (\d+)% of its area", night(4001, 0, 70))
+    assert 20 < int(lost) <= 30  # less the rim that a scan may differ by
+    assert "covered has vanished" in night(4002, 0, 40, status=1)
+    elsewhere = night(1001, 500, 620)
+    assert "The volumes could not be measured. The two scans have no ground" in elsewhere
+    assert "lost" not in elsewhere

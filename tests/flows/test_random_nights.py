@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -167,3 +169,26 @@ def test_random_nights_agree_with_the_model(quick, tmp_path, seed):
             model.accepted |= bad
             assert (status, "No bad news" not in log, messages) == (0, bool(bad), []), log
             assert project.level() == model.level(project.allowed)
+
+
+def test_a_sample_that_is_drawn_anew_has_lost_nothing_but_a_smaller_set_has(quick, tmp_path):
+    Project(tmp_path, keep=1)
+    file = tmp_path / "jobs.toml"
+    file.write_text(file.read_text().partition("checks.")[0] + "limit = 6")
+
+    def night(*words):
+        ((status, log),) = quick[0]({"words": words or ["run", file]})
+        assert status == 0, log
+        return log
+
+    night()
+    for image in (tmp_path / "val/green").iterdir():
+        image.rename(tmp_path / "val/red" / image.name)
+    said = night()
+    assert ("1 class vanished: green" in said, "lost" in said) == (True, False)
+    shutil.rmtree(tmp_path / "val/@blue")
+    assert "Regressed\n- The job has lost 8 of 24 images" in night()
+    assert re.search(r"Regressed\n- The job has lost 8 of 24 images \(on 20.* UTC\)", night())
+    night("accept", tmp_path / "store", "--job", "val")
+    paint(tmp_path, [30])
+    assert "lost" not in night("run", file, "--seed", "1")

@@ -163,7 +163,7 @@ def test_small_losses_add_up_for_a_week_and_spare_a_run_for_as_long(tmp_path, mo
             if draft.earlier:
                 count = InputCount(draft.earlier[-1].rows, images)
                 job = LyapunovJob(images="in", out=tmp_path, max_vanished=limit)
-                job.check_vanished(draft, {"image": count})
+                draft.missing = job.check_vanished(draft, {"image": count})
             draft.publish(rows=images, settings="{}")
         return [run.rows for run in store.runs()]
 

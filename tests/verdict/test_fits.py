@@ -74,4 +74,11 @@ def test_a_class_whose_error_grows_is_a_regression(night):
         night("fit", points=points(s), fits=fit()).get("error") for s in (1, 1.05, 2.05)
     )
     assert (steady.level, worse.level) == ("ok", "regressed")
-    assert worse.detail == "Its mean rose by 0.04 m in tree."
+    assert worse.detail == "Its mean rose from 0.042 m to 0.082 m in tree."
+
+
+def test_ground_that_has_changed_may_be_harder_to_fit(night):
+    night("fit", points=points(1), fits=fit())
+    volumes = {name: [1] for name in ("fill", "cut", "net", "net_uncertainty", "area", "regions")}
+    found = night("fit", points=points(2), fits=fit(), volumes=volumes)
+    assert (found["error"].level, next(iter(found))) == ("changed", "movement")

@@ -42,8 +42,50 @@ def test_the_numbers_are_those_of_scipy():
     )
     counts = [[side.sum(), (~side).sum()] for side in (new, now)]
     assert found["new_accuracy"]["p_value"] == pytest.approx(stats.fisher_exact(counts, "less")[1])
-    ratios = after["boundary_distance"][:450].to_numpy() / before["boundary_distance"].to_numpy()
-    assert found["boundary_distance"]["change"] == pytest.approx(stats.gmean(ratios) - 1)
+    old = was * before["boundary_distance"].to_numpy()
+    distance = now * after["boundary_distance"][:450].to_numpy()
+    changes = (2 * (distance - old))[was | now] / (distance + old)[was | now]
+    tested = stats.ttest_1samp(changes, np.log(0.9))
+    assert found["boundary_distance"]["images"] == len(changes)
+    assert found["boundary_distance"]["p_value"] == pytest.approx(tested.pvalue)
+
+
+def test_a_model_that_lost_a_class_is_not_praised_for_its_distances():
+    """It never says that class, so every image is twice as far from the nearest boundary."""
+    labels = np.arange(15) % 3
+    before = rows_of(labels, correct=labels >= 0, boundary_distance=GROWTH[:15])
+    after = rows_of(labels, correct=labels > 0, boundary_distance=2 * GROWTH[:15])
+    assert [(each["level"], each["headline"]) for each in checked(before, after)[1]] == [
+        (
+            "changed",
+            "Accuracy went from 100.0% to 66.7%, but a set of 15 images is too small to show a "
+            "fall of ten points",
+        ),
+        ("changed", "Accuracy fell to zero in 1 of 3 classes"),
+        ("ok", "The distance to a decision boundary did not clearly move by over a tenth"),
+    ]
+
+
+@pytest.mark.parametrize("images", [59, 60])
+def test_a_set_is_called_too_small_just_if_it_hides_a_fall_of_ten_points(images):
+    whole, fallen = (
+        rows_of(LABELS[:images], correct=np.arange(images) >= wrong) for wrong in (0, images // 10)
+    )
+    is_too_small = "too small" in checked(whole, whole)[1][0]["headline"]
+    assert is_too_small == (checked(whole, fallen)[0] == 0) == (images == 59)
+
+
+def test_a_fall_under_another_recipe_is_not_put_down_to_the_weights(night):
+    for recipe, correct in (("crop; 224×224", LABELS >= 0), ("crop; 64×64", LABELS > 1)):
+        found = night("lyapunov", {"recipe": recipe}, lyapunov=rows_of(LABELS, correct=correct))
+    assert found["accuracy"].headline.endswith("from 100.0%, under another recipe")
+    assert found["recipe"].detail == 'Their recipe was "crop; 224×224", and is "crop; 64×64".'
+
+
+def test_images_that_were_only_relabelled_are_news(night):
+    for labels in (LABELS, np.maximum(LABELS, 1)):
+        found = night("lyapunov", lyapunov=rows_of(labels))["inputs"]
+    assert (found.level, found.headline) == ("changed", "50 images relabelled")
 
 
 @pytest.mark.parametrize(
