@@ -61,17 +61,26 @@ def judge_night(store: Store, run: Run, checks: Mapping[str, str]) -> Verdict:
 
 
 def _run_before(store: Store, run: Run) -> Run | None:
-    """Even if `keep` has hidden it, so long as its files are there."""
+    """The run to hold this one against, even if `keep` has hidden it.
+
+    Computing the same inputs again must not clear their bad news, so a run that has some for these
+    inputs is passed over.
+    """
     snapshot = store.snapshot(run.job)
     runs = (*snapshot.runs, *(hidden for hidden, _ in snapshot.pruned))
-    earlier = (each for each in runs if each.finished < run.finished)
-    return max(earlier, key=lambda each: each.finished, default=None)
+    earlier = sorted((r for r in runs if r.finished < run.finished), key=lambda r: r.finished)
+    for each in reversed(earlier):
+        seen = as_last_seen(store, each)
+        is_repeated = (seen.fingerprint, seen.input_stamp) == (run.fingerprint, run.input_stamp)
+        if not (run.input_stamp and is_repeated and _verdict(store, each).level.is_bad):
+            return seen
+    return next(reversed(earlier), None)
 
 
 def _judged(store: Store, run: Run, before: Run | None) -> tuple[Finding, ...]:
     from orbitlib.verdict.findings import findings_of  # an unchanged night needs no statistics
 
-    return worst_first(findings_of(store, run, before and as_last_seen(store, before)))
+    return worst_first(findings_of(store, run, before))
 
 
 def read_verdicts(store: Store, job: str | None = None) -> list[Verdict]:

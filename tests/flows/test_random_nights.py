@@ -1,4 +1,5 @@
-"""Random nights of one job, held against a small model of its verdict, status and messages."""
+"""Random nights of one job, held against a small model of its verdict, its exit status, its
+messages and `latest/`. `ORBIT_TEST_SEEDS` deals more."""
 
 import json
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 
+import pandas as pd
 import pytest
 import torch
 
@@ -59,10 +61,16 @@ class Model:
             self.runs.append(inputs)
             self.accepted, self.sent, self.perhaps_sent = set(), set(), set()
 
+    @property
+    def has_regressed(self):
+        return [weights for weights, _ in self.runs[-2:]] == ["good", "bad"]
+
+    def fails_check(self, allowed):
+        return self.has_regressed and allowed < 1 / 3
+
     def bad_news(self, allowed):
-        if [weights for weights, _ in self.runs[-2:]] != ["good", "bad"]:
-            return set()
-        return ({"regressed", "check_failed"} if allowed < 1 / 3 else {"regressed"}) - self.accepted
+        news = {"regressed": self.has_regressed, "check_failed": self.fails_check(allowed)}
+        return {level for level, stands in news.items() if stands} - self.accepted
 
     def level(self, allowed):
         quiet = "changed" if self.is_news and self.runs[1:] else "ok"
@@ -113,6 +121,13 @@ class Project:
         (verdict,) = read_verdicts(self.store)
         return verdict.level
 
+    def shown(self):
+        """The weights and the images that a plain reader finds in `latest/`, if there are any."""
+        if not any((folder := self.folder / "store/latest/lyapunov").rglob("*.parquet")):
+            return None
+        rows = pd.read_parquet(folder)
+        return {1: "good", 2 / 3: "bad"}[rows.correct.mean()], len(rows)
+
     def run_ids(self):
         snapshot = self.store.snapshot()
         return {run.run_id for run in (*snapshot.runs, *(run for run, _ in snapshot.pruned))}
@@ -140,12 +155,13 @@ def test_random_nights_agree_with_the_model(quick, tmp_path, seed):
             continue
         commands = [night] * (2 if way == "twice at once" else 1)
         if way == "killed":
-            commands = [night | {"kill_at": chance.randrange(24)}]
+            commands = [night | {"kill_at": chance.randrange(40)}]
         statuses, logs = zip(*run(*commands), strict=True)
         print(*logs, sep="\n")
         if statuses == (-signal.SIGKILL,):
             if len(project.run_ids()) > len(model.runs):
                 model.night(project.inputs)
+            assert project.shown() in [None, *model.runs][-2:]
             if messages:  # it may have died before it could note that
                 model.perhaps_sent |= model.bad_news(project.allowed)
             assert "regressed" not in model.bad_news(project.allowed) or project.level().is_bad
@@ -156,6 +172,9 @@ def test_random_nights_agree_with_the_model(quick, tmp_path, seed):
         bad, level = model.bad_news(project.allowed), model.level(project.allowed)
         assert set(statuses) == {3 if level == "check_failed" else 0}
         assert (project.level(), len(project.run_ids())) == (level, len(model.runs))
+        assert project.shown() == project.inputs
+        checks = pd.read_parquet(tmp_path / "store/latest/checks")
+        assert list(checks.passed) == [not model.fails_check(project.allowed)]
         assert any(f"\nval: {project.level().words}\n" in log for log in logs)
         told = [f"val: {project.level().words}"] * bool(bad - model.sent)
         is_optional = bad - model.sent <= model.perhaps_sent
@@ -169,6 +188,15 @@ def test_random_nights_agree_with_the_model(quick, tmp_path, seed):
             model.accepted |= bad
             assert (status, "No bad news" not in log, messages) == (0, bool(bad), []), log
             assert project.level() == model.level(project.allowed)
+
+
+def test_computing_the_same_inputs_again_clears_no_bad_news(quick, tmp_path):
+    project, night = Project(tmp_path, keep=99), ["run", tmp_path / "jobs.toml"]
+    quick[0]({"words": night})
+    project.make("weights")
+    again, accept = [*night, "--recompute"], ["accept", tmp_path / "store", "--job", "val"]
+    statuses = [quick[0]({"words": words})[0][0] for words in (night, again, accept, again)]
+    assert (statuses, project.level()) == ([3, 3, 0, 0], "ok")
 
 
 def test_a_sample_that_is_drawn_anew_has_lost_nothing_but_a_smaller_set_has(quick, tmp_path):
