@@ -75,8 +75,8 @@ def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
     reused = encode_points(active, cloud, encoding)
     rows = summarise_errors(active, cloud, encoding, job.points != "none")
     coverage, has_heights = None, any(fit.description.get("fields") == "spline" for fit in fits)
-    for before in draft.earlier[-1:] if has_heights and not applied else ():
-        coverage = measure_change(active, before, fits) if _is_new_scan(inputs, before) else None
+    if has_heights and not applied and draft.earlier and _is_new_scan(inputs, draft.earlier[-1]):
+        coverage = measure_change(active, draft.earlier[-1], fits)
     draft.missing = _missing(draft, inputs, None if has_heights else cloud.rows_read, coverage)
     advise(job, inputs.plan, rows)
     return RunRecord(
