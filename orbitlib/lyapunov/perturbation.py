@@ -16,10 +16,10 @@ _WINDOWS = 2**20
 
 
 @lru_cache(maxsize=2)
-def _windows(seed: int, size: int, device: torch.device) -> Tensor:
-    """Every run of `size` numbers in one stream of Gaussian noise, which is drawn once."""
+def _noise(seed: int, size: int, device: torch.device) -> Tensor:
+    """Gaussian noise that is drawn once, with room for many windows of that size."""
     stream = np.random.default_rng(seed % 2**64).standard_normal(size + _WINDOWS - 1, np.float32)
-    return torch.from_numpy(stream).to(device).unfold(0, size, 1)
+    return torch.from_numpy(stream).to(device)
 
 
 class Directions:
@@ -32,15 +32,15 @@ class Directions:
 
     def __init__(self, inputs: Tensor, seed: int) -> None:
         flat = inputs.reshape(len(inputs), -1)
-        self._like, self._windows = inputs, _windows(seed, flat.shape[1], inputs.device)
+        self._like, self._noise = inputs, _noise(seed, flat.shape[1], inputs.device)
         pieces = flat.tensor_split(min(16, flat.shape[1]), 1)
         means = torch.stack([piece.mean(1, dtype=torch.float64) for piece in pieces], 1)
         self._keys = [row.tobytes() for row in ((means * 256).round() + 0.0).cpu().numpy()]
 
     def __getitem__(self, index: int) -> Tensor:
         hashes = (hashlib.sha256(b"%d " % index + key).digest() for key in self._keys)
-        chosen = torch.tensor([int.from_bytes(each) % _WINDOWS for each in hashes])
-        flat = self._windows[chosen.to(self._like.device)].to(self._like.dtype)
+        starts, size = (int.from_bytes(each) % _WINDOWS for each in hashes), self._like[0].numel()
+        flat = torch.stack([self._noise[n : n + size] for n in starts]).to(self._like.dtype)
         return (flat / flat.norm(dim=1, keepdim=True)).view(self._like.shape)
 
 

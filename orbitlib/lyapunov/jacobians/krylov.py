@@ -56,8 +56,8 @@ class Basis:
             overlap = rest @ known.mT
             coefficients[:, :, first:] += overlap
             rest = torch.baddbmm(rest, overlap, known, alpha=-1)
-            length = norms(rest.double())
-            return rest, torch.where(length < norms(overlap.double()), -length, length)
+            length = norms(rest, torch.float64)
+            return rest, torch.where(length < norms(overlap, torch.float64), -length, length)
 
         # But for rounding, a product has parts along the band's vectors alone.
         rest, length = without(0, without(max(self.count - self._band, 0), vector[:, None])[0])

@@ -191,14 +191,14 @@ def _solve(
     )
     recurrence = _Recurrence(operator, starts, first_product)
     rows, waiting = torch.arange(batch), torch.ones(batch, dtype=torch.bool)
-    leading = None
+    # With one start vector, the bound can be taken after every product. A GPU would stand idle.
+    ends_on_halves, leading = band == 1 and starts.is_cpu, None
     while waiting.any():
         if recurrence.ends_round:
             recurrence.push(leading, goal.tolerance)
         else:
             recurrence.pull()
-        # With one start vector, the bound can be taken after every product.
-        if recurrence.rounds < goal.k or not (recurrence.ends_round or band == 1):
+        if recurrence.rounds < goal.k or not (recurrence.ends_round or ends_on_halves):
             continue
         ritz = recurrence.ritz()
         judgement = recurrence.judged(ritz, goal)
@@ -273,7 +273,9 @@ def polished(
     found = _solve(operator, torch.where(is_usable, rough.vectors, starts), goal)
     found.iterations.add_(rough.iterations)
 
-    rounding = norms((rough_product - first_product).double()) / norms(first_product.double())
+    rounding = norms(rough_product - first_product, torch.float64) / norms(
+        first_product, torch.float64
+    )
     agrees = ((found.values / rough.values).log().abs() <= math.log1p(MARGIN / 2)).all(1)
     unproved = (~(rough.converged & agrees & (rounding.cpu() <= 16 * eps))).nonzero()[:, 0]
     if len(unproved):

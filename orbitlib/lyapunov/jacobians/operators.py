@@ -115,20 +115,14 @@ class Network(Lineariser, Protocol):
         """The state after each block."""
 
 
-def norms(states: Tensor) -> Tensor:
-    """The Euclidean norm of each entry of a batch.
+def norms(states: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The Euclidean norm of each entry of a batch, summed in `dtype`.
 
-    Squares leave a float type's range long before the entries of a deep product do. So float64
-    entries are scaled first, and a caller with float32 ones that may be extreme converts them.
+    Squares leave a float type's range long before the entries of a deep product do. So float32
+    entries that may be extreme are summed in float64, and float64 ones are scaled first.
     """
     axes = tuple(range(1, states.ndim))
-    found = torch.linalg.vector_norm(states, dim=axes)
-    if states.dtype != torch.float64 or not states.numel() or _is_ordinary(found):
-        return found
+    if states.dtype != torch.float64 or not states.numel():
+        return torch.linalg.vector_norm(states, dim=axes, dtype=dtype)
     largest = states.abs().amax(axes, keepdim=True).clamp(1e-300, 1e300)
     return torch.linalg.vector_norm(states / largest, dim=axes) * largest.flatten()
-
-
-def _is_ordinary(lengths: Tensor) -> bool:
-    """A GPU is not waited for: it scales sooner than it could answer."""
-    return lengths.is_cpu and bool((lengths.log10().abs() < 100).all())

@@ -44,7 +44,9 @@ def estimate(
     first = jacobian.apply(starts[:, 0])  # it serves both estimates
     if options.epsilon is None:
         others = (jacobian.apply(direction(index)) for index in range(1, options.trials))
-        growth = torch.stack([norms(first.double()), *(norms(v.double()) for v in others)], 1)
+        growth = torch.stack(
+            [norms(first, torch.float64), *(norms(v, torch.float64) for v in others)], 1
+        )
     else:
         growth = finite_growth(network, inputs, directions, options.trials, options.epsilon)
     found = _singular_values(jacobian, starts, first, options, rounding)
@@ -52,7 +54,7 @@ def estimate(
     output = trajectory.output.reshape(len(inputs), -1)
     logs, growth = found.values.log(), growth.log().cpu()
     layer_growth = _block_norms(jacobian, found).log()
-    size = norms(output.double()).log().cpu()
+    size = norms(output, torch.float64).log().cpu()
     # A mask hides a NaN in the state, and would leave a plausible Jacobian.
     is_lost = ~(size < math.inf) | logs[:, 0].isnan()
     is_lost |= _is_out_of_range(torch.column_stack([logs, layer_growth, size]), inputs.dtype)
@@ -62,7 +64,7 @@ def estimate(
         column[is_lost] = torch.nan
     columns = {
         "log_growth": logs[:, 0],
-        "relative_log_growth": logs[:, 0] + norms(inputs.double()).log().cpu() - size,
+        "relative_log_growth": logs[:, 0] + norms(inputs, torch.float64).log().cpu() - size,
         "exponent": logs[:, 0] / network.depth,
         "spectrum": logs / network.depth,
         "perturbation_exponent": growth.mean(1) / network.depth,
@@ -123,7 +125,7 @@ def _boundary_distance(
     for u in (units if are_alone else units[:, :1] - units[:, 1:]).unbind(1):
         gradient = jacobian.unflatten(jacobian.pull_logits(u)) / scale
         gap = torch.where(u == 0, 0.0, u * logits).sum(1).abs()
-        distances.append(gap / norms(gradient.double()))
+        distances.append(gap / norms(gradient, torch.float64))
     return torch.stack(distances).amin(0)
 
 
