@@ -32,7 +32,7 @@ class Ground:
                 f"{name} has no heights. They need an atlas of x, y and z from this release: "
                 "fit the scan again, without --dim."
             )
-        return cls(fits, fits[0].crs_)
+        return cls(fits, crs.upright(fits[0].crs_))
 
     @property
     def input_crs(self) -> str | None:
@@ -48,6 +48,7 @@ class Ground:
         found = np.full((4, len(places)), np.nan)
         for atlas in self.atlases:
             layer = np.array(atlas.surface.elevations(places))
+            layer[0] *= -1 if crs.has_depths(own) else 1  # as older releases fitted them
             layer[1:3] *= max(atlas.calibration_ or 1, 1)
             found = np.where((layer[0] > found[0]) | np.isnan(found[0]), layer, found)
         across, up = self._scales

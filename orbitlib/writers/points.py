@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orbitlib.elevation import reprojection
+from orbitlib.elevation import crs, reprojection
 from orbitlib.errors import InputError
 from orbitlib.manifold.splits import SPLITS
 from orbitlib.readers.clouds import CloudPlan, Piece, plan_cloud, read_piece
-from orbitlib.readers.clouds.choice import spatial_axes
+from orbitlib.readers.clouds.headings import spatial_axes
 from orbitlib.readers.clouds.plan import stamp_of
 from orbitlib.store.layout import Run, Store
 from orbitlib.store.notes import as_last_seen
@@ -75,7 +75,8 @@ class Points:
         self.axes: list[str] = fit["columns"]
         if len(self.axes) != width:
             self.axes = [f"{self.axes[0]}_{number}" for number in range(width)]
-        self._placed = spatial_axes(self.axes, [1] * width)
+        by_name = spatial_axes(self.axes, [1] * width)
+        self._placed = self.plan.pieces[0].choice.axes if self.plan else by_name
 
     def _input(self, columns: list[str]) -> CloudPlan | None:
         settings, plan = self._run.settings, None
@@ -87,7 +88,8 @@ class Points:
                 header=settings.get("header"),
                 crs=settings.get("crs"),
             )
-            plan = plan.converted(self.crs) if settings.get("crs") else plan
+            own = plan.pieces[0].system
+            plan = plan.converted(self.crs if crs.differ(own, self.crs) else own)
         except InputError as error:
             if not self._has_coordinates:
                 raise InputError(

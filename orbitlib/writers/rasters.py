@@ -47,7 +47,8 @@ def plan_raster(grounds: Sequence[Ground], output: Location, resolution: float |
     if output.suffix not in SUFFIXES or output.is_folder():
         raise InputError(f"{output}: for a raster, give a file that ends in .tif.")
     first = grounds[0]
-    system, spacing = first.input_crs or first.crs, max(ground.spacing for ground in grounds)
+    system = crs.for_raster(first.input_crs or first.crs)
+    spacing = max(ground.spacing for ground in grounds)
     size = float(f"{spacing:.1g}") if resolution is None else resolution
     if not 0 < size < np.inf:
         raise InputError(f"--resolution {size:g}: give the side of a cell, above 0.")
@@ -81,10 +82,10 @@ def _cell(ground: Ground, system: str | None, size: float) -> np.ndarray:
 
 
 def write_elevations(output: Location, ground: Ground, resolution: float | None) -> Raster:
-    """The height at each cell's centre, in the input's own unit of heights."""
+    """The height at each cell's centre, in the unit that the raster's system declares."""
     raster = plan_raster([ground], output, resolution)
     ground = replace(ground, crs=raster.system)
-    unit = crs.units_of(ground.crs)[1].symbol if ground.crs and raster.unit else None
+    unit = crs.units_of(ground.crs)[1] if ground.crs and raster.unit else None
     _write(output, raster, [ground], lambda places: [ground.at(places).z], ["elevation"], unit)
     return raster
 
@@ -102,7 +103,31 @@ def write_change(output: Location, before: Ground, after: Ground, raster: Raster
             raster, system=crs.joined(crs.parts_of(raster.system)[0], None, None, None)
         )
     placed = [replace(ground, crs=raster.system) for ground in grounds]
-    _write(output, raster, placed, bands, ["change", "level of detection"], raster.unit)
+    unit = crs.units_of(grounds[0].crs)[1] if grounds[0].crs and raster.unit else None
+    _write(output, raster, placed, bands, ["change", "level of detection"], unit)
+
+
+def _for_geotiff(system: str | None) -> str | None:
+    """GDAL writes no system at all for a map with ellipsoidal heights. It does read one, if the key
+    for the vertical system has the code of the datum's three-dimensional degrees."""
+    if system is None or not crs.is_on_earth(system):
+        return crs.wkt_of(system)
+    horizontal, vertical = crs.parts_of(system)
+    if vertical is not crs.ELLIPSOID:
+        return crs.wkt_of(system)
+    plan = crs.wkt_of(horizontal.to_wkt())
+    if (code := horizontal.geodetic_crs.to_3d().to_epsg()) is None:
+        _log.warning("GeoTIFF has no code for heights above this datum's ellipsoid, and omits it.")
+        return plan
+    return (
+        f'COMPD_CS["Ellipsoidal heights",{plan},VERT_CS["Height",VERT_DATUM["unknown",2005],'
+        f'UNIT["metre",1,AUTHORITY["EPSG","9001"]],AXIS["Up",UP],AUTHORITY["EPSG","{code}"]]]'
+    )
+
+
+def _for_gdal(unit: crs.Unit | None) -> str:
+    """As gdalwarp spells it. It takes heights in a unit that it does not know for metres."""
+    return "" if unit is None else unit.symbol.replace("US ft", "US survey foot")
 
 
 def _write(
@@ -111,7 +136,7 @@ def _write(
     grounds: Sequence[Ground],
     bands: Callable[[np.ndarray], Sequence[np.ndarray]],
     names: Sequence[str],
-    unit: str | None,
+    unit: crs.Unit | None,
 ) -> None:
     import rasterio
     from rasterio.windows import Window
@@ -123,7 +148,7 @@ def _write(
         low, high = ends.clip(0, np.subtract(raster.shape, 1))
         touched.append(blocks_under(low, high, _TILE))
     profile = {
-        "crs": crs.wkt_of(raster.system),
+        "crs": _for_geotiff(raster.system),
         "transform": rasterio.Affine(step[0], 0, raster.corner[0], 0, step[1], raster.corner[1]),
         "nodata": NO_DATA,
         "tiled": True,
@@ -140,7 +165,7 @@ def _write(
             path, "w", "GTiff", width, height, len(names), dtype="float32", **profile
         ) as file,
     ):
-        file.descriptions, file.units = names, [unit or ""] * len(names)
+        file.descriptions, file.units = names, [_for_gdal(unit)] * len(names)
         for left, top in (
             np.array(sorted(set.intersection(*touched), key=lambda tile: tile[::-1])) * _TILE
         ):

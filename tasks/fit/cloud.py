@@ -14,6 +14,7 @@ from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 from orbitlib.manifold.splits import minimum_points
 from orbitlib.readers.clouds import CloudPlan, Piece
+from orbitlib.readers.clouds.table import DISOWNED
 from orbitlib.store.parts import read_part
 from tasks.cluster.workload import Workload
 from tasks.fit.segments import Group, Segments, read_pieces
@@ -27,13 +28,15 @@ _log = logging.getLogger("orbitlib")
 
 @dataclass(frozen=True)
 class ReadCloud:
-    """`left_out` counts the rows that --where did not want."""
+    """`left_out` counts the rows that --where did not want. `disowned` counts, by their reason,
+    the rejects that the files themselves mark as no points."""
 
     segments: Segments
     naming: Naming
     groups: list[Group]
     rejected: dict[str, int]
     left_out: int
+    disowned: dict[str, int]
 
     @property
     def points(self) -> int:
@@ -55,23 +58,26 @@ def read_sources(
     )
     active.run(work, pending, "cpu")
     counts = [json.loads(segments.counts(number).read()) for number, _ in pieces]
-    left_out, withheld = (sum(r[name] for r in counts) for name in ("left_out", "withheld"))
+    left_out = sum(each["left_out"] for each in counts)
+    disowned = {reason: sum(each["disowned"][reason] for each in counts) for reason in DISOWNED}
     cloud = ReadCloud(
         segments,
         Naming(plan.columns, plan.crs, plan.input_crs, _unit_of(plan)),
         [Group(*group) for each in counts for group in each["groups"]],
         {segment: count for each in counts for segment, count in each["rejected"].items()},
         left_out,
+        disowned,
     )
-    rejected = sum(cloud.rejected.values())
     if plan.pieces[0].where:
         _log.info("--where left out %s of %s points.", f"{left_out:,}", f"{cloud.rows_read:,}")
-    if withheld:
-        _log.info("%s points are flagged as withheld, and go to rejects.", f"{withheld:,}")
-    if rejected > withheld:
-        (first,) = read_part(segments.rejects(min(cloud.rejected)))[:1].to_pylist()
+    for reason in filter(disowned.get, DISOWNED):
+        _log.info("%s points go to rejects: %s.", f"{disowned[reason]:,}", reason)
+    if faulty := sum(cloud.rejected.values()) - sum(disowned.values()):
+        parts = (read_part(segments.rejects(segment)) for segment in sorted(cloud.rejected))
+        rows = (row for part in parts for row in part.to_pylist())
+        first = next(row for row in rows if row["reason"] not in DISOWNED)
         example = f"{first['source']}, row {first['row']}: {first['reason']}"
-        job.check_rejected(rejected - withheld, cloud.rows_read, example)
+        job.check_rejected(faulty, cloud.rows_read, example)
     return cloud
 
 

@@ -16,7 +16,8 @@ from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
 from orbitlib.manifold.splits import METHOD_VERSION, SURFACE_VERSION, minimum_points
 from orbitlib.readers.clouds import CloudPlan, plan_cloud, read_piece
-from orbitlib.readers.clouds.plan import stamp_of
+from orbitlib.readers.clouds.headings import has_letters, in_map_order, meaning_of
+from orbitlib.readers.clouds.plan import READING_VERSION, stamp_of
 from orbitlib.readers.clouds.table import listing
 from orbitlib.settings import fingerprint
 from orbitlib.store.fits import SavedManifold, list_manifolds
@@ -29,6 +30,7 @@ from tasks.job import Inputs
 if TYPE_CHECKING:
     from orbitlib.manifold import OrbitAtlas, OrbitManifold
 
+_MAP_COORDINATE = 10_000
 _log = logging.getLogger("orbitlib")
 
 
@@ -95,7 +97,9 @@ def _settings_stamp(job: FitJob, plan: CloudPlan, saved: list[SavedManifold]) ->
     models = [(hashlib.sha256(each.file.read()).hexdigest(), each.label) for each in saved]
     is_surface = plan.dimension == 3 and job.dim in (2, "auto", None)
     version = SURFACE_VERSION if is_surface or job.is_atlas else METHOD_VERSION
-    return fingerprint(job.fingerprinted(), models, plan.columns, plan.crs, version)
+    return fingerprint(
+        job.fingerprinted(), models, plan.columns, plan.crs, version, READING_VERSION
+    )
 
 
 def _check(job: FitJob, plan: CloudPlan, saved: list[SavedManifold]) -> None:
@@ -144,7 +148,11 @@ def _plan(job: FitJob, saved: list[SavedManifold]) -> CloudPlan:
             f"{saved[0].file} was fitted to the columns {listing(names)}, but the cloud has "
             f"{listing(found.columns)}. Name those that correspond, in order, with --columns."
         )
-    return plan(job.columns)
+    found = plan(job.columns)
+    # A surface is fitted as east, north and up. Only x, y and z are taken in the order asked for.
+    order = in_map_order(found.columns)
+    is_settled = has_letters(order) or order == [*found.columns] or names != in_map_order(names)
+    return found if is_settled else plan(order)
 
 
 def _are_in_order(columns: Sequence[str]) -> bool:
@@ -195,11 +203,12 @@ def _in_working_system(plan: CloudPlan, job: FitJob, saved: list[SavedManifold])
     working = plan.linear()
     for manifold in saved:
         working = _as_fitted(plan, working, manifold, is_asked=bool(job.crs))
-    if working.crs != plan.input_crs:
-        names = map(crs.name_of, (plan.input_crs, working.crs))
+    if working.crs != plan.pieces[0].system:
+        names = map(crs.name_of, (plan.pieces[0].system, working.crs))
         _log.info("Converting from %s to %s.", *names)
     if not (working.crs or saved or job.standardize):
         _refuse_degrees(plan)
+        _refuse_depths(plan)
     return working
 
 
@@ -214,7 +223,8 @@ def _as_fitted(
         return working
     if source is None and working.crs != plan.crs and plan.dimension > 2:
         raise InputError(f"{fitted} without converting it to one linear unit. Fit it anew.")
-    is_other = crs.differ(plan.crs, system) and crs.differ(plan.crs, source or system)
+    own = working.crs if crs.is_earth_centred(plan.crs) else plan.crs
+    is_other = crs.differ(own, system) and crs.differ(own, source or system)
     if is_other and not is_asked:
         raise InputError(
             f"{fitted}, but the cloud is in {crs.name_of(plan.crs)}. Convert it by giving the "
@@ -231,9 +241,24 @@ def _refuse_degrees(plan: CloudPlan) -> None:
         return
     low, high = np.quantile(chunk.points, [0.05, 0.95], axis=0)
     width, height = (high - low)[:2].max(), (high - low)[2]
-    if 0 < 100 * width < min(height, 100) and 10 * width < np.abs(low[:2]).max() <= 180:
+    is_headed = "longitude" in map(meaning_of, plan.pieces[0].choice.headings)
+    is_tall = 0 < 100 * width < min(height, 100) and 10 * width < np.abs(low[:2]).max()
+    if (is_headed or is_tall) and np.abs(low[:2]).max() <= (360 if is_headed else 180):
         raise InputError(
             f"{plan.files[0].location}: it is {width:.2g} wide and {height:.2g} high, so it seems "
             "to be in degrees. State its system, as in --crs EPSG:4326, with the longitude first. "
             "For columns of other kinds, pass --standardize."
+        )
+
+
+def _refuse_depths(plan: CloudPlan) -> None:
+    """Soundings taken for heights turn cut into fill. A camera's x, y and depth are no survey."""
+    tile = plan.pieces[0].tile
+    if plan.dimension != 3 or not tile.holds_depths or tile.place is None:
+        return
+    if not has_letters(plan.columns) or np.abs(tile.place[:2]).max() > _MAP_COORDINATE:
+        raise InputError(
+            f'{tile.file.location}: "{tile.choice.headings[2]}" grows downwards, and becomes a '
+            "height only in a reference system. State it with --crs, or write the depths as "
+            "negative numbers. For columns of other kinds, pass --standardize."
         )

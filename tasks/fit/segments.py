@@ -21,7 +21,7 @@ from orbitlib.files.locations import Location
 from orbitlib.manifold.splits import split_of
 from orbitlib.manifold.stream import Moments
 from orbitlib.readers.clouds import Chunk, Piece, read_piece
-from orbitlib.readers.clouds.table import WITHHELD
+from orbitlib.readers.clouds.table import DISOWNED
 from orbitlib.store.parts import write_part
 from orbitlib.store.schemas import SCHEMAS, conform
 from tasks.cluster.context import Context, unreadable_on_node
@@ -72,7 +72,7 @@ def read_pieces(
         if not piece.file.location.exists():
             raise unreadable_on_node(piece.file.location)
         groups: list[Group] = []
-        rejected, left_out, withheld = {}, 0, 0
+        rejected, left_out, disowned = {}, 0, dict.fromkeys(DISOWNED, 0)
         for index, chunks in enumerate(_bundled(read_piece(piece), context)):
             name = f"{number:06d}-{index:05d}"
             groups += _write_segment(
@@ -82,10 +82,11 @@ def read_pieces(
                 rejects = rejects.append_column("source", pa.repeat(piece.file.name, len(rejects)))
                 write_part(segments.rejects(name), conform(rejects, SCHEMAS["rejects"]))
                 rejected[name] = len(rejects)
-                withheld += pc.sum(pc.equal(rejects["reason"], WITHHELD)).as_py()
+                for reason in DISOWNED:
+                    disowned[reason] += pc.sum(pc.equal(rejects["reason"], reason)).as_py()
             left_out += sum(chunk.left_out for chunk in chunks)
             context.alive()
-        counts = {"rejected": rejected, "left_out": left_out, "withheld": withheld}
+        counts = {"rejected": rejected, "left_out": left_out, "disowned": disowned}
         segments.counts(number).write(json.dumps({"groups": groups, **counts}).encode())
     return [None] * len(pieces)
 

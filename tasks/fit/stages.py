@@ -16,6 +16,7 @@ from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas, OrbitManifold, load_manifold
 from orbitlib.manifold.splits import status_of
 from orbitlib.readers.clouds.plan import stamp_of
+from orbitlib.readers.clouds.table import NO_DATA, NOISE
 from orbitlib.settings import fingerprint
 from orbitlib.store.fits import SavedManifold, change_rows, models_of, write_index
 from orbitlib.store.layout import Run
@@ -75,8 +76,9 @@ def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
     reused = encode_points(active, cloud, encoding)
     rows = summarise_errors(active, cloud, encoding, job.points != "none")
     coverage, has_heights = None, any(fit.description.get("fields") == "spline" for fit in fits)
-    if has_heights and not applied and draft.earlier and _is_new_scan(inputs, draft.earlier[-1]):
-        coverage = measure_change(active, draft.earlier[-1], fits)
+    for before in draft.earlier[-1:] if has_heights and not applied else ():
+        if _is_new_scan(inputs, before) and _is_read_alike(inputs, cloud, before):
+            coverage = measure_change(active, before, fits)
     draft.missing = _missing(draft, inputs, None if has_heights else cloud.rows_read, coverage)
     advise(job, inputs.plan, rows)
     return RunRecord(
@@ -112,6 +114,26 @@ def _is_new_scan(inputs: CloudInputs, last: Run) -> bool:
     if inputs.key.settings_stamp == last.settings_stamp:
         return inputs.key.fingerprint != last.fingerprint
     return inputs.input_stamp != last.input_stamp
+
+
+def _is_read_alike(inputs: CloudInputs, cloud: ReadCloud, last: Run) -> bool:
+    """Whether the last run would have taken the same points from tonight's files. Releases before
+    0.4 fitted noise and no-data values, and took no notice of headings."""
+    plan, job = inputs.plan, inputs.job
+    (fit,) = run_rows(job.store, "fits", last).head(1).to_pylist()
+    is_alike = fit["columns"] == [*plan.columns] or set(fit["columns"] or ()) != set(plan.columns)
+    if (last.release or "0.1.").startswith(("0.1.", "0.2.", "0.3.")):
+        is_filtered = "classification" in (job.where or "").lower()
+        is_alike &= not cloud.disowned[NO_DATA] and (is_filtered or not cloud.disowned[NOISE])
+        if fit["input_crs"] and plan.input_crs and plan.pieces[0].table.crs is None:
+            is_alike &= crs.rise_of(fit["input_crs"]) == crs.rise_of(plan.input_crs)
+    if not is_alike:
+        _log.warning(
+            "The change since run %s was not measured. That run read such files differently, "
+            "which would pass for movement.",
+            last.run_id,
+        )
+    return is_alike
 
 
 def _fits_of(active: ActiveRun, run: Run) -> list[ClassModel]:

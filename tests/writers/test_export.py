@@ -121,6 +121,12 @@ def test_an_input_that_has_changed_or_gone(tmp_path, caplog):
         exported(bare, tmp_path / "b.ply")
 
 
+def test_noise_that_an_older_release_fitted_is_still_exported(tmp_path):
+    store = fitted(tmp_path, write_las(tmp_path / "a.las", POINTS))
+    write_las(tmp_path / "a.las", POINTS, classification=[7] * 60)
+    assert list(laspy.read(exported(store, tmp_path / "b.las")).classification) == [7] * 60
+
+
 def test_many_dimensions_go_to_csv_only(tmp_path):
     np.savez(tmp_path / "a.npz", features=np.eye(5), other=np.arange(3))
     store = fitted(tmp_path, tmp_path / "a.npz")

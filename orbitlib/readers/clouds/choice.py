@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cached_property
 
+from orbitlib.readers.clouds.headings import (
+    brackets_of,
+    has_letters,
+    headed_axes,
+    in_map_order,
+    key_of,
+    meaning_of,
+    spatial_axes,
+)
 from orbitlib.readers.clouds.table import Column, FormatError, Request, Table, listing
 
 SOURCE = "source"
 _AXES = "named as axes"
-_UNIT = re.compile(r"\s*[(\[].*[)\]]$")
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class Choice:
     label: str | None
     id: str | None
     reason: str
+    is_in_order: bool = False
+    """They are east, north and up as they stand, whatever they are called."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -31,25 +39,22 @@ class Choice:
     @property
     def is_spatial(self) -> bool:
         """Whether these are coordinates that a reference system would apply to."""
-        return any(_key(name).rpartition(".")[2] in ("x", "y", "z") for name in self.names)
+        return has_letters(self.names) or bool(headed_axes(self.names))
 
     @property
+    def headings(self) -> list[str]:
+        """The names of the columns for east, north and any up, where those are headed so."""
+        return [self.names[axis] for axis in headed_axes(self.names)]
+
+    @cached_property
     def axes(self) -> list[int]:
-        return spatial_axes(self.names, [column.width for column in self.coordinates])
+        axes = spatial_axes(self.names, [column.width for column in self.coordinates])
+        return sorted(axes) if self.is_in_order else axes
 
     @property
     def request(self) -> Request:
         texts = tuple(name for name in (self.label, self.id) if name is not None)
         return Request(self.names, texts, sum(column.width for column in self.coordinates))
-
-
-def spatial_axes(names: Sequence[str], widths: Sequence[int]) -> list[int]:
-    """Where x, y and any z are among the coordinates: by their names, or else in order."""
-    keys, starts = [_key(name).rpartition(".")[2] for name in names], [0, *accumulate(widths)]
-    if not {"x", "y", "z"} & set(keys):
-        return list(range(starts[-1])) if starts[-1] in (2, 3) else []
-    is_placed = "x" in keys and "y" in keys
-    return [starts[keys.index(axis)] for axis in "xyz" if is_placed and axis in keys]
 
 
 def choose(table: Table, names: Sequence[str] | None, label: str | None, id: str | None) -> Choice:
@@ -67,7 +72,7 @@ def choose(table: Table, names: Sequence[str] | None, label: str | None, id: str
         if not table.axes:
             raise FormatError("its geometries are not points. Export points, or pass --columns.")
         # Points in a plane often have their heights in a column of their own.
-        heights = [c for c in table.columns if _key(c.name) == "z" and c.kind == "number"]
+        heights = [c for c in table.columns if key_of(c.name) == "z" and c.kind == "number"]
         taken = [_find(table, name, "--columns") for name in table.axes]
         taken, reason = (taken + heights)[:3], "the file's geometry"
     else:
@@ -103,16 +108,18 @@ def choose(table: Table, names: Sequence[str] | None, label: str | None, id: str
         reason = f"the first three numeric columns{after}, as there is no header"
     elif table.numbered:
         reason += "; columns are numbered from 0"
-    return Choice(tuple(taken), label, id, reason)
+    # Many countries call the northing x, and `--columns y,x,z` is how a user says so.
+    is_swapped = [key_of(column.name) for column in taken[:2]] == ["y", "x"] and not table.crs
+    return Choice(tuple(taken), label, id, reason, table.numbered or is_swapped)
 
 
 def agree(table: Table, first: Choice, label: str | None, id: str | None) -> Choice:
     """The default columns of a further file, in the order of the first file's."""
     own = choose(table, None, label, id)
     # A counter or an empty column is judged by a sample, so it may look so in one file only.
-    wanted = {_key(name) for name in first.names}
-    present = {_key(column.name) for column in table.columns}
-    if not {_key(name) for name in own.names} <= wanted <= present:
+    wanted = {key_of(name) for name in first.names}
+    present = {key_of(column.name) for column in table.columns}
+    if not {key_of(name) for name in own.names} <= wanted <= present:
         raise FormatError(
             f"its coordinates are {listing(own.names)}, but the first file's are "
             f"{listing(first.names)}. Name the columns that they share with --columns."
@@ -124,14 +131,9 @@ def _inventory(table: Table) -> str:
     return listing([column.name for column in table.columns], limit=40)
 
 
-def _key(name: str) -> str:
-    """A name as a person would compare it: `X (m)` is `x`."""
-    return _UNIT.sub("", unicodedata.normalize("NFC", name).strip()).casefold() or name
-
-
 def _by_default(columns: list[Column]) -> tuple[list[Column], str]:
-    axes = [[column for column in columns if _key(column.name) == axis] for axis in "xyz"]
-    if all(axes) and all(column.kind != "list" for found in axes for column in found):
+    axes = [[column for column in columns if key_of(column.name) == axis] for axis in "xyz"]
+    if all(axes) and not any(column.is_vector for found in axes for column in found):
         for found in axes:
             if len(found) > 1:
                 raise FormatError(
@@ -139,7 +141,16 @@ def _by_default(columns: list[Column]) -> tuple[list[Column], str]:
                     "Give them distinct names, and choose with --columns."
                 )
         return [_require_numeric(found[0]) for found in axes], _AXES
-    lists = [column for column in columns if column.kind == "list"]
+    numbers = [column for column in columns if column.kind == "number" and not column.counter]
+    if headed := _headed_as_map(columns):
+        return headed, _AXES
+    declared = max((column.width for column in columns if column.kind == "list"), default=0)
+    lists = [c for c in columns if c.kind == "list" or (c.holds_vectors and c.width > declared)]
+    if len(lists) == 1 and lists[0].holds_vectors and lists[0].width <= len(numbers):
+        raise FormatError(
+            f'the coordinates may be the vectors in column "{lists[0].name}", or the numbers in '
+            f"{listing([column.name for column in numbers])}. Choose with --columns."
+        )
     if len(lists) == 1:
         return lists, "the only list column"
     if lists:
@@ -152,8 +163,20 @@ def _by_default(columns: list[Column]) -> tuple[list[Column], str]:
         "not numeric": [column.name for column in columns if column.kind != "number"],
     }
     notes = [f"; {why}: {listing(names, 5)}" for why, names in left_out.items() if names]
-    numbers = [column for column in columns if column.kind == "number" and not column.counter]
+    order = in_map_order([column.name for column in numbers])
+    if len(numbers) <= 3:
+        numbers.sort(key=lambda column: order.index(column.name))
     return numbers, "every numeric column" + "".join(notes)
+
+
+def _headed_as_map(columns: list[Column]) -> list[Column]:
+    """The columns for east, north and up, unless they are a few features among many."""
+    numbers = [column for column in columns if column.kind == "number"]
+    axes = [numbers[axis] for axis in headed_axes([column.name for column in numbers])]
+    if len(axes) < 3:
+        return []
+    others = sum(c.width for c in columns if c.is_vector or (c.kind == "number" and not c.counter))
+    return axes if meaning_of(axes[0].name) == "easting" or others <= 6 else []
 
 
 def _find(table: Table, name: str, flag: str) -> Column:
@@ -165,8 +188,8 @@ def _find(table: Table, name: str, flag: str) -> Column:
         found = [
             column
             for column in table.columns
-            if _key(column.name) == _key(name)
-            and _UNIT.findall(name) in ([], _UNIT.findall(column.name))
+            if key_of(column.name) == key_of(name)
+            and brackets_of(name) in ([], brackets_of(column.name))
         ]
     if not found:
         raise FormatError(
@@ -182,7 +205,7 @@ def _find_coordinate(table: Table, name: str) -> Column:
 
 
 def _require_numeric(column: Column) -> Column:
-    if column.kind in ("text", "other"):
+    if column.kind in ("text", "other") and not column.holds_vectors:
         raise FormatError(
             f'column "{column.name}" does not hold plain numbers. '
             "Convert it, or choose others with --columns."

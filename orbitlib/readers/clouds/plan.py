@@ -22,6 +22,8 @@ from orbitlib.settings import fingerprint
 
 Source = str | os.PathLike[str] | Location
 
+READING_VERSION = 1
+"""Rises whenever the same files and settings may give other points."""
 PIECE_ROWS = 1_000_000
 PIECE_BYTES = 128 * 2**20
 
@@ -43,18 +45,24 @@ class Piece:
     system: str | None = None
     target: str | None = None
     """The file's reference system, and the one that its points are converted to."""
+    shift: reprojection.DatumShift | None = None
+    keeps_noise: bool = False
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.file, self.table, self.choice)
 
     @property
     def request(self) -> Request:
         chosen = self.choice.request
         attributes = tuple(dict.fromkeys(chosen.attributes + self.attributes))
-        return Request(chosen.coordinates, attributes, self.dimension)
+        return Request(chosen.coordinates, attributes, self.dimension, self.keeps_noise)
 
     def with_all_attributes(self) -> Piece:
         """The same rows, unfiltered, with every column that can be exported."""
         columns = self.table.exportable()
         names = (c.name for c in columns if c.name not in self.choice.names)
-        return replace(self, attributes=tuple(dict.fromkeys(names)), where=None)
+        return replace(self, attributes=tuple(dict.fromkeys(names)), where=None, keeps_noise=True)
 
 
 @dataclass(frozen=True)
@@ -72,20 +80,24 @@ class CloudPlan:
 
     @property
     def input_crs(self) -> str | None:
-        """That of the first file."""
-        return self.pieces[0].system
+        """That of the first file, if a map in it can show the cloud's heights, or else `crs`."""
+        system = self.pieces[0].system
+        return self.crs if reprojection.moves_heights(system, self.crs) else system
 
     def converted(self, target: str | None) -> CloudPlan:
-        for system in {piece.system for piece in self.pieces}:
-            if system and target:
-                reprojection.check(system, target)
-        pieces = tuple(replace(piece, target=target) for piece in self.pieces)
+        shifts = {}
+        for file, piece in {piece.file: piece for piece in self.pieces}.items():
+            if piece.system and target:
+                reprojection.check(piece.system, target)
+            shifts[file] = piece.tile.shift(piece.system, target)
+        pieces = tuple(replace(p, target=target, shift=shifts[p.file]) for p in self.pieces)
         return replace(self, pieces=pieces, crs=target)
 
     def linear(self) -> CloudPlan:
-        """The same cloud in a system that has one linear unit."""
+        """The same cloud on a map that has one linear unit, and whose heights point up."""
         for piece in self.pieces if self.crs and self.pieces[0].choice.axes else ():
-            if (place := Tile(piece.file, piece.table, piece.choice).place) is not None:
+            if (place := (tile := piece.tile).place) is not None:
+                tile.require_within(piece.system)
                 place = reprojection.convert(place[None], piece.system, self.crs)[0]
                 return self.converted(reprojection.linear(str(self.crs), place))
         return self
@@ -157,13 +169,12 @@ def plan_cloud(
             where=where,
             attributes=tile.tested,
             system=system,
-            target=common,
         )
         for tile, start, system in zip(tiles, starts, systems, strict=True)
         for span in tile.table.spans(rows_per_piece)
     ]
     size = "" if dimension == len(first.names) else f", {dimension} numbers per row"
-    return CloudPlan(
+    plan = CloudPlan(
         columns=first.names,
         dimension=dimension,
         description=f"{listing(first.names)}{size} ({first.reason})",
@@ -171,8 +182,8 @@ def plan_cloud(
         labels_file=labels_file,
         rows=None if None in counts else sum(filter(None, counts)),
         pieces=tuple(pieces),
-        crs=common,
     )
+    return plan.converted(common)
 
 
 def stamp_of(plan: CloudPlan) -> str:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from orbitlib.elevation import reprojection
 from orbitlib.errors import InputError
 from orbitlib.readers.clouds.labels import LabelStream
+from orbitlib.readers.clouds.no_data import without_no_data
 from orbitlib.readers.clouds.plan import Piece, Source, plan_cloud
 from orbitlib.readers.clouds.table import RawChunk, as_text, naming
 from orbitlib.readers.clouds.where import satisfied
@@ -50,6 +51,8 @@ class Cloud:
 def read_piece(piece: Piece) -> Iterator[Chunk]:
     """Stream one piece of a plan. A chunk whose rows are all rejected has no points."""
     piece.file.require_unchanged()
+    if piece.shift:  # this node may lack a grid that the planning one has
+        piece.shift.check()
     request, choice = piece.request, piece.choice
     axes = _axes_among(piece)
     request = replace(request, attributes=tuple(n for n in request.attributes if n not in axes))
@@ -71,6 +74,8 @@ def read_piece(piece: Piece) -> Iterator[Chunk]:
                 else piece.table.typed(name, block.attributes[name])
                 for name in piece.attributes
             }
+            if not request.keeps_noise:
+                block = without_no_data(block, choice.axes)
             points = reprojection.convert(block.points, piece.system, piece.target, choice.axes)
             block = replace(block, points=points)
             yield _sift(piece, start, block, labels, ids, values)
@@ -83,7 +88,7 @@ def _axes_among(piece: Piece) -> dict[str, int]:
     return {
         column.name: start
         for column, start in zip(piece.choice.coordinates, starts, strict=False)
-        if column.kind != "list" and column.name not in piece.choice.request.attributes
+        if not column.is_vector and column.name not in piece.choice.request.attributes
     }
 
 

@@ -27,6 +27,10 @@ Kind = Literal["number", "list", "text", "empty", "other"]
 SAMPLE_ROWS = 200
 MOST_COLUMNS = 2**16
 WITHHELD = "withheld, which in LAS means deleted"
+NOISE = "classed as noise, which in LAS is class 7 or 18"
+NO_DATA = "a no-data value, such as -9999"
+DISOWNED = (WITHHELD, NOISE, NO_DATA)
+"""The reasons for rejects that the file itself marks as no points, and that show no fault."""
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTUNREACH)
 _BLOCK_BYTES = 16 * 2**20
 _BLOCK_ROWS = 2**18
@@ -104,6 +108,17 @@ class Column:
     counter: bool = False
     may_count: bool = False
     """It may hold point numbers, so it is a coordinate only if the user says so."""
+    holds_vectors: bool = False
+    """Its text, or its structs, can also be read as lists of `width` numbers."""
+
+    @property
+    def is_vector(self) -> bool:
+        return self.kind == "list" or self.holds_vectors
+
+    @classmethod
+    def of_vectors(cls, name: str, kind: Kind, length: int) -> Column:
+        """A column of text or structs, which holds vectors if it has a usual `length`."""
+        return cls(name, kind, max(length, 1), holds_vectors=length > 1)
 
     @classmethod
     def of_numbers(cls, name: str, sample: NDArray[Any], *, whole: bool, first: bool) -> Column:
@@ -126,6 +141,8 @@ class Request:
     coordinates: tuple[str, ...]
     attributes: tuple[str, ...]
     dimension: int
+    keeps_noise: bool = False
+    """Whether noise and no-data values are read as points, as an older fit may have them."""
 
     @property
     def names(self) -> list[str]:
@@ -205,7 +222,8 @@ class Table(ABC):
         return values
 
     def exportable(self) -> list[Column]:
-        return [c for c in self.columns if c.name and c.kind != "other" and 0 < c.width <= 3]
+        plain = [column for column in self.columns if column.name and column.kind != "other"]
+        return [column for column in plain if column.kind == "text" or 0 < column.width <= 3]
 
     def narrowed(self, request: Request) -> Table:
         """The table to read those columns from, after any checks that depend on them."""

@@ -298,7 +298,7 @@ def survey(numbers, header):
     )
 
 
-NUMBERED = [("t.csv", ""), ("t.xyz", ""), ("t.csv", "Point,East,North,Height,Code\n")]
+NUMBERED = [("t.csv", ""), ("t.xyz", ""), ("t.csv", "Point,Along,Across,Height,Code\n")]
 
 
 @pytest.mark.parametrize(("name", "header"), NUMBERED)
@@ -312,7 +312,7 @@ def test_point_numbers_are_no_coordinate(write, name, header):
 def test_numbers_that_may_be_a_coordinate_need_the_columns(write, refusal, name, header, numbers):
     path = write(name, survey(numbers, header))
     assert "point numbers" in refusal(path)
-    columns = "East,North,Height" if header else "1,2,3"
+    columns = "Along,Across,Height" if header else "1,2,3"
     assert np.array_equal(read_cloud(path, columns).points, SURVEY)
 
 

@@ -20,6 +20,7 @@ from orbitlib.readers.clouds.formats.las_records import (
     system_of,
 )
 from orbitlib.readers.clouds.table import (
+    NOISE,
     WITHHELD,
     Column,
     FormatError,
@@ -34,6 +35,7 @@ from orbitlib.readers.clouds.table import (
 
 _HEADER = struct.Struct("<4s2xH17xB68xHIIBHI20x3d3d48x")
 _HEADER_1_4 = struct.Struct("<235xQIQ")
+_NOISE_CLASSES = (7, 18)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +81,9 @@ class LasTable(Table):
                         {n: extras[n].of(raw) if n in extras else points[n] for n in request.names},
                         request,
                     )
+                    if not request.keeps_noise:
+                        is_noise = np.isin(points["classification"], _NOISE_CLASSES)
+                        block = block.without(np.flatnonzero(is_noise), NOISE)
                     withheld = np.flatnonzero(self.has_flags and np.asarray(points["withheld"]))
                     yield block.without(withheld, WITHHELD)
         except lazrs.LazrsError as error:

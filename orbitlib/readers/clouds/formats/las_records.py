@@ -59,21 +59,38 @@ def system_of(records: Records) -> str | None:
     entries = [e for e in struct.iter_unpack("<4H", content[: len(content) // 8 * 8]) if e[0]]
     keys = {key: value for key, place, _, value in entries if not place}
     across, up = (_units().get(keys.get(key, 0)) if keys else None for key in (3076, 4099))
+    vertical = _vertical_of(keys)
     if system := crs.normalised(records.get(_WKT, b"").decode(errors="replace")):
-        has_heights = crs.axes_of(system) != 2 or not up
-        return system if has_heights else crs.joined(*crs.parts_of(system), None, up)
+        has_heights = crs.axes_of(system) != 2 or not (up or vertical)
+        return system if has_heights else _joined(system, vertical, None, up)
     code = keys.get(3072 if keys.get(1024) == 1 or keys.get(3072) else 2048, 0)
+    if keys.get(1024) == 3 and code:
+        return crs.earth_centred(f"EPSG:{code}")
     if code not in (0, _USER_DEFINED):
         system = f"EPSG:{code}"
     elif code or 3075 in keys or across:
         system = _user_defined(entries, records) or (_LOCAL if across else None)
     if system is None or crs.axes_of(system) != 2:
         return system and crs.normalised(system)
-    # GeoTIFF 1.0 numbered heights by their datum, 600 below the system.
-    heights = keys.get(4096, 0) + (600 if 5101 <= keys.get(4096, 0) <= 5106 else 0)
-    vertical = crs.parsed(f"EPSG:{heights}") if heights else None
-    vertical = vertical if vertical is not None and vertical.is_vertical else None
-    return crs.joined(crs.parts_of(system)[0], vertical, across, up)
+    return _joined(system, vertical, across, up)
+
+
+def _joined(system: str, vertical: Any, across: crs.Unit | None, up: crs.Unit | None) -> str:
+    is_off_earth = vertical is crs.ELLIPSOID and not crs.is_on_earth(system)
+    return crs.joined(crs.parts_of(system)[0], None if is_off_earth else vertical, across, up)
+
+
+def _vertical_of(keys: dict[int, int]) -> Any:
+    """What the heights are measured from, by the key for their system or that for their datum."""
+    code, datum = keys.get(4096, 0), keys.get(4098, 0)
+    # GeoTIFF 1.0 had codes of its own for ellipsoids, and numbered other heights by their datum.
+    if 5001 <= code <= 5033 or 6000 <= datum < 7000 or (code and crs.is_in_degrees(f"EPSG:{code}")):
+        return crs.ELLIPSOID
+    if 5101 <= code <= 5106:
+        code, datum = 0, code
+    if code and (vertical := crs.parsed(f"EPSG:{code}")) and vertical.is_vertical:
+        return vertical
+    return crs.heights_above(datum) if datum else None
 
 
 @cache

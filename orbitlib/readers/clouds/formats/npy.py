@@ -30,10 +30,13 @@ from orbitlib.readers.clouds.table import (
     block_rows,
     cut,
     damaged,
+    require_at_most,
     truncated,
 )
 
 _HEADER_BYTES = 10_100
+_SPARSE_BYTES = 2**29
+_SPARSE_COLUMN = "matrix"
 
 
 @dataclass(frozen=True)
@@ -166,6 +169,41 @@ class NpzTable(Table):
                 yield RawChunk.of({n: a.read(members[n], rows) for n, a in arrays.items()}, request)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SparseTable(Table):
+    """A matrix of `scipy.sparse.save_npz`, whose rows are made dense a block at a time."""
+
+    def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
+        matrix = _sparse_matrix(self.location)
+        for rows in cut(range(matrix.shape[0]), block_rows(8 * request.dimension)):
+            yield RawChunk.of({_SPARSE_COLUMN: matrix[rows.start : rows.stop].toarray()}, request)
+
+
+def _sparse_matrix(location: Location) -> Any:
+    from scipy import sparse
+
+    with _archive(location) as archive:
+        size = sum(member.file_size for member in archive.infolist())
+        require_at_most(size, _SPARSE_BYTES, "a sparse matrix")
+    try:
+        matrix = sparse.load_npz(io.BytesIO(location.read()))
+    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise damaged(error) from error
+    if matrix.ndim != 2 or matrix.dtype.kind not in "iufb" or matrix.shape[0] > _SPARSE_BYTES // 8:
+        raise FormatError(
+            f"is a sparse array of {matrix.dtype} and shape {matrix.shape}. Save a matrix of real "
+            f"numbers, with at most {_SPARSE_BYTES // 8:,} rows."
+        )
+    if not 0 < matrix.shape[1] <= MOST_COLUMNS:
+        raise FormatError(
+            f"is a sparse matrix of {matrix.shape[1]:,} columns, and a point has 1 to "
+            f"{MOST_COLUMNS:,} coordinates. Reduce it first, for example with TruncatedSVD."
+        )
+    if hasattr(matrix, "check_format"):  # SciPy's compiled code trusts the indices
+        matrix.check_format()
+    return matrix.tocsr()
+
+
 @contextlib.contextmanager
 def _archive(location: Location) -> Iterator[zipfile.ZipFile]:
     try:
@@ -178,6 +216,11 @@ def _archive(location: Location) -> Iterator[zipfile.ZipFile]:
 def inspect_archive(location: Location) -> Table:
     arrays, columns = {}, []
     with _archive(location) as archive:
+        if {"format.npy", "shape.npy", "data.npy"} <= set(archive.namelist()):
+            rows, width = _sparse_matrix(location).shape
+            return SparseTable(
+                location=location, columns=(Column(_SPARSE_COLUMN, "list", width),), rows=rows
+            )
         for member in archive.infolist():
             if not member.filename.endswith(".npy"):
                 continue

@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from orbitlib.elevation import crs
 from orbitlib.files.locations import Location
+from orbitlib.readers.clouds.formats import vectors
 from orbitlib.readers.clouds.table import (
     SAMPLE_ROWS,
     Column,
@@ -60,7 +60,7 @@ class ParquetTable(Table):
     def blocks(self, request: Request, span: range | None) -> Iterator[RawChunk]:
         groups = [i for i, row in enumerate(self.group_starts[:-1]) if span is None or row in span]
         constants, geometry = dict(self.partitions), self.geometry
-        widths = {column.name: column.width for column in self.columns}
+        columns = {column.name: column for column in self.columns}
         axes = [name for name in self.axes or () if name in request.names]
         stored = [name for name in request.names if name not in constants and name not in axes]
         stored += [geometry.column] if geometry and axes else []
@@ -74,8 +74,8 @@ class ParquetTable(Table):
                 if geometry and axes:
                     places = _coordinates(values[geometry.column], faults).T
                     values |= dict(zip(geometry.axes, map(as_arrow, places), strict=False))
-                if all(widths[name] for name in request.coordinates):
-                    parts = [_matrix(values[n], widths[n], faults) for n in request.coordinates]
+                if all(columns[name].width for name in request.coordinates):
+                    parts = [_matrix(values[n], columns[n], faults) for n in request.coordinates]
                     points = np.hstack(parts)
                 else:
                     points = np.full((len(batch), request.dimension), np.nan)
@@ -119,19 +119,12 @@ def _partitions(location: Location) -> dict[str, str | None]:
     }
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
 def _columns(parquet: pq.ParquetFile) -> list[Column]:
     schema = parquet.schema_arrow
     index = (schema.pandas_metadata or {}).get("index_columns", [])
-    # Only these can be row counters, and a table of features may have thousands of others.
-    suspects = [f.name for f in schema if pa.types.is_integer(f.type)] + schema.names[:1]
+    # Only these can be row counters or vectors as text, and there may be thousands of others.
+    texts = [f.name for f in schema if "string" in str(f.type) and not pa.types.is_nested(f.type)]
+    suspects = [f.name for f in schema if pa.types.is_integer(f.type)] + schema.names[:1] + texts
     batches = parquet.iter_batches(SAMPLE_ROWS, columns=list(dict.fromkeys(suspects)))
     if (sample := next(batches, None)) is None:
         raise truncated("it promises rows, and holds none")
@@ -139,47 +132,36 @@ def _columns(parquet: pq.ParquetFile) -> list[Column]:
     columns = []
     for position, field in enumerate(schema):
         name, kind = field.name, getattr(field.type, "storage_type", field.type)
-        if _is_number(kind) and name in index:
+        if vectors.is_numeric(kind) and name in index:
             columns.append(Column(name, "number", counter=True))
-        elif _is_number(kind):
-            values = _floats(sampled[name]) if name in sampled else np.empty(0)
+        elif vectors.is_numeric(kind):
+            values = vectors.as_floats(sampled[name]) if name in sampled else np.empty(0)
             whole = pa.types.is_integer(kind)
             columns.append(Column.of_numbers(name, values, whole=whole, first=position == 0))
-        elif _is_list(kind) and _is_number(kind.value_type):
+        elif vectors.is_list(kind) and vectors.is_numeric(kind.value_type):
             columns.append(Column(name, "list", _usual_length(parquet, name)))
+        elif pa.types.is_nested(kind):
+            columns.append(Column.of_vectors(name, "other", _usual_length(parquet, name)))
         else:
-            columns.append(Column(name, "other" if pa.types.is_nested(kind) else "text"))
+            cells = filter(None, sampled[name].to_pylist()) if name in texts else ()
+            columns.append(Column.of_vectors(name, "text", vectors.usual_length(cells)))
     return columns
-
-
-def _lengths(lists: pa.Array) -> NDArray[np.int64]:
-    return pc.list_value_length(getattr(lists, "storage", lists)).fill_null(0).to_numpy()
 
 
 def _usual_length(parquet: pq.ParquetFile, name: str) -> int:
     for batch in parquet.iter_batches(SAMPLE_ROWS, columns=[name], use_threads=False):
-        lengths = _lengths(batch[name])
+        if not (found := vectors.lists_in(batch[name], name)):
+            break
+        lengths = np.max([vectors.lengths_of(lists) for lists in found], axis=0)
         if lengths.any():
             return int(np.bincount(lengths[lengths > 0]).argmax())
     return 0
 
 
-def _floats(values: pa.Array) -> NDArray[np.float64]:
-    return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-
-
-def _matrix(values: pa.Array, width: int, faults: dict[int, str]) -> NDArray[np.float64]:
-    """A column as (rows, width), with NaN for nulls and for lists of another length."""
-    values = getattr(values, "storage", values)
-    if not _is_list(values.type):
-        return _floats(values)[:, None]
-    lengths = _lengths(values)
-    fits = lengths == width
-    for row in np.flatnonzero(~fits & (lengths > 0)).tolist():
-        faults[row] = f"list of {lengths[row]} numbers, not {width}"
-    matrix = np.full((len(values), width), np.nan)
-    matrix[fits] = _floats(values.filter(fits).flatten()).reshape(-1, width)
-    return matrix
+def _matrix(values: pa.Array, column: Column, faults: dict[int, str]) -> NDArray[np.float64]:
+    if column.is_vector:
+        return vectors.as_matrix(values, column.name, column.width, faults)
+    return vectors.as_floats(getattr(values, "storage", values))[:, None]
 
 
 def _geometry_of(parquet: pq.ParquetFile) -> Geometry | None:

@@ -20,6 +20,8 @@ from orbitlib.readers.clouds.formats.text.spelling import (
     value_of,
 )
 from orbitlib.readers.clouds.formats.text.stream import SPACES, TextTable, records
+from orbitlib.readers.clouds.formats.vectors import length_of
+from orbitlib.readers.clouds.headings import headed_axes
 from orbitlib.readers.clouds.table import Column, FormatError, Table
 from orbitlib.readers.lines import LONGEST_LINE, LongLine
 
@@ -121,19 +123,24 @@ def _find_header(
 ) -> tuple[list[str] | None, int]:
     """The column names, if the file has any, and the line at which the data starts.
 
-    In a scan (XYZ or PTS), a comment names the columns only if it says x, y and z. `header`
+    In a scan (XYZ or PTS), a comment names the columns only if it names three axes. `header`
     is the user's setting: whether a first row of numbers names the columns.
     """
 
-    def count(row: Row, test: Callable[[str], bool]) -> int:
-        return sum(test(row.cells[i]) for i in numeric)
+    valued = numeric + [i for i in range(sample.width) if sample.column(i).holds_vectors]
 
-    first = next((r for r in sample.body if 2 * count(r, is_number) > len(numeric)), sample.body[0])
+    def count(row: Row, test: Callable[[str], bool]) -> int:
+        return sum(test(row.cells[i]) for i in valued)
+
+    def is_value(cell: str) -> bool:
+        return is_number(cell) or length_of(cell) > 1
+
+    first = next((r for r in sample.body if 2 * count(r, is_value) > len(valued)), sample.body[0])
     above = [_at_data_width(row, sample) for row in sample.rows if row.start < first.start]
     full = [row for row in above if len(row.cells) == sample.width]
     if not full and (_names_columns(first, sample, numeric) if header is None else header):
         return first.cells, first.stop
-    wordy = [row for row in full if 2 * count(row, is_word) >= max(1, len(numeric))]
+    wordy = [row for row in full if 2 * count(row, is_word) >= max(1, len(valued))]
     if wordy:
         best = max(reversed(wordy), key=_header_score)
         start = max(r.stop for r in full if r is best or (r.start > best.start and _is_units(r)))
@@ -155,7 +162,7 @@ def _find_header(
 
 
 def _has_axes(cells: list[str]) -> bool:
-    return {"x", "y", "z"} <= {re.split(r"[\s(\[]", c.casefold().lstrip("#"))[0] for c in cells}
+    return len(headed_axes([re.split(r"[\s(\[]", cell.lstrip("#"))[0] for cell in cells])) == 3
 
 
 def _at_data_width(row: Row, sample: Sample) -> Row:

@@ -11,6 +11,7 @@ import numpy as np
 
 from orbitlib.readers.clouds.formats.text.spelling import is_missing, is_number, is_whole, value_of
 from orbitlib.readers.clouds.formats.text.stream import SPACES, records
+from orbitlib.readers.clouds.formats.vectors import is_bracketed, length_of, usual_length
 from orbitlib.readers.clouds.table import SAMPLE_ROWS, Column, FormatError
 
 COMMENT = re.compile(r"\s*(#(?![\w,;])|//|%\s)")
@@ -43,8 +44,10 @@ class Sample:
     def column(self, position: int, name: str = "a") -> Column:
         cells = [row.cells[position] for row in self.body if not is_missing(row.cells[position])]
         numbers = list(filter(is_number, cells))
-        if not cells or 2 * len(numbers) < len(cells):
-            return Column(name, "text" if cells else "empty")
+        if not cells:
+            return Column(name, "empty")
+        if 2 * len(numbers) < len(cells):
+            return Column.of_vectors(name, "text", usual_length(cells))
         values, whole = np.array(list(map(value_of, numbers))), all(map(is_whole, numbers))
         return Column.of_numbers(name, values, whole=whole, first=position == 0)
 
@@ -80,7 +83,7 @@ def _divide(lines: list[str], delimiter: str) -> Sample | None:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
                 rows.append(Row(cells, start, reader.line_num))
-                if count := sum(map(is_number, cells)):
+                if count := _count_numbers(cells):
                     numeric.append(rows[-1])
                     numbers[len(cells)] += count
             start = reader.line_num
@@ -94,6 +97,20 @@ def _divide(lines: list[str], delimiter: str) -> Sample | None:
     return Sample(delimiter, rows, [row for row in numeric if len(row.cells) == width], total)
 
 
+def _count_numbers(cells: list[str]) -> int:
+    """A vector without brackets may be a row that this separator fails to divide. So it counts
+    only beside other fields, and as one number if spaces would divide it."""
+    count, is_divided = 0, sum(map(bool, cells)) > 1
+    for cell in cells:
+        if is_number(cell):
+            count += 1
+        elif is_bracketed(cell):
+            count += length_of(cell)
+        elif is_divided and (length := length_of(cell)):
+            count += 1 if " " in cell else length
+    return count
+
+
 def _is_clean_table(sample: Sample) -> bool:
     """Whether this separator divides the rows evenly.
 
@@ -102,8 +119,10 @@ def _is_clean_table(sample: Sample) -> bool:
     first = sample.body[0].start
     below = [row for row in sample.rows if row.start >= first]
     fitting = sum(len(row.cells) == sample.width for row in below)
-    if sample.delimiter == SPACES or sample.width == 1 or 4 * fitting < 3 * len(below):
+    if sample.delimiter == SPACES or 4 * fitting < 3 * len(below):
         return False
+    if sample.width == 1:
+        return is_bracketed(sample.body[0].cells[0]) and sample.column(0).holds_vectors
     if any(row.start < first and len(row.cells) == sample.width for row in sample.rows):
         return True
     words = (cell for row in sample.body for cell in row.cells if not is_number(cell))

@@ -27,7 +27,16 @@ from orbitlib.readers.clouds.formats.text.spelling import (
     is_word,
     to_floats,
 )
-from orbitlib.readers.clouds.table import FormatError, RawChunk, Request, Table, as_text, truncated
+from orbitlib.readers.clouds.formats.vectors import as_matrix
+from orbitlib.readers.clouds.table import (
+    Column,
+    FormatError,
+    RawChunk,
+    Request,
+    Table,
+    as_text,
+    truncated,
+)
 from orbitlib.readers.lines import LONGEST_LINE, LongLine, csv_fault
 
 SPACES = " "
@@ -165,6 +174,8 @@ class TextTable(Table):
             return None
         if quoted and (self.delimiter.encode() + b' "' in content or b'\n "' in b"\n" + content):
             return None
+        if any(self.columns[i].holds_vectors for i in self._positions(request.coordinates)):
+            return None
         numbers = [str(i) for i in self._positions(request.coordinates)]
         texts = dict(
             zip(request.attributes, map(str, self._positions(request.attributes)), strict=True)
@@ -223,7 +234,7 @@ class TextTable(Table):
         if is_last and short and not content.rstrip(" \t").endswith(("\n", "\r")):
             raise truncated(f"its last line {faults[len(rows) - 1]}")
         numbers = [
-            to_floats([row[i] for row in rows], self.decimal, names[i], progress.rows, faults)
+            self._numbers(self.columns[i], [row[i] for row in rows], progress.rows, faults)
             for i in self._positions(request.coordinates)
         ]
         texts = {
@@ -233,6 +244,13 @@ class TextTable(Table):
         block = RawChunk(np.column_stack(numbers), texts, faults)
         totals = _closing_totals(progress.running, block.points, rows) if is_last else ()
         return block.without(np.array(totals, np.intp), "a row of totals")
+
+    def _numbers(
+        self, column: Column, cells: list[str], first_row: int, faults: dict[int, str]
+    ) -> NDArray[np.float64]:
+        if column.holds_vectors:
+            return as_matrix(pa.array(cells, pa.string()), column.name, column.width, faults)
+        return to_floats(cells, self.decimal, column.name, first_row, faults)
 
     def _rows(self, content: str, request: Request, progress: _Progress) -> Iterator[list[str]]:
         """The cells of every line that is neither blank nor a comment."""
