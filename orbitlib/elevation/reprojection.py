@@ -47,7 +47,12 @@ def _in_degrees(points: np.ndarray, system: str) -> np.ndarray:
         transformer = _offline().from_crs(source, horizontal.geodetic_crs, always_xy=True)
     except pyproj.exceptions.ProjError:  # a projection that PROJ can name, but not compute
         return np.full((len(points), 2), np.inf)
-    return np.transpose(transformer.transform(*points.T[:axes])[:2])
+    # Some datums count in grads, and from Paris.
+    datum = horizontal.geodetic_crs
+    radians = np.transpose(transformer.transform(*points.T[:axes])[:2])
+    radians *= datum.axis_info[0].unit_conversion_factor
+    radians[:, 0] += datum.prime_meridian.longitude * datum.prime_meridian.unit_conversion_factor
+    return np.asarray(np.degrees(radians))
 
 
 def is_transposed(system: str, place: np.ndarray) -> bool:
@@ -144,22 +149,21 @@ def _remedy(source: str, target: str, area: Any = None) -> str:
     """Names the grids of the best shift that PROJ knows and cannot make."""
     import pyproj
 
-    ends = [crs.parts_of(system)[0] for system in (source, target)]
+    first, second = (crs.parts_of(system)[0] for system in (source, target))
     with warnings.catch_warnings(action="ignore"):
         group = pyproj.transformer.TransformerGroup(
-            *ends, area_of_interest=area, allow_ballpark=False
+            first, second, area_of_interest=area, allow_ballpark=False
         )
     usable = [each.accuracy for each in group.transformers if each.accuracy >= 0]
     best = min(usable, default=np.inf)
     better = [each for each in group.unavailable_operations if 0 <= each.accuracy < best]
-    remedy = "Stay on the files' own datum, or reproject them first, for example with PDAL."
     if not better:
-        return remedy
+        return "Stay on the files' own datum, or reproject them first, for example with PDAL."
     operation = min(better, key=lambda each: each.accuracy)
-    grids = " and ".join(grid.short_name for grid in operation.grids if not grid.available)
+    grids = ", ".join(grid.short_name for grid in operation.grids if not grid.available)
     return (
-        f"It is good to {operation.accuracy:g} m with the grid {grids}, which goes in "
-        f"{pyproj.datadir.get_user_data_dir()} on every node. Or: {remedy}"
+        f"For a shift that is good to {operation.accuracy:g} m, put {grids} from PROJ's grids in "
+        f"{pyproj.datadir.get_user_data_dir()} on every node. Or stay on the files' own datum."
     )
 
 

@@ -187,6 +187,7 @@ def test_the_datum_of_heights_in_geotiff_keys_is_checked(tmp_path, keys):
     [
         (26710, [500_000, 4_800_000], 26910, r"only to \d+ m.* us_noaa_\w+\.tif"),
         (27700, [400_000, 300_000], 25830, r"only to \d m.* uk_os_OSTN15_NTv2_OSGBtoETRS\.tif"),
+        (27572, [600_000, 2_200_000], 2154, r"only to \d m.* fr_ign_\w+\.tif"),
         (26910, [500_000, 4_800_000], 32610, r"only to \d m, where these points need 1 m"),
     ],
 )
