@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -47,6 +48,8 @@ from tasks.fit.worker import (
 from tasks.runs import ActiveRun, RunRecord, stage
 
 _Pair = tuple[list[Location], list[Location]]
+
+_log = logging.getLogger("orbitlib")
 
 
 def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
