@@ -373,3 +373,21 @@ def test_the_download_beside_its_unpacked_images_is_not_read_too(tmp_path):
     source = written(tmp_path / "set", files | {"all.zip": zipped(files | images("elm/3.jpg"))})
     assert labels(source) == {"ash/1.jpg": "ash", "elm/2.jpg": "elm"}
     assert [reject.source for reject in run_entries(source)[1]] == ["all.zip"]
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("val/a 1.png 0\nval/b.png 12\n", ["0", "12"]),
+        ("\ufeff# by Ann\r\na 1.png\tsea lion\r\n\r\nb.png\tant \r\n", ["sea lion", "ant"]),
+        ("val/a 1 0\nval/b 1", ["0", "1"]),
+        ('"val/a 1.png",0\nval/b.png,1', ["0", "1"]),
+        ("path label\nval/a 1.png 0\nval/b.png 1", ["0", "1"]),
+        ("label,file\n0,val/a 1.png\n1,val/b.png", ["0", "1"]),
+        ("val/a 1.png\nval/b.png\n", [None, None]),
+    ],
+)
+def test_a_text_list_is_a_manifest(tmp_path, text, wanted):
+    names = ["val/a 1.png", "val/b.png"]
+    written(tmp_path, images(*names, "val/unlisted.png") | {"val.txt": text.encode()})
+    assert labels(tmp_path / "val.txt") == dict(zip(names, wanted, strict=True))

@@ -277,3 +277,32 @@ def test_avif_and_a_png_with_much_beside_its_pixels():
         assert read(file.getvalue()) == pytest.approx(pixels / 255, abs=tolerance)
     image.save(file := io.BytesIO(), "PNG", pnginfo=endless)
     assert "64 MiB of text" in read(file.getvalue())
+
+
+@pytest.mark.parametrize("options", [{"imagej": True}, {"ome": True}, {"metadata": None}])
+@pytest.mark.parametrize("kind", [np.uint8, np.uint16])
+def test_channels_on_pages_are_never_read_as_one_grey(options, kind):
+    channels = np.moveaxis(255 * LEVELS[..., :3], 2, 0).astype(kind)
+    tifffile.imwrite(file := io.BytesIO(), channels, photometric="minisblack", **options)
+    assert "several grey pages" in read(file.getvalue())
+
+
+@pytest.mark.parametrize(("step", "kind"), [(2, 0), (1, 1)])
+def test_a_preview_is_no_second_channel(step, kind):
+    greys = (255 * LEVELS[..., 0]).astype(np.uint8)
+    with tifffile.TiffWriter(file := io.BytesIO()) as pages:
+        pages.write(greys)
+        pages.write(greys[::step, ::step] // 2, subfiletype=kind)
+    assert np.allclose(read(file.getvalue())[..., 0], greys / 255)
+
+
+@pytest.mark.parametrize("bits", [10, 12])
+def test_few_bits_in_16_bit_colours_are_not_rounded_to_black(bits):
+    levels = (LEVELS[..., :3] * 2**bits).astype(">u2")
+    header = struct.pack(">IIBBBBB", 21, 19, 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in levels))
+    png = io.BytesIO()
+    for chunk in ((b"IHDR", header), (b"IDAT", rows), (b"IEND", b"")):
+        PngImagePlugin.putchunk(png, *chunk)
+    for content in (tiff(levels, 16, 2), b"\x89PNG\r\n\x1a\n" + png.getvalue()):
+        assert f"rounded to {2 ** (bits - 8)} levels" in read(content)

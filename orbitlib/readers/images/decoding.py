@@ -21,11 +21,14 @@ from orbitlib.errors import InputError, UnusableImage
 from orbitlib.files.locations import Location
 
 MAX_PIXELS = 80_000_000
+FEWEST_LEVELS = 16
+"""Twelve bits in a 16-bit file round to no more levels than this, all of them nearly black."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
 _NAMES = "JPEG, PNG, WebP, TIFF, BMP, GIF, AVIF or Netpbm"
 _OVERSIZED = f"oversized: more than {MAX_PIXELS // 10**6} megapixels"
 # Pillow refuses a PNG for one text or profile of more than 1 MiB, though it allows 64 MiB in all.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 64 * 2**20)
+_SUBFILE_TYPE, _IS_PREVIEW_OR_MASK = 254, 0b101
 _BITS, _COMPRESSION, _PHOTOMETRIC, _SAMPLES, _PLANAR = 258, 259, 262, 277, 284
 _COLOUR_MAP, _INK_SET, _EXTRA_SAMPLES, _SAMPLE_FORMAT = 320, 332, 338, 339
 _COLOURS = {
@@ -114,13 +117,31 @@ def _load(content: bytes) -> Image.Image:
         raise Image.DecompressionBombError
     if (kind := image.format) in ("TIFF", "BMP"):
         image = (_opened_tiff if kind == "TIFF" else _opened_bmp)(image, content)
+    is_rounded = _has_deep_colours(image)
     image.load()
+    if (
+        is_rounded
+        and (brightest := max(top for _, top in image.convert("RGB").getextrema())) < FEWEST_LEVELS
+    ):
+        raise UnusableImage(
+            f"too dark for 8 bits: its 16-bit colours would be rounded to {brightest + 1} levels. "
+            "Scale them to the whole range, as by 64 for a 10-bit camera"
+        )
     # Viewers show a picture whose EXIF block is damaged.
     with contextlib.suppress(SyntaxError, ValueError, TypeError, OSError):
         ImageOps.exif_transpose(image, in_place=True)
     if kind == "TIFF":
         return _loaded_tiff(image, image.tag_v2)
     return _loaded_bmp(image) if kind == "BMP" else image
+
+
+def _has_deep_colours(image: Any) -> bool:
+    """Whether an image that is not yet loaded has 16 bits to a colour, of which Pillow keeps 8."""
+    if image.mode.startswith(("I", "F")):
+        return False
+    if image.format == "TIFF":
+        return _first(image.tag_v2, _BITS, 1) == 16
+    return image.format == "PNG" and ";16" in image.tile[0].args
 
 
 def _deep_grey(image: Image.Image) -> Tensor:
@@ -159,8 +180,25 @@ def _unsupported_tiff(content: bytes) -> UnusableImage:
     return UnusableImage("corrupt or truncated: its TIFF tags cannot be read")
 
 
+def _is_grey_stack(content: bytes) -> bool:
+    """Whether the first page is one plane, and the next is alike: no preview and no mask."""
+    pages: Any = Image.open(io.BytesIO(content), formats=["TIFF"])
+    first = (pages.size, 1, 0)
+    with contextlib.suppress(Exception):  # it has one page, or viewers would show just the first
+        if len(pages.getbands()) == 1:
+            pages.seek(1)
+            kind = pages.tag_v2.get(_SUBFILE_TYPE, 0) & _IS_PREVIEW_OR_MASK
+            return (pages.size, len(pages.getbands()), kind) == first
+    return False
+
+
 def _opened_tiff(image: Any, content: bytes) -> Image.Image:
     """The image, not yet loaded, in a form that loads right."""
+    if _is_grey_stack(content):
+        raise UnusableImage(
+            "unsupported TIFF: several grey pages of one size, as of channels or slices. Merge "
+            "the channels into one RGB picture, or save each page in a file of its own"
+        )
     tags = image.tag_v2
     bits, photometric = _first(tags, _BITS, 1), tags.get(_PHOTOMETRIC)
     is_planar, samples = tags.get(_PLANAR) == 2, tags.get(_SAMPLES, 1)

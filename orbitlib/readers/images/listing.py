@@ -38,6 +38,7 @@ from orbitlib.readers.images.labels.folders import (
     require_classes,
 )
 from orbitlib.readers.images.labels.tables import (
+    LIST_SUFFIXES,
     TABLE_SUFFIXES,
     LabelTable,
     labelled_twice,
@@ -94,7 +95,7 @@ def _list(source: Location, label_column: str | None) -> Listing:
         raise InputError(
             f"{source}: a compressed archive cannot be read in place. Unpack it first."
         )
-    elif source.suffix in TABLE_SUFFIXES and not parquet.holds_images(source):
+    elif source.suffix in (*TABLE_SUFFIXES, *LIST_SUFFIXES) and not parquet.holds_images(source):
         return _list_manifest(source, label_column)
     else:
         files = [file_entry(source, info.size, info.mtime_ns)]

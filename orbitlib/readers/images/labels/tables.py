@@ -1,4 +1,4 @@
-"""Tables with a row for each image: CSV, TSV, JSON Lines and Parquet."""
+"""Tables with a row for each image: CSV, TSV, JSON Lines, Parquet and plain lists."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ import pyarrow.parquet as pq
 
 from orbitlib.errors import InputError
 from orbitlib.files.locations import is_storage_error
-from orbitlib.readers.images.entries import LABEL_NAMES, label_text
+from orbitlib.readers.images.entries import LABEL_NAMES, has_image_name, label_text
 from orbitlib.readers.images.labels import FOLDERS
 from orbitlib.readers.images.labels.folders import stem_of
 from orbitlib.readers.lines import LongLine, lines_of
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+LIST_SUFFIXES = (".txt", ".lst", ".list")
 _PATH_NAMES = (
     *("path", "file_path", "image_path", "img_path", "file_name", "image_file_name"),
     *("image_file", "image_name", "img_name", "fname", "file", "image", "img", "image_id"),
@@ -125,8 +126,30 @@ def read_table(file: str, source: IO[bytes], suffix: str, label_column: str | No
         names = list(dict.fromkeys(name for record in records for name in record))
         return LabelTable(file, names, [[label_text(r.get(n)) for r in records] for n in names])
     start, delimiter, names = _header(lines, label_column)
+    if suffix in LIST_SUFFIXES and not _present(_PATH_NAMES, names):
+        return _plain_list(file, lines)
     rows = list(_rows(file, lines, start, delimiter, names))
     return LabelTable(file, names, [[row[n] for row in rows] for n in range(len(names))])
+
+
+def _plain_list(file: str, lines: list[str]) -> LabelTable:
+    """A path and perhaps a label to a line, without headings, as Caffe's `val.txt`."""
+    texts = [text for line in lines if (text := line.strip()) and not text.startswith("# ")]
+    rows = [row for text in texts if any(row := _path_and_label(text))]
+    if rows and _present(_PATH_NAMES, rows[0][:1]):
+        del rows[0]
+    paths, labels = ([row[n] or None for row in rows] for n in (0, 1))
+    if any(labels):
+        return LabelTable(file, ["path", "label"], [paths, labels])
+    return LabelTable(file, ["path"], [paths])
+
+
+def _path_and_label(line: str) -> tuple[str, str]:
+    """Either may hold blanks, so the path ends at an image's extension; else at the last blank."""
+    gaps = list(re.finditer(r"[\s,;|]+|$", line))
+    ends = (g for g in gaps if has_image_name(line[max(g.start() - 9, 0) : g.start()].strip('"')))
+    gap = next(ends, gaps[-2:][0])
+    return line[: gap.start()].strip('"'), line[gap.end() :].strip('",; \t')
 
 
 def _parquet(source: IO[bytes], label_column: str | None) -> tuple[list[str], list[Any]]:
