@@ -80,7 +80,7 @@ def absolute(path: str, info: ValidationInfo) -> str:
     return str(base.at(posixpath.normpath((base / path).path)))
 
 
-def _job_name(name: str) -> str:
+def job_name(name: str) -> str:
     if not re.fullmatch(JOB_NAME, name) or len(name) > 100:
         raise ValueError(
             f'"{name}" cannot name a job. Use up to 100 lower-case letters, digits, - and _, '
@@ -100,7 +100,7 @@ Place = Annotated[
     BeforeValidator(lambda v: str(v) if hasattr(v, "__fspath__") else v),
     AfterValidator(absolute),
 ]
-JobName = Annotated[str, AfterValidator(_job_name)]
+JobName = Annotated[str, AfterValidator(job_name)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]

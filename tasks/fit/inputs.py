@@ -171,13 +171,15 @@ def _features(job: FitJob, source: str) -> tuple[CloudPlan, str]:
     if not run.settings.get("features"):
         raise InputError(f'Job "{source}" stored no features. Run it with --features.')
     parts = store.parts("lyapunov", run)
-    if run.checkpoint:  # each part is of one checkpoint, and the last one's features are meant
+    if run.checkpoint:  # each part is of one checkpoint, by default the last
+        _log.info("Taking the features under checkpoint %s.", run.checkpoint)
         named = (read_part(part, ["checkpoint"])["checkpoint"][0].as_py() for part in parts)
         parts = [part for part, name in zip(parts, named, strict=True) if name == run.checkpoint]
     tables = (read_part(part, ["path", "label", "sha256"]) for part in parts)
     images = sorted(fingerprint(row) for table in tables for row in table.to_pylist())
     plan = plan_cloud(parts, ["features"], job.label or "label", job.id or "path", where=job.where)
-    return plan, fingerprint(run.fingerprint, images)
+    chosen = [run.checkpoint] if "@" in source else []
+    return plan, fingerprint(run.fingerprint, images, *chosen)
 
 
 def _require_points(plan: CloudPlan, fewest: int) -> None:

@@ -6,13 +6,13 @@ import posixpath
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from orbitlib.files.locations import Location
 from orbitlib.settings import Effect, setting
 from tasks.cluster.workload import Compute
 from tasks.job import GuardedJob
-from tasks.settings import Count, JobName, Place, Positive, listed
+from tasks.settings import Count, Place, Positive, job_name, listed
 
 _numbers = partial(setting, Effect.NUMBERS)
 _ONE_ORBIT = (
@@ -20,6 +20,11 @@ _ONE_ORBIT = (
     *("threshold", "max_steps", "starts", "manifold"),
 )
 """The settings of a fit that an atlas does not have."""
+
+
+def _job_and_step(name: str) -> str:
+    job_name(name.partition("@")[0])
+    return name
 
 
 class FitJob(GuardedJob):
@@ -36,7 +41,9 @@ class FitJob(GuardedJob):
         by_content=True,
         positional=True,
     )
-    features_from: JobName | None = _numbers("take this Lyapunov job's features as the cloud")
+    features_from: Annotated[str, AfterValidator(_job_and_step)] | None = _numbers(
+        "take this Lyapunov job's features as the cloud; JOB@STEP chooses a checkpoint"
+    )
     dim: Count | Literal["auto"] | None = _numbers(
         "fit one orbit of this many flows, or auto (default: an atlas of a surface, to its noise)"
     )
@@ -129,7 +136,7 @@ class FitJob(GuardedJob):
 
     @property
     def depends_on(self) -> str | None:
-        return self.features_from
+        return self.features_from and self.features_from.partition("@")[0]
 
     def _default_name(self) -> tuple[list[str], object]:
         first = self.features_from or posixpath.splitext(Location.of(self.clouds[0]).name)[0]

@@ -161,7 +161,7 @@ def settings_stamp(job: LyapunovJob) -> str | None:
         return None
     files = [job.weights_file, None if job.classes == "imagenet" else job.classes]
     library, _, name = job.model.partition("/")
-    if library == "hf" and name.startswith("/"):
+    if library in ("hf", "timm") and name.startswith("/"):
         files.append(f"{name}/*")
     elif library in ("hf", "timm"):  # a classifier that was saved alone takes these too
         files.append(_cached_revision(name if library == "hf" else job.model))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
+import pickle
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orbitlib.errors import InputError, OrbitError
+from orbitlib.errors import InputError, OrbitError, first_line
 from orbitlib.files.locations import Location
 from orbitlib.files.patterns import fixed_folder, is_pattern
 from orbitlib.lyapunov import METHOD_VERSION
@@ -22,17 +24,20 @@ from orbitlib.lyapunov.measure.estimates import require_logits
 from orbitlib.lyapunov.measure.evaluator import require_backend
 from orbitlib.lyapunov.measure.method import Method
 from orbitlib.lyapunov.models import load_model
-from orbitlib.lyapunov.models.checkpoints import Checkpoint, list_checkpoints
 from orbitlib.lyapunov.models.class_names import ClassNames
 from orbitlib.lyapunov.models.factories import own_recipe
+from orbitlib.lyapunov.models.loading import Diverged
 from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
+from orbitlib.lyapunov.models.series import Checkpoint, list_checkpoints
 from orbitlib.settings import fingerprint
 from orbitlib.store.layout import Run
 from orbitlib.store.reuse.image_rows import RowSpec
 from tasks.cluster.progress import time_limited
 from tasks.lyapunov.settings import LyapunovJob, ModelSettings
 
+_OF_EXPORT = ("train", "eval", "meta", "range_constraints", "_tracer_cls")
+"""What `torch.export` leaves on a module that does not pickle, and that no pass needs."""
 _log = logging.getLogger("orbitlib")
 
 
@@ -48,6 +53,32 @@ class Weights:
     rows: RowSpec
     load: Callable[[], Network]
     checkpoint: Checkpoint | None = None
+
+
+def pickled(network: Network, name: str) -> bytes:
+    """For the workers, with the user's own classes in it."""
+    from ray.cloudpickle import CloudPickler
+
+    class Pickler(CloudPickler):
+        def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, torch.jit.ScriptModule):  # it has a format of its own
+                torch.jit.save(part, saved := io.BytesIO())
+                return torch.jit.load, (io.BytesIO(saved.getvalue()),)
+            if type(part).__name__ == "GuardsFn":  # an export's checks, which the trial has passed
+                return type(part), ()
+            if isinstance(part, torch.fx.GraphModule):
+                rebuild, (state, imports) = part.__reduce__()
+                return rebuild, ({k: v for k, v in state.items() if k not in _OF_EXPORT}, imports)
+            return super().reducer_override(part)
+
+    try:
+        Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(network)
+    except Exception as error:  # each object refuses in its own way
+        raise InputError(
+            f"{name} cannot be sent to the workers ({first_line(error)}). Let the factory remove "
+            "what does not pickle, such as a lock, a logger's connection or an open file."
+        ) from None
+    return file.getvalue()
 
 
 def fingerprint_of(done: Sequence[Weights]) -> str:
@@ -95,7 +126,8 @@ def open_model(settings: ModelSettings) -> tuple[nn.Module, Preprocessing]:
 
 
 def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
-    """One set of weights, or one for each checkpoint. The last stands for all in the checks."""
+    """One set of weights, or one for each checkpoint. The last sound one stands for all in the
+    checks."""
     # On a cluster, only the workers can tell whether they have a GPU.
     if job.device == "cpu" or (job.compute.address == "local" and not torch.cuda.is_available()):
         require_backend(job.options.backend, torch.device("cpu"))
@@ -106,13 +138,14 @@ def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
         return [Weights(method, _row_spec(job, method, network), lambda: network)]
 
     recorded = (latest and latest.settings.get("checkpoints")) or []
-    known = [
-        Checkpoint(*(each[name] for name in Checkpoint.__dataclass_fields__)) for each in recorded
-    ]
+    fields = Checkpoint.__dataclass_fields__.keys()
+    known = [Checkpoint(*map(each.get, fields)) for each in recorded if fields <= each.keys()]
     series, folder = list_checkpoints(pattern, known), fixed_folder(pattern)
-    with _warnings_logged():
-        last, network = _open(job, folder / series[-1].name)
-    series[-1] = replace(series[-1], sha256=last.weights_sha256)
+    for place in reversed(range(len(series))):
+        with contextlib.suppress(*[Diverged] if place else []), _warnings_logged():
+            last, network = _open(job, folder / series[place].name)
+            break
+    series[place] = replace(series[place], sha256=last.weights_sha256)
     shared = _row_spec(job, last, network)
 
     def load(method: Method, name: str) -> Network:
@@ -121,13 +154,15 @@ def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
         try:
             with warnings.catch_warnings(action="ignore"):
                 found, own = _open(job, folder / name)
+        except Diverged:
+            raise
         except (InputError, FileNotFoundError) as error:
             raise CheckpointSkipped(f"{name} is skipped. {error}") from None
         if found.weights_sha256 != method.weights_sha256:
             raise CheckpointSkipped(f"{name} is skipped: it changed after it was listed.")
         if found != method:
             raise InputError(
-                f"{name} has another network than {series[-1].name}. Narrow --weights."
+                f"{name} has another network than {series[place].name}. Narrow --weights."
             )
         return own
 

@@ -38,12 +38,16 @@ def _per_channel(value: Any) -> Any:
 
 
 def _model_name(name: str, info: ValidationInfo) -> str:
-    """A factory's file, and a folder after `hf/`, are paths like any other."""
+    """A factory's file, and a folder after `hf/` or `timm/`, are paths like any other."""
     file, _, factory = name.rpartition(":")
     if file.endswith(".py"):
         return f"{absolute(file, info)}:{factory}"
-    if name.startswith("hf/") and name[3:] and Location.of(absolute(name[3:], info)).is_folder():
-        return f"hf/{absolute(name[3:], info)}"
+    library, _, folder = name.partition("/")
+    if library in ("hf", "timm") and folder:
+        place = Location.of(absolute(folder, info))
+        # A folder of results may well be called after one of timm's models.
+        if place.is_folder() if library == "hf" else (place / "config.json").exists():
+            return f"{library}/{absolute(folder, info)}"
     return name
 
 
@@ -83,7 +87,7 @@ class ModelSettings(Declared):
         "resnet101",
     )
     model_args: Annotated[dict[str, JsonValue], BeforeValidator(_factory_arguments)] | None = (
-        _by_content("the factory's arguments, each as NAME=VALUE")
+        _by_content("a factory's or a timm model's arguments, each as NAME=VALUE")
     )
     model_folder: Place | None = operational("where MODULE is looked for first (default: here)")
     weights: Annotated[str, BeforeValidator(str), _place_or("random")] | None = _by_content(

@@ -9,10 +9,11 @@ from dataclasses import replace
 from operator import attrgetter
 
 from orbitlib.errors import InputError, OrbitError
+from orbitlib.lyapunov.models.loading import Diverged
 from orbitlib.readers.images.entries import Entry, Reject
 from orbitlib.store.missing import InputCount
 from orbitlib.store.reuse.image_index import Partition
-from orbitlib.store.reuse.image_rows import ImageRows, vanished_images
+from orbitlib.store.reuse.image_rows import ImageRows, reject_rows, vanished_images
 from orbitlib.store.summaries import summarise_images, summarise_rejects
 from tasks.cluster.connection import connect
 from tasks.cluster.context import Usage, unreadable_on_node
@@ -20,7 +21,7 @@ from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Workload
 from tasks.lyapunov.feeding import READERS
 from tasks.lyapunov.inputs import ImageInputs, list_inputs
-from tasks.lyapunov.models import CheckpointSkipped, Weights, fingerprint_of, resolved_by
+from tasks.lyapunov.models import CheckpointSkipped, Weights, fingerprint_of, pickled, resolved_by
 from tasks.lyapunov.settings import LyapunovJob
 from tasks.lyapunov.worker import ImageWork, compute_images
 from tasks.runs import ActiveRun, RunRecord, stage
@@ -36,15 +37,22 @@ def measure_images(active: ActiveRun, inputs: ImageInputs) -> RunRecord:
     job, draft, models = inputs.job, active.draft, inputs.models
     partitions, to_retry = list_inputs(active, inputs)
     done: list[Weights] = []
-    total = reused = 0
+    total = reused = skipped = 0
     for weights in models:
         rows = ImageRows(
             job.store, job.name, draft.earlier, partitions, weights.rows, job.recompute
         )
         try:
             unfinished = compute_exponents(active, job, rows, weights)
-        except CheckpointSkipped as skipped:
-            _log.warning("%s", skipped)
+        except Diverged as error:
+            _log.warning("%s", error)
+            name = str(weights.rows.checkpoint)
+            reject = Reject(name, "diverged checkpoint: its weights hold NaN", False)
+            draft.write("rejects", reject_rows([reject], name))
+            continue
+        except CheckpointSkipped as error:
+            _log.warning("%s", error)
+            skipped += 1
             continue
         counts = gather_rows(active, rows, unfinished)
         done, total, reused = [*done, weights], total + counts[0], reused + counts[1]
@@ -53,7 +61,7 @@ def measure_images(active: ActiveRun, inputs: ImageInputs) -> RunRecord:
     images = total // max(len(done), 1)
     rejected = check_guards(active, job, partitions, images, left_out or 0, done)
     summarise_classes(active, job.classes is not None)
-    is_final = not to_retry and len(done) == len(models)
+    is_final = not (to_retry or skipped)
     return RunRecord(
         total,
         reused,
@@ -77,7 +85,7 @@ def compute_exponents(
 
     files = rows.ledger.entries + rows.unchanged_rows
     _log.info("%s of %s files are new or changed.", f"{len(pending):,}", f"{files:,}")
-    network, tiles = ray.cloudpickle.dumps(weights.load()), job.store.root / "_tiles"
+    network, tiles = pickled(weights.load(), job.model), job.store.root / "_tiles"
     connect(active.compute.address)
     images = ImageWork(
         weights.method, ray.put(network), rows.shards, tiles, job.readers, job.decoders

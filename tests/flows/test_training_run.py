@@ -3,9 +3,11 @@
 import csv
 import io
 import json
+import re
 import runpy
 from types import SimpleNamespace
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -51,13 +53,15 @@ def training(folder):
 
 @pytest.fixture(scope="module")
 def story(cluster, tmp_path_factory):
-    """Nights with three checkpoints; with a fourth and half of a fifth; with more columns and one
-    image relabelled; with that image back; and a dry run with other code."""
+    """Nights with three checkpoints; with a fourth, its copy, half of a fifth and a diverged sixth;
+    with more columns and one image relabelled; with that image back; and a dry run with other code.
+    """
     folder, nights = tmp_path_factory.mktemp("training"), {}
     epoch, more = training(folder), ["--boundary", "--classes", folder / "classes.txt"]
 
     def night(name, *flags):
         model = ["--model", f"{folder}/net.py:Net", "--model-args", "width=6", "--image-size", 8]
+        model += ["--features"]
         flags = [*model, "--job", "run", "--weights", folder / "ckpt/epoch_*.pt", *flags]
         nights[name] = Night.of(folder / "out", "lyapunov", folder / "in", *flags)
 
@@ -65,6 +69,10 @@ def story(cluster, tmp_path_factory):
     night("first")
     accuracies.append(epoch(10))
     (folder / "ckpt/epoch_11.pt").write_bytes((folder / "ckpt/epoch_10.pt").read_bytes()[:500])
+    diverged = torch.load(folder / "ckpt/epoch_10.pt")
+    torch.save(diverged, folder / "ckpt/epoch_last.pt")
+    diverged["model"]["0.bias"][0] = torch.nan
+    torch.save(diverged, folder / "ckpt/epoch_12.pt")
     night("trained")
     (folder / "in/wasp").mkdir()
     (folder / "in/ant/000.png").rename(folder / "in/wasp/000.png")
@@ -84,6 +92,23 @@ def test_a_night_computes_only_the_new_checkpoint(story):
 
 def test_a_checkpoint_that_is_half_written_is_skipped(story):
     assert "epoch_11.pt is skipped" in story.trained.err
+
+
+def test_a_diverged_checkpoint_is_a_reject_and_a_copy_counts_once(story):
+    assert story.last.query("SELECT source, reason FROM rejects") == [
+        ("epoch_12.pt", "diverged checkpoint: its weights hold NaN")
+    ]
+    assert "epoch_last.pt is a copy of epoch_10.pt" in story.trained.err
+
+
+def test_a_fit_names_the_checkpoint_whose_features_it_takes(story, bare_orbit):
+    command = ["fit", "--out", story.last.store, "--dim", 1, "--dry-run", "--features-from"]
+    for source, taken in (("run", "epoch_10.pt"), ("run@2", "epoch_2.pt")):
+        said = bare_orbit(*command, source, status=2).err
+        assert f"features under checkpoint {taken}" in said
+        part = re.search(r"(\S+\.parquet): too few points: 8 ", said)[1]
+        assert pq.read_table(part)["checkpoint"].unique().to_pylist() == [taken]
+    assert 'no checkpoint "3"' in bare_orbit.refuses(*command, "run@3")
 
 
 def test_a_label_that_the_classes_lack_is_named(story):
@@ -110,7 +135,7 @@ def test_a_row_is_the_librarys_own(story):
         f"{folder}/net.py:Net", folder / "ckpt/epoch_10.pt", arguments={"width": 6}
     )
     batch = orbitlib.prepare_images([orbitlib.read_image(folder / "in/ant/000.png")], image_size=8)
-    truth = orbitlib.lyapunov_exponents(last, batch, boundary=True)
+    truth = orbitlib.lyapunov_exponents(last, batch, boundary=True, std=last.preprocessing.std)
     one = "SELECT predicted_label, boundary_distance, log_growth FROM lyapunov"
     name, *numbers = story.last.query(f"{one} WHERE step = 10 ORDER BY path")[0]
     assert name == "ant"
@@ -133,4 +158,4 @@ def test_two_checkpoints_are_compared(story, bare_orbit):
 
 
 def test_edited_code_reuses_nothing(story):
-    assert "compute up to 32, and reuse 0" in story.edited.out
+    assert "compute up to 40, and reuse 0" in story.edited.out

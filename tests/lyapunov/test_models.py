@@ -17,9 +17,7 @@ import torchvision
 from torch import nn
 
 from orbitlib import InputError, load_model, lyapunov_exponents, prepare_images
-from orbitlib.files.locations import Location
 from orbitlib.lyapunov.jacobians.frozen import FrozenResNet
-from orbitlib.lyapunov.models.checkpoints import list_checkpoints
 from orbitlib.lyapunov.models.class_names import ClassNames
 from orbitlib.lyapunov.models.networks import as_network
 from tests.networks import noise, randomised
@@ -204,21 +202,6 @@ def test_other_stems_and_heads_load_or_ask_for_a_factory(tuned, tmp_path, parts,
     assert isinstance(as_network(model), FrozenResNet)
     assert torch.allclose(result.margin.float(), -own(x).topk(2).values.diff()[:, 0], atol=1e-4)
     assert torch.allclose(result.log_growth, twin.log_growth, atol=1e-3)
-
-
-def test_a_series_is_in_numeric_order_with_each_files_own_step(tmp_path, caplog):
-    state = {"w": torch.ones(2)}
-    torch.save(state, tmp_path / "v2_epoch_10.pt")
-    torch.save(state, tmp_path / "v2_epoch_9.pt")
-    torch.save({"model": state, "epoch": np.int64(4)}, tmp_path / "v2_best.pt")
-    (tmp_path / "v2_epoch_11.pt").write_bytes((tmp_path / "v2_best.pt").read_bytes()[:-99])
-    series = list_checkpoints(Location.of(tmp_path / "v2_*.pt"))
-    assert [(c.name[3:-3], c.step) for c in series] == [
-        ("best", 4),
-        ("epoch_9", 9),
-        ("epoch_10", 10),
-    ]
-    assert "v2_epoch_11.pt is skipped" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """A model's input, against its own library's."""
 
 import hashlib
+import re
+import warnings
 from argparse import Namespace
 
 import numpy as np
@@ -98,6 +100,67 @@ def test_a_checkpoints_own_size_is_taken_or_asked_for(tmp_path, beside, size):
         with pytest.raises(InputError, match=r"img_size = 64 and crop_size = 56.*--image-size"):
             prepare_images(IMAGES, model)
     assert prepare_images(IMAGES, model, image_size=None if size else 56).shape[-1] == (size or 56)
+
+
+def cropping(shorter, size, interpolation, mean, std):
+    resize = transforms.Resize(shorter, transforms.InterpolationMode(interpolation))
+    steps = [transforms.CenterCrop(size), transforms.ToTensor(), transforms.Normalize(mean, std)]
+    return transforms.Compose([resize, *steps])
+
+
+def small_model(library, folder):
+    """Its name, and its weights."""
+    if library == "hf":
+        config = transformers.ResNetConfig(hidden_sizes=[8], depths=[1])
+        config.save_pretrained(folder)
+        transformers.ViTImageProcessor(size=24).save_pretrained(folder)
+    names = {"hf": f"hf/{folder}", "timm": "timm/test_resnet", "torchvision": "squeezenet1_1"}
+    return names[library], load_model(names[library], "random").state_dict()
+
+
+@pytest.mark.parametrize("library", ["torchvision", "timm", "hf"])
+def test_a_checkpoints_resize_crop_share_and_interpolation_are_taken(tmp_path, library):
+    name, state = small_model(library, tmp_path)
+    reference_script = Namespace(val_resize_size=232, val_crop_size=224, interpolation="bilinear")
+    timm_script = Namespace(img_size=40, crop_pct=0.9, interpolation="nearest", mean=None)
+    by_phase = {
+        "train": {"crop_size": 32, "interpolation": "bilinear"},
+        "val": {"resize": 50, "crop_size": 48, "interpolation": "bicubic"},
+    }
+    for saved, *recipe in (
+        (reference_script, 232, 224, "bilinear"),
+        (timm_script, 44, 40, "nearest"),
+        (by_phase, 50, 48, "bicubic"),
+    ):
+        torch.save({"model": state, "args": saved}, tmp_path / "a.pt")
+        own = (model := load_model(name, tmp_path / "a.pt")).preprocessing
+        assert_inputs(prepare_images(IMAGES, model), cropping(*recipe, own.mean, own.std))
+
+
+def test_an_assumed_recipe_is_told_with_the_way_to_change_it(tmp_path):
+    torch.save(torchvision.models.mobilenet_v2().state_dict(), file := tmp_path / "a.pt")
+    weights = torchvision.models.MobileNet_V2_Weights
+    with pytest.warns(UserWarning, match="IMAGENET1K_V1 is assumed") as caught:
+        found = prepare_images(IMAGES, load_model("mobilenet_v2", file))
+    assert_inputs(found, weights.IMAGENET1K_V1.transforms())
+    name = re.search(r"--model ([\w.]+)", str(caught[-1].message))[1]
+    with warnings.catch_warnings(action="error"):
+        found = prepare_images(IMAGES, load_model(name, file))
+    assert_inputs(found, weights.IMAGENET1K_V2.transforms())
+
+
+@pytest.mark.parametrize("library", ["torchvision", "timm", "hf", None])
+def test_ten_bits_in_a_16_bit_file_keep_their_levels(tmp_path, library):
+    """The recipe is linear, so the truth is the library's input at full contrast, scaled down."""
+    model = library and load_model(small_model(library, tmp_path)[0], "random")
+    ramp = np.tile(np.arange(256, dtype=np.uint8), (256, 1))
+    Image.fromarray(ramp).save(tmp_path / "8.png")
+    Image.fromarray(4 * ramp.astype(np.uint16)).save(tmp_path / "10.png")
+    images = [read_image(tmp_path / name) for name in ("8.png", "10.png")]
+    bright, dim = prepare_images(images, model, mean=[0] * 3, std=[1] * 3)
+    assert (dim * 65535 / 4 - bright * 255).abs().max() < 1
+    with pytest.raises(InputError, match="5 levels of its deep greys"):
+        prepare_images(images, transform=cropping(8, 8, "bilinear", 0, 1))
 
 
 def test_one_of_torchvisions_own_files_brings_its_own_recipe(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,18 +37,25 @@ class WrongDerivative(InputError):
         )
 
 
+def set_evaluating(model: nn.Module) -> None:
+    with contextlib.suppress(NotImplementedError):  # an exported program has one mode
+        model.eval()
+    for part in model.modules():
+        part.training = False
+
+
 @contextlib.contextmanager
 def _differentiable(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, without the fused attention kernels, which have no second derivative,
-    and without reentrant checkpointing, whose backward pass cannot be recorded."""
+    """Evaluation mode, without fused attention or TorchScript's fusions, which have no second
+    derivative, and without reentrant checkpointing, whose backward pass cannot be recorded."""
     checkpointing: Any = CheckpointFunction
-    modes = {part: part.training for part in model.modules()}
+    modes = {part: getattr(part, "training", False) for part in model.modules()}
     fused = torch.backends.mha.get_fastpath_enabled()
     try:
-        model.eval()
+        set_evaluating(model)
         checkpointing.apply = staticmethod(lambda block, keeps_seed, *inputs: block(*inputs))
         torch.backends.mha.set_fastpath_enabled(False)
-        with sdpa_kernel(SDPBackend.MATH):
+        with sdpa_kernel(SDPBackend.MATH), torch.jit.optimized_execution(False):
             yield
     finally:
         with contextlib.suppress(AttributeError):  # another thread has restored it
@@ -94,6 +102,7 @@ class GeneralNetwork:
         states: list[Tensor] = []
         calls: list[outputs.Call] = []
         ends: list[list[Tensor]] = []
+        before_head: list[Any] = []
 
         def note_block(output: object) -> None:
             if (state := taps.first_tensor(output)) is not None and state.is_floating_point():
@@ -112,20 +121,27 @@ class GeneralNetwork:
         with _differentiable(self.model), contextlib.ExitStack() as hooks:
             for block in dict.fromkeys(map(self.model.get_submodule, self.blocks)):
                 hooks.enter_context(taps.on_output(block, note_block))
-            hooks.enter_context(outputs.VectorProducts(len(inputs), calls))
-            for head in self._heads():
+            for head in filter(taps.takes_hooks, self._heads()):
                 hooks.enter_context(head.register_forward_hook(note_call))
+            activation = outputs.FinalActivation(len(inputs))
+            watchers: list[Any] = [outputs.VectorProducts(len(inputs), calls), activation]
             if self.at == "hidden":
-                hooks.enter_context(taps.on_hidden_state(self.model, len(inputs), note_end))
+                watchers.append(taps.on_hidden_state(self.model, len(inputs), note_end))
             elif self.at not in (None, "logits"):
-                hooks.enter_context(taps.on_output(taps.layer_named(self.model, self.at), note_end))
-            activation = hooks.enter_context(outputs.FinalActivation(len(inputs)))
-            returned = self.model(inputs.clone())
+                watchers.append(taps.on_output(taps.layer_named(self.model, self.at), note_end))
+            if type(self.model).__module__.startswith("timm.") and hasattr(
+                self.model, "forward_head"
+            ):
+                watchers.append(taps.on_features(self.model, before_head.append))
+            returned = taps.watched_call(self.model, inputs.clone(), watchers)
         result = outputs.chosen_output(self.model, returned, self.logits)
         if result.ndim < 2:  # squeezed, for a single input or a single logit
             result = result.reshape(len(inputs), -1)
         is_logits = self.has_logits and result.ndim == 2
         logits, is_multi_label = activation.undone(result) if is_logits else (result, False)
+        if before_head and is_logits:  # timm knows where a head of several layers or parts begins
+            head: Any = self.model.forward_head
+            calls.append((head(before_head[-1], pre_logits=True), logits))
         if self.at in (None, "logits"):
             output = result if self.at is None else logits
             if (
@@ -164,8 +180,13 @@ class GeneralNetwork:
 
     def _heads(self) -> list[nn.Module]:
         """The layers that may be the classifier."""
-        fc, kinds = getattr(self.model, "fc", None), nn.Linear | nn.Conv2d
-        return [part for part in self.model.modules() if isinstance(part, kinds) or part is fc]
+        # In torchvision, a `classifier` holds hidden layers too.
+        names = r"fc|classifier\w*" if hasattr(self.model, "base_model_prefix") else "fc"
+        return [
+            part
+            for name, part in self.model.named_modules()
+            if isinstance(part, nn.Linear | nn.Conv2d) or re.fullmatch(names, name)
+        ]
 
     def linearise(self, inputs: Tensor) -> tuple[Trajectory, GeneralJacobian]:
         jacobian = GeneralJacobian(self, inputs)

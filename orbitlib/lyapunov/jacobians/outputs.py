@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from orbitlib.errors import InputError
+from orbitlib.lyapunov.jacobians.taps import operation_name
 
 Call = tuple[Tensor, Tensor]
 """A layer's input and output."""
@@ -77,7 +78,7 @@ class VectorProducts(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), named: Any = None
     ) -> Any:
         result = function(*args, **named or {})
-        is_product = getattr(function, "__name__", "") in ("linear", "matmul", "mm") and args[1:]
+        is_product = operation_name(function) in ("linear", "matmul", "mm") and args[1:]
         if is_product and args[1].ndim == 2 and is_vector(args[0], self._count):
             self._calls.append((args[0], result))
         return result
@@ -94,7 +95,7 @@ class FinalActivation(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), named: Any = None
     ) -> Any:
-        name = getattr(function, "__name__", "").removeprefix("special_").removesuffix("_")
+        name = operation_name(function).removeprefix("special_")
         if name not in _ACTIVATIONS or not args:
             return function(*args, **named or {})
         is_scores = args[0].ndim < 2 or is_vector(args[0], self._count)

@@ -15,8 +15,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from orbitlib.errors import InputError, described, is_own, own_place
+from orbitlib.lyapunov.jacobians.general import set_evaluating
 from orbitlib.lyapunov.models import recipes
 from orbitlib.lyapunov.models.selection import head_alone
 from orbitlib.lyapunov.models.weights import WeightsFile, load_weights
@@ -51,6 +53,11 @@ def load_factory(
                 )
     if file:
         load_weights(model, file, head, may_adapt=False)
+    # torch refuses to pickle a weight that is computed, as under weight_norm, so it is fixed now.
+    set_evaluating(model)
+    for part in filter(parametrize.is_parametrized, list(model.modules())):
+        for weight in list(part.parametrizations):
+            parametrize.remove_parametrizations(part, weight)
     return model, fingerprint(name.rpartition(":")[2], dict(arguments), code)
 
 

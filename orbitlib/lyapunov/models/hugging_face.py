@@ -1,8 +1,9 @@
-"""Image classifiers of the transformers library, as `hf/NAME`."""
+"""Image classifiers and backbones of the transformers library, as `hf/NAME`."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from orbitlib.errors import InputError, OrbitError, first_line
+from orbitlib.lyapunov.jacobians.taps import backbone_of
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.recipes import cached_first
 from orbitlib.lyapunov.models.selection import head_alone, plain_key, select
@@ -27,29 +29,32 @@ def load_hugging_face(name: str, file: WeightsFile | None, is_random: bool) -> A
         import transformers
     except ImportError:
         raise InputError(f"hf/{name} needs transformers: pip install 'orbitlib[hf]'.") from None
-    automatic: Any = transformers.AutoModelForImageClassification
     with _quiet(transformers.logging):
         config = _from_hub(name, transformers.AutoConfig.from_pretrained)
-        if type(config) not in automatic._model_mapping:
-            raise InputError(f"hf/{name} is a {config.model_type} model, and no image classifier.")
+        automatic: Any = transformers.AutoModelForImageClassification
+        if is_backbone := type(config) not in automatic._model_mapping:
+            automatic = transformers.AutoModel
+        _require_images(automatic._model_mapping.get(type(config), None), name, config.model_type)
         if Path(name, "adapter_config.json").exists():
             raise InputError(
                 f"hf/{name} holds a LoRA or other adapter. Merge it, as PEFT's merge_and_unload() "
                 "does, and save the result in a folder of its own."
             )
         if is_random:
-            return automatic.from_config(config).float()
+            model = automatic.from_config(config)
+            model.headless = is_backbone
+            return model.float()
         if file is None:
             model, report = _from_hub(name, automatic.from_pretrained, output_loading_info=True)
         else:
             model, report = _from_file(automatic, config, file)
-        _require_fit(model, report, file, name)
+        _require_fit(model, report, file, name, is_backbone)
         model.config.name_or_path = name
         preprocessing = Preprocessing.of(model)
-    if report["missing_keys"] or report["mismatched_keys"]:
+    if is_backbone or report["missing_keys"] or report["mismatched_keys"]:
         # A backbone without a pooler of its own is pooled as its classifier would pool it.
-        model.classifier = nn.Identity()
-        model = model if getattr(model.base_model, "pooler", True) is None else model.base_model
+        model.classifier, backbone = nn.Identity(), backbone_of(model)
+        model = model if getattr(backbone, "pooler", True) is None else backbone
         model.headless = True
         warnings.warn(
             f"hf/{name} has no classifier, so predicted and margin are null.", stacklevel=3
@@ -58,11 +63,23 @@ def load_hugging_face(name: str, file: WeightsFile | None, is_random: bool) -> A
     return model.float()
 
 
-def _require_fit(model: Any, report: dict[str, Any], file: WeightsFile | None, name: str) -> None:
+def _require_images(kind: Any, name: str, model_type: str) -> None:
+    kind = kind[0] if isinstance(kind, tuple) else kind
+    inputs = set(inspect.signature(kind.forward).parameters) if kind else set()
+    if not inputs & {"pixel_values", "inputs"} or inputs & {"input_ids", "spatial_shapes"}:
+        raise InputError(
+            f"hf/{name} is a {model_type} model, which does not take an image's pixels alone. "
+            "Give --model a factory that wraps it in a module that does."
+        )
+
+
+def _require_fit(
+    model: Any, report: dict[str, Any], file: WeightsFile | None, name: str, is_backbone: bool
+) -> None:
     """transformers fills whatever a file lacks with random numbers, and drops what it has over."""
     unfilled = sorted([*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])])
     unused = sorted(k for k in report["unexpected_keys"] if not _NEVER_READ.search(k))
-    if unfilled and file is None:  # a pretrained backbone comes with its own heads
+    if (unfilled or is_backbone) and file is None:  # a pretrained backbone comes with its own heads
         parts = {child for m in (model, model.base_model) for child, _ in m.named_children()}
         unused = [k for k in unused if k.partition(".")[0] in parts]
     faults = [f"it lacks {k}" for k in unfilled if not k.startswith("classifier")]

@@ -14,16 +14,17 @@ from torch import nn
 
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
+from orbitlib.lyapunov.jacobians.general import set_evaluating
 from orbitlib.lyapunov.models.factories import load_factory
 from orbitlib.lyapunov.models.hugging_face import load_hugging_face
-from orbitlib.lyapunov.models.libraries import load_timm, load_torchvision
+from orbitlib.lyapunov.models.libraries import is_timm_folder, load_timm, load_torchvision
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.weights import WeightsFile
+from orbitlib.settings import fingerprint
 
-_LOADERS = {"timm/": load_timm, "hf/": load_hugging_face}
-"""By the start of a model's name. Each takes the rest, any file, and whether to stay random.
 
-A loader that downloads a file records its hash as the model's `weights_sha256`."""
+class Diverged(InputError):
+    """The weights hold NaN."""
 
 
 def load_model(
@@ -38,36 +39,46 @@ def load_model(
 
     Without a `weights` file, pretrained weights are downloaded once into the library's own cache.
     "random" takes those of seed 0. `weights_key` chooses among several networks in the file. A
-    factory is called with `arguments`, and its module is also looked for in `folder`, by default
-    the working directory.
+    factory or a timm model takes `arguments`. A factory's module is also looked for in `folder`,
+    by default the working directory.
 
     The model is in evaluation mode. It carries `preprocessing`, `weights_sha256` and `code_hash`,
-    which stands for a factory's code and for any weights that the file did not bring.
+    which stands for a factory's code, the arguments, and any weights that the file did not bring.
     """
-    prefix = next(filter(name.startswith, _LOADERS), "")
-    is_factory, is_random = ":" in name and not prefix, weights == "random"
-    if arguments and not is_factory:
-        raise InputError(f"{name} takes no --model-args. They are for FILE.py:FACTORY.")
+    library, _, rest = name.partition("/")
+    is_timm = library == "timm" or (library == "hf" and is_timm_folder(rest))
+    is_factory, is_random = ":" in name and library not in ("timm", "hf"), weights == "random"
+    if arguments and not (is_factory or is_timm):
+        raise InputError(f"{name} takes no --model-args. They are for timm/NAME and factories.")
     file = None
     if weights is not None and not is_random:
         file = WeightsFile.read(Location.of(weights), name, weights_key)
     elif weights_key:
         raise InputError("--weights-key chooses within a file. Give that with --weights.")
 
-    code_hash = downloaded = None
+    code_hash = fingerprint(dict(arguments)) if arguments else None
     # Building a model draws initial weights, which must not disturb the caller's random numbers.
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         torch.default_generator.manual_seed(0)
         if is_factory:
             model, code_hash = load_factory(name, file, is_random, arguments or {}, folder)
+        elif is_timm:
+            model = load_timm(rest, file, is_random, arguments or {})
+        elif library == "hf":
+            model = load_hugging_face(rest, file, is_random)
         else:
-            load = _LOADERS.get(prefix, load_torchvision)
-            model = load(name.removeprefix(prefix), file, is_random)
-            downloaded = getattr(model, "weights_sha256", None)
+            model = load_torchvision(name, file, is_random)
+    for key, tensor in model.state_dict().items() if file or not is_factory else ():
+        if isinstance(tensor, torch.Tensor) and tensor.isnan().any():
+            raise Diverged(
+                f"{weights or name}: {key} holds NaN. Use a checkpoint from before it diverged."
+            )
 
+    # A loader that downloads a file records its hash.
+    downloaded = None if is_factory else getattr(model, "weights_sha256", None)
     own = Preprocessing.of(model)
-    model.preprocessing = file.as_recorded(own) if file else own
+    model.preprocessing = file.as_saved(own) if file else own
     if is_factory and not model.preprocessing.why_no_size:
         why = f"{name} is your own code, so nothing says what input it takes"
         model.preprocessing = replace(model.preprocessing, why_no_size=why)
@@ -76,7 +87,11 @@ def load_model(
         warnings.warn(f"{weights} holds only a classifier. The rest is {name}'s own.", stacklevel=2)
     model.weights_sha256 = file.sha256 if file else downloaded or _state_hash(model)
     model.code_hash = code_hash
-    return model.eval().requires_grad_(False)
+    vars(model).pop("weights_filter", None)
+    set_evaluating(model)
+    for parameter in model.parameters():
+        parameter.requires_grad_(False)
+    return model
 
 
 def _state_hash(model: nn.Module, without: tuple[str, ...] = ()) -> str:

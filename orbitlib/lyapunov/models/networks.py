@@ -15,7 +15,7 @@ from orbitlib.errors import InputError, check_positive, first_line
 from orbitlib.lyapunov.jacobians.backends import is_device_fault
 from orbitlib.lyapunov.jacobians.general import GeneralNetwork
 from orbitlib.lyapunov.jacobians.operators import Network
-from orbitlib.lyapunov.jacobians.taps import NoHiddenState
+from orbitlib.lyapunov.jacobians.taps import NoHiddenState, takes_hooks
 from orbitlib.lyapunov.models.depth import counted_depth
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.lyapunov.models.probe import probed, require_one_input
@@ -55,7 +55,9 @@ def as_network(
 
     resnet, to_logits = residual_blocks(model), at == "logits"
     blocks = resnet or _likely_blocks(model)
-    names = tuple(name for name, part in model.named_modules() if part in blocks)
+    names = tuple(
+        name for name, part in model.named_modules() if part in blocks and takes_hooks(part)
+    )
     general = GeneralNetwork(
         model,
         names,
@@ -128,6 +130,8 @@ def _is_headless(model: Any) -> bool:
 def _remedy(error: RuntimeError) -> str:
     if "more than 1 value per channel" in str(error):
         return "A batch norm without running statistics cannot take one image alone. Give it some."
+    if "size()[0]" in str(error):
+        return "It was exported for one size of batch. Export it for one image, or for any number."
     if isinstance(error.__cause__, TypeError | AttributeError):
         return "It is called with one batch of images. Wrap it in a module that takes just that."
     return "Change --image-size."

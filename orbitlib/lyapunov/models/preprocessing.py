@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -16,9 +17,12 @@ from torch.nn import functional
 from orbitlib.errors import InputError, UnusableImage
 from orbitlib.lyapunov.models import recipes
 from orbitlib.lyapunov.models.recipes import Levels, Recipe
+from orbitlib.readers.images.decoding import FEWEST_LEVELS
 
 Resize = Literal["crop", "stretch"]
 _LUMA = (0.299, 0.587, 0.114)
+_IMAGENET = replace(recipes.plain(224, 0.875), varied=recipes.plain)
+"""At any other size, nothing is cropped from the shorter side."""
 _MOST_OBLONG = 500
 """A recipe enlarges the shorter side before it crops, so a thin strip would fill the memory."""
 
@@ -29,7 +33,8 @@ class Preprocessing:
 
     Without a `recipe`, images are stretched. `why_no_size` and `why_no_normalisation` say why the
     user must give the size, or the mean and deviation. `replaces_normaliser` says that those two
-    come from a normalising layer in the checkpoint, which was left out of the model.
+    come from a normalising layer in the checkpoint, which was left out of the model. An
+    `assumption` about the recipe is told to whoever uses it.
     """
 
     size: int = 224
@@ -41,6 +46,7 @@ class Preprocessing:
     replaces_normaliser: bool = False
     why_no_size: str = ""
     why_no_normalisation: str = ""
+    assumption: str = field(default="", compare=False)
 
     @classmethod
     def of(cls, model: nn.Module | None) -> Preprocessing:
@@ -51,7 +57,7 @@ class Preprocessing:
         if isinstance(own := getattr(model, "preprocessing", None), Preprocessing):
             return own
         parts = [] if model is None else list(model.modules())
-        found = next(filter(None, map(_recorded, parts)), cls(recipe=recipes.plain(224, 256)))
+        found = next(filter(None, map(_recorded, parts)), cls(recipe=_IMAGENET))
         if any(map(_is_normaliser, parts)) and not hasattr(model, "pretrained_cfg"):
             found = replace(found, mean=(0.0,) * 3, std=(1.0,) * 3)
         first = next((part for part in parts if isinstance(part, nn.Conv2d)), None)
@@ -90,9 +96,9 @@ class Preprocessing:
     ) -> Preprocessing:
         found, order = self, -1 if self.is_bgr else 1
         if size:
-            at_size = self.recipe and self.recipe.at_size
+            varied = self.recipe and self.recipe.varied
             found = replace(found, size=size, why_no_size="")
-            found = replace(found, recipe=at_size(size)) if at_size else found
+            found = replace(found, recipe=varied(size)) if varied else found
         if mean and std:
             found = replace(found, why_no_normalisation="")
         mean, std = (tuple(values or ())[::order] for values in (mean, std))
@@ -129,6 +135,8 @@ class Preprocessing:
             why = found.why_no_size or found.why_no_normalisation
             raise InputError(f"{why}. Give --transform FILE.py:NAME, or {', '.join(flags)}.")
         recipe = None if resize == "stretch" else found.recipe or recipes.plain(found.size)
+        if recipe and found.assumption:
+            warnings.warn(found.assumption, stacklevel=3)
         return replace(found, recipe=recipe)
 
     @property
@@ -156,17 +164,33 @@ class Preprocessing:
         """One image's input, from its (H, W) channels, of which only one is needed at a time."""
         if not self.recipe:
             return self.normalised(self.resized(channels))
-        bands = ((channel.detach().cpu() * 255).round_().clamp_(0, 255) for channel in channels)
-        picture = Image.merge("RGB", [Image.fromarray(band.byte().numpy()) for band in bands])
+        bands, greys = [], None
+        for channel in channels:
+            channel = channel.detach().cpu()
+            bands.append((channel * 255).round_().clamp_(0, 255).byte())
+            greys = channel if len(bands) == 1 else greys
+            greys = greys if greys is not None and torch.equal(greys, channel) else None
+        picture = Image.merge("RGB", [Image.fromarray(band.numpy()) for band in bands])
+        if greys is None or (greys * 255 - bands[0]).abs_().max() < 1e-3:
+            return self.by_recipe(picture)
+        if self.recipe.varied:
+            return self.by_recipe(picture, greys.float().expand(3, -1, -1))
+        if (brightest := int(bands[0].max())) < FEWEST_LEVELS:
+            raise UnusableImage(
+                f"too dark for 8 bits: --transform would get {brightest + 1} levels of its deep "
+                "greys. Scale them to the whole range, or use --image-size, --mean and --std"
+            )
         return self.by_recipe(picture)
 
-    def by_recipe(self, picture: Image.Image) -> Tensor:
+    def by_recipe(self, picture: Image.Image, deep: Tensor | None = None) -> Tensor:
+        """`deep` is the picture with more than eight bits."""
         assert self.recipe
         if max(picture.size) > _MOST_OBLONG * min(picture.size):
             raise UnusableImage(
                 f"too thin to crop: one side is over {_MOST_OBLONG} times the other"
             )
-        found, own = self.recipe.transform(picture).float(), (self.recipe.mean, self.recipe.std)
+        found = self.recipe.transform(picture if deep is None else deep).float()
+        own = (self.recipe.mean, self.recipe.std)
         if own == (self.mean, self.std):
             return found
         mean, std = (found.new_tensor(values)[:, None, None] for values in own)
@@ -262,8 +286,9 @@ def prepare_images(
 ) -> Tensor:
     """A batch for `model`, from float (3, H, W) images in [0, 1] of any sizes.
 
-    They go through the model's evaluation recipe, or through `transform`, as 8-bit PIL images.
-    `resize="stretch"` keeps the whole of each instead.
+    They go through the model's evaluation recipe, or through `transform`, as 8-bit PIL images;
+    but a recipe keeps the precision of deeper greys. `resize="stretch"` keeps the whole of each
+    instead.
     """
     own = recipes.of_user("The transform", transform) if transform else None
     preprocessing = Preprocessing.of(model).settled(image_size, mean, std, resize, own)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from orbitlib.errors import InputError
 from orbitlib.lyapunov.jacobians.backends import is_device_fault
 from orbitlib.lyapunov.jacobians.general import GeneralNetwork
+from orbitlib.lyapunov.jacobians.taps import takes_hooks
 
 _REPEATS = 30
 """For a model that draws random numbers, since stochastic depth drops a block only now and then."""
@@ -18,6 +19,8 @@ _ROUNDING = 1e-3
 
 
 def require_one_input(model: nn.Module) -> None:
+    if not takes_hooks(model):  # TorchScript names a missing input itself
+        return
     required = [
         each.name
         for each in inspect.signature(type(model).forward).parameters.values()
@@ -51,7 +54,7 @@ def probed(network: GeneralNetwork, example: Tensor) -> GeneralNetwork:
                 )
         try:
             is_mixed = _differ(first, _first_states(network, pair))
-        except (RuntimeError, ValueError) as error:  # it is written for one input at a time
+        except (RuntimeError, ValueError, AssertionError) as error:  # it takes one input at a time
             if is_device_fault(error):
                 raise
             is_mixed = True

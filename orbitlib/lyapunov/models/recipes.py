@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,7 +21,7 @@ from torch import Tensor
 from orbitlib.errors import InputError, first_line
 from orbitlib.settings import fingerprint
 
-Transform = Callable[[Image.Image], Tensor]
+Transform = Callable[[Any], Tensor]
 Levels = tuple[float, ...]
 _REPEATS = 16
 """A random flip escapes this many trials once in 30,000 times."""
@@ -30,8 +31,9 @@ _REPEATS = 16
 class Recipe:
     """`transform` gives (pixels from 0 to 1 − `mean`) / `std`, if it `is_linear`.
 
-    `name` is for people, and with `source` it tells this recipe from others. `at_size` gives the
-    same recipe for another size.
+    `name` is for people, and with `source` it tells this recipe from others. `varied` gives the
+    same recipe for another size and, by name, for another `share` that is cropped or another
+    `interpolation`. Such a recipe also takes a float tensor, and then keeps its precision.
     """
 
     name: str
@@ -42,7 +44,7 @@ class Recipe:
     is_bgr: bool = False
     is_linear: bool = True
     source: str = ""
-    at_size: Callable[[int], Recipe] | None = field(default=None, compare=False)
+    varied: Callable[..., Recipe] | None = field(default=None, compare=False)
 
 
 def _measured(name: str, transform: Transform, *stated: Any) -> Recipe:
@@ -66,62 +68,85 @@ def _measured(name: str, transform: Transform, *stated: Any) -> Recipe:
     return Recipe(name, transform, tuple(inputs[0].shape), levels[0], levels[1], is_bgr, is_linear)
 
 
-def _cropped(shorter: int, size: int, picture: Image.Image) -> Tensor:
-    width, height = (int(shorter * side / min(picture.size)) for side in picture.size)
-    left, top = round((width - size) / 2), round((height - size) / 2)
-    picture = picture.resize((width, height), Image.Resampling.BILINEAR)
-    levels = np.array(picture.crop((left, top, left + size, top + size)))
-    return torch.from_numpy(levels).permute(2, 0, 1).contiguous() / 255
+def _cropped(shorter: int, size: int, interpolation: str, picture: Any) -> Any:
+    from torchvision.transforms import InterpolationMode, functional
+
+    resized = functional.resize(picture, [shorter], InterpolationMode(interpolation))
+    return functional.center_crop(resized, [size, size])
 
 
-def plain(size: int, shorter: int | None = None) -> Recipe:
+def _plain(shorter: int, size: int, interpolation: str, picture: Any) -> Tensor:
+    found = _cropped(shorter, size, interpolation, picture)
+    if isinstance(found, Tensor):
+        return found
+    return torch.from_numpy(np.array(found)).permute(2, 0, 1).contiguous() / 255
+
+
+def plain(size: int, share: float = 1, interpolation: str = "bilinear") -> Recipe:
     """For a model that has no recipe. A picture of the right size passes as it is."""
-    name = f"the shorter side to {shorter or size} (bilinear), then the centre"
-    transform = partial(_cropped, shorter or size, size)
-    return Recipe(name, transform, (3, size, size), (0.0,) * 3, (1.0,) * 3, at_size=plain)
+    shorter = math.floor(size / share)
+    name = f"the shorter side to {shorter} ({interpolation}), then the centre"
+    transform = partial(_plain, shorter, size, interpolation)
+    varied = partial(plain, share=share, interpolation=interpolation)
+    return Recipe(name, transform, (3, size, size), (0.0,) * 3, (1.0,) * 3, varied=varied)
 
 
-def of_torchvision(preset: Callable[..., Any], size: int | None = None) -> Recipe:
+def of_torchvision(preset: Callable[..., Any], size: int | None = None, **changes: Any) -> Recipe:
     """`preset` is the `transforms` of one of torchvision's weights."""
     own = preset()
     if size:
+        shorter = round(size * own.resize_size[0] / own.crop_size[0])
         own = preset(
-            crop_size=size, resize_size=round(size * own.resize_size[0] / own.crop_size[0])
+            crop_size=size,
+            resize_size=math.floor(size / changes["share"]) if "share" in changes else shorter,
+            interpolation=type(own.interpolation)(changes.get("interpolation", own.interpolation)),
         )
     name = (
         f"torchvision's recipe: the shorter side to {own.resize_size[0]} "
         f"({own.interpolation.value}), then the centre"
     )
-    return replace(_measured(name, own, own.mean, own.std), at_size=partial(of_torchvision, preset))
+    varied = partial(of_torchvision, preset, **changes)
+    return replace(_measured(name, own, own.mean, own.std), varied=varied)
 
 
-def of_timm(pretrained_cfg: dict[str, Any], size: int | None = None) -> Recipe:
+def of_timm(pretrained_cfg: dict[str, Any], size: int | None = None, **changes: Any) -> Recipe:
     from timm.data import create_transform, resolve_data_config
 
-    config = resolve_data_config(pretrained_cfg=pretrained_cfg)
+    given = {"crop_pct": changes.get("share"), "interpolation": changes.get("interpolation")}
+    config = resolve_data_config(given, pretrained_cfg)
     config |= {key: tuple(np.resize(config[key], 3).tolist()) for key in ("mean", "std")}
     config |= {"input_size": (3, size, size)} if size else {}
     name = "timm's recipe: a {crop_mode} crop of {crop_pct:.1%} ({interpolation})".format(**config)
     found = _measured(name, create_transform(**config), config["mean"], config["std"])
-    return replace(found, at_size=partial(of_timm, pretrained_cfg))
+    return replace(found, varied=partial(of_timm, pretrained_cfg, **changes))
 
 
-def _processed(processor: Any, picture: Image.Image) -> Tensor:
-    return processor(picture, return_tensors="pt")["pixel_values"][0]
+def _processed(processor: Any, picture: Any, crop: Transform | None = None) -> Tensor:
+    picture = crop(picture) if crop else picture
+    levels = 255 * picture if isinstance(picture, Tensor) else picture
+    return processor(levels, return_tensors="pt")["pixel_values"][0]
 
 
-def _of_processor(processor: Any, source: str, size: int | None = None) -> Recipe:
-    own, sizes = copy.deepcopy(processor), {}
+def _of_processor(processor: Any, source: str, size: int | None = None, **changes: Any) -> Recipe:
+    own, words, crop = copy.deepcopy(processor), [], None
     scale = size / _processed(own, Image.new("RGB", (64, 48))).shape[-1] if size else 1
     for key in ("size", "crop_size"):
         if stated := getattr(own, key, None):
-            sizes[key] = {side: round(n * scale) for side, n in dict(stated).items() if n}
-            setattr(own, key, type(stated)(**sizes[key]))
-    words = (f"{key} {'×'.join(map(str, sides.values()))}" for key, sides in sizes.items())
+            sides = {side: round(n * scale) for side, n in dict(stated).items() if n}
+            setattr(own, key, type(stated)(**sides))
+            words.append(f"{key} {'×'.join(map(str, sides.values()))}")
+    if "interpolation" in changes:
+        own.resample = Image.Resampling[changes["interpolation"].upper()]
+        words.append(f"{changes['interpolation']} interpolation")
+    if size and "share" in changes:
+        shorter, own.do_resize, own.do_center_crop = int(size / changes["share"]), False, False
+        crop = partial(_cropped, shorter, size, Image.Resampling(own.resample).name.lower())
+        words.append(f"the shorter side to {shorter}")
     name = f"transformers' {type(own).__name__} with {' and '.join(words) or 'its own size'}"
     stated = (getattr(own, key, None) for key in ("image_mean", "image_std"))
-    found = _measured(name, partial(_processed, own), *stated)
-    return replace(found, source=source, at_size=partial(_of_processor, processor, source))
+    found = _measured(name, partial(_processed, own, crop=crop), *stated)
+    varied = partial(_of_processor, processor, source, **changes)
+    return replace(found, source=source, varied=varied)
 
 
 def of_hugging_face(name: str) -> Recipe | None:

@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -70,6 +70,32 @@ def select(wanted: Collection[str], tensors: Tensors, misfit: str, key: str | No
     return Selection(prefix, found, beside)
 
 
+def converted(
+    model: nn.Module, tensors: Tensors, key: str | None, convert: Callable[..., Tensors]
+) -> Tensors:
+    """The tensors after the library's own filter, if more of them then have the model's names."""
+    every, own = {plain_key(name): t for name, t in tensors.items()}, model.state_dict().keys()
+    wrappers = (f"{plain_key(wrapper)}." for wrapper in ([key] if key else _WRAPPERS))
+    prefix = next((p for p in wrappers if any(name.startswith(p) for name in every)), "")
+    inner = {k.removeprefix(prefix): t for k, t in every.items() if k.startswith(prefix)}
+    if inner.keys() == own or any(map(_LORA.search, inner)):
+        return tensors
+    try:
+        found = convert(dict(inner), model)
+    except Exception:  # a filter expects its own architecture, and the caller names the misfit
+        return tensors
+    fits = [(len(each.keys() & own), -len(each)) for each in (inner, found)]
+    if fits[1] <= fits[0] or fits[1][0] <= len(own) / 2:
+        return tensors
+    others = {k: t for k, t in every.items() if not k.startswith(prefix)}
+    return others | {prefix + name: tensor for name, tensor in found.items()}
+
+
+def without_training(tensors: Tensors) -> Tensors:
+    """Less the single numbers, and the state of optimisers, losses and metrics."""
+    return {name: t for name, t in tensors.items() if t.ndim and not _TRAINING.search(name)}
+
+
 def _unpruned(tensors: Tensors) -> Tensors:
     """`torch.nn.utils.prune` saves a tensor as its original and a mask."""
     found = dict(tensors)
@@ -124,8 +150,8 @@ def _shared_path(names: Collection[str]) -> str:
 
 def head_alone(model: nn.Module, tensors: Tensors) -> Tensors | None:
     """The tensors by the model's names for them, if they are its classifier's and no more."""
-    given = {k: t for k, t in tensors.items() if t.ndim and not _TRAINING.search(k)}
-    given = {name.removeprefix(_shared_path(given)): tensor for name, tensor in given.items()}
+    shared = _shared_path(given := without_training(tensors))
+    given = {name.removeprefix(shared): tensor for name, tensor in given.items()}
     linear = [name for name, part in model.named_modules() if isinstance(part, nn.Linear)]
     path = linear[-1] if linear and len(given) < len(list(model.parameters())) else ""
     while path:

@@ -6,19 +6,39 @@ import hashlib
 import math
 import re
 import warnings
+from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, first_line
 from orbitlib.files.locations import Location
 from orbitlib.lyapunov.models.checkpoints import Contents, read_checkpoint
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
+from orbitlib.lyapunov.models.saved_settings import as_saved
 from orbitlib.lyapunov.models.selection import Selection, Tensors, plain_key, select
 
 _COUNTERS = ("total_ops", "total_params", "n_averaged", "num_batches_tracked")
 _AUXILIARY = ("aux1", "aux2", "AuxLogits")
+
+
+class Misfit(InputError):
+    """The tensors that a file lacks, has over, or has in other `shapes` than the model's."""
+
+    def __init__(
+        self, start: str, lacking: list[str], extra: Tensors, shapes: dict[str, Any]
+    ) -> None:
+        faults = [f"it lacks {name}" for name in lacking]
+        faults += [f"the model has no {name}" for name in extra]
+        faults += [f"{name} is {saved}, not {own}" for name, (saved, own) in shapes.items()]
+        more = f", and {len(faults) - 1} more tensors differ" if faults[1:] else ""
+        self.fault = f"{start}: {faults[0]}{more}"
+        self.lacking, self.extra, self.shapes = lacking, extra, shapes
+        super().__init__(f"{self.fault}. Name its architecture with --model.")
+
+    def __reduce__(self) -> Any:
+        return InputError, self.args
 
 
 @dataclass(frozen=True)
@@ -44,16 +64,8 @@ class WeightsFile:
         """How a refusal begins."""
         return f"{self.location} does not fit {self.model_name}"
 
-    def as_recorded(self, own: Preprocessing) -> Preprocessing:
-        """With the size, mean and deviation that the training script saved beside its weights."""
-        levels, sizes = self.contents.levels, self.contents.sizes
-        if levels.keys() == {"mean", "std"} and not own.replaces_normaliser and any(own.mean):
-            own = own.overridden(None, levels["mean"], levels["std"])
-        sides = {side for size in sizes.values() for side in size}
-        if len(sides) > 1:
-            shown = (f"{path} = {'×'.join(map(str, size))}" for path, size in sizes.items())
-            return replace(own, why_no_size=f"{self.location} records {' and '.join(shown)}")
-        return own.overridden(sides.pop(), None, None) if sides - {own.size} else own
+    def as_saved(self, own: Preprocessing) -> Preprocessing:
+        return as_saved(own, self.contents.settings, str(self.location))
 
 
 def load_weights(
@@ -87,25 +99,59 @@ def load_weights(
     if may_adapt:
         _fit_stem(model, found, misfit)
         _fit_head(model, found, misfit)
-    _load_exactly(model, {own_keys.get(own, own): tensor for own, tensor in found.items()}, misfit)
+    noted = {plain_key(path): each for path, each in file.contents.versions.items()}
+    versions = {
+        path: noted[inside]
+        for path, _ in model.named_modules()
+        if (inside := plain_key(f"{selection.prefix}{path}." if path else selection.prefix))
+        in noted
+    }
+    found = {own_keys.get(own, own): tensor for own, tensor in found.items()}
+    _load_exactly(model, found, versions, misfit)
 
 
-def _load_exactly(model: nn.Module, found: Tensors, misfit: str) -> None:
-    wanted = model.state_dict()
-    found |= {own: tensor for own, tensor in wanted.items() if own.endswith(_COUNTERS)}
-    faults = [f"it lacks {own}" for own in wanted if own not in found]
-    faults += [f"the model has no {own}" for own in found if own not in wanted]
-    faults += [
-        f"{own} is {tuple(tensor.shape)}, not {tuple(wanted[own].shape)}"
-        for own, tensor in found.items()
-        if own in wanted and tensor.shape != wanted[own].shape
-    ]
-    if faults:
-        more = f", and {len(faults) - 1} more tensors differ" if faults[1:] else ""
-        raise InputError(f"{misfit}: {faults[0]}{more}. Name its architecture with --model.")
-    if bad := [own for own, tensor in found.items() if tensor.isnan().any()]:
-        raise InputError(f"{misfit}: {bad[0]} holds NaN. Use a checkpoint from before it diverged.")
-    model.load_state_dict(found)
+def _load_exactly(model: nn.Module, found: Tensors, versions: dict[str, Any], misfit: str) -> None:
+    """By torch's own loader, through which each module reads what its older versions saved."""
+    wanted: Any = model.state_dict()
+    state: Any = OrderedDict(found | {k: t for k, t in wanted.items() if k.endswith(_COUNTERS)})
+    lacking, extra = [k for k in wanted if k not in state], [k for k in state if k not in wanted]
+    shapes = {
+        name: (tuple(tensor.shape), tuple(wanted[name].shape))
+        for name, tensor in found.items()
+        if name in wanted and tensor.shape != wanted[name].shape
+    }
+    # A file that notes no versions has the present ones if it has the present names.
+    state._metadata = ({} if lacking else getattr(wanted, "_metadata", {})) | versions
+    try:
+        (lacking, extra), shapes = model.load_state_dict(state, strict=False), {}
+    except (RuntimeError, ValueError, KeyError) as error:
+        if not (lacking or extra or shapes):
+            raise InputError(f"{misfit}: {first_line(error)}") from None
+    if lacking or extra or shapes:
+        raise Misfit(misfit, lacking, {name: state.get(name) for name in extra}, shapes)
+
+
+def classes_of_heads(model: Any, tensors: Tensors) -> int | None:
+    """The file's number of classes, if that changes more of the model than its last linear layer:
+    a convolution, a second head for distillation, or a head that the model lacks."""
+
+    def lengths(name: str) -> list[int]:
+        return [
+            len(t) for k, t in tensors.items() if f".{k}".endswith(f".{name}.weight") and t.ndim
+        ]
+
+    classes = getattr(model, "num_classes", None)
+    if classes == 0:
+        return next(iter(lengths(model.pretrained_cfg.get("classifier"))), None)
+    changed = {
+        part: length
+        for name, part in model.named_modules()
+        if isinstance(part, nn.Linear | nn.Conv2d) and len(part.weight) == classes
+        for length in lengths(name)
+        if length != classes
+    }
+    is_plain = len(changed) == 1 and isinstance(next(iter(changed)), nn.Linear)
+    return None if is_plain else next(iter(changed.values()), None)
 
 
 def size_of_positions(model: nn.Module, tensors: Tensors, size: int) -> int | None:
@@ -163,6 +209,8 @@ def _fit_head(model: Any, tensors: Tensors, misfit: str) -> None:
     if not linear:
         return
     name, head = linear[-1]
+    if head.out_features != getattr(model, "num_classes", head.out_features):
+        return  # the classifier is a convolution, or there is none
     saved = {key: tensors.pop(key) for key in list(tensors) if key.startswith(f"{name}.")}
     layers = {key.rpartition(".")[0] for key in saved}
     # One linear layer is the classifier, also in a sequence or after the usual dropout.
