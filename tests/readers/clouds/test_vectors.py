@@ -33,6 +33,7 @@ def test_vectors_as_text(tmp_path, small_pieces, spelling, others):
     table = pd.DataFrame({**others, "embedding": list(map(SPELLINGS[spelling], VECTORS))})
     table.to_csv(tmp_path / "a.csv", index=False)
     table.to_csv(tmp_path / "a.tsv", sep="\t")
+    table.iloc[:, ::-1].to_csv(tmp_path / "first.csv", index=False)
     table.to_parquet(tmp_path / "a.parquet")
     for file in tmp_path.iterdir():
         cloud = read_cloud(file)

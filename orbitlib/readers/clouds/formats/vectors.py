@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from orbitlib.readers.clouds.headings import in_map_order
 from orbitlib.readers.clouds.table import MOST_COLUMNS, FormatError
 
-# These three are read by both `re` and Arrow.
-_OPENING = r"(array|tensor|POINT ?Z? ?)?[\[({]"
+_BRACKETED = re.compile(r"(?!.*[\])}]\s*[;|])(array|tensor|POINT ?Z? ?)?[\[({].*[\])}]", re.DOTALL)
+# These two are read by both `re` and Arrow.
 _PUNCTUATION = r"np\.\w+|array|tensor|POINT ?Z?|(dtype|device|grad_fn)=[^,)]*|[\[\](){},;|]"
 _NUMBER = r"(?i:[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity))"
 _ELLIPSIS = "..."
@@ -23,7 +23,8 @@ _SPARK_FIELDS = ["type", "size", "indices", "values"]
 
 
 def is_bracketed(cell: str) -> bool:
-    return re.match(_OPENING, cell) is not None
+    """Whether it is one thing in brackets, and not several fields that were left undivided."""
+    return _BRACKETED.fullmatch(cell) is not None
 
 
 def length_of(cell: str) -> int:
