@@ -9,7 +9,8 @@ import numpy as np
 
 from benchmarks.manifold.ground import DATA, autzen
 from benchmarks.manifold.scan_peers import tin_heights
-from benchmarks.manifold.terrains import farmland, hillside, survey
+from benchmarks.manifold.sites import FAULTS, SIDE, site
+from benchmarks.manifold.terrains import CORNER, farmland, hillside, survey
 from benchmarks.table import Row
 from orbitlib import OrbitAtlas, compare_surfaces, read_cloud
 
@@ -28,6 +29,8 @@ def rows(device: str, quick: bool) -> Iterator[Row]:
     for name, points in sites.items():
         yield from _planted(name, points, 3 if quick else 10)
         yield _still(name, points, 20 if quick else 100)
+    for fault in FAULTS:
+        yield _faulty(fault, 20 if quick else 100)
     if (DATA / "surveys").is_dir():
         yield from _track()
 
@@ -77,6 +80,36 @@ def _still(name: str, points: np.ndarray, seeds: int) -> Row:
         "",
         f"net within its uncertainty in {within}, a region in {named}, misregistered in {shifted}",
     )
+
+
+def _faulty(fault: str, seeds: int) -> Row:
+    trials = np.array([_trial(fault, seed) for seed in range(seeds)])
+    ours, theirs, stated = np.sqrt(np.mean(trials[:, :3] ** 2, axis=0))
+    piles, nets, named = trials[:, 3:].sum(axis=0).astype(int)
+    return Row(
+        f"{seeds} sites with {fault}: RMS error {ours:.2%}, stated ± {stated:.1%}",
+        f"DEM differencing: {theirs:.2%}",
+        "",
+        f"within uncertainty: the pile in {piles}, net in {nets}; without it, a region in {named}",
+    )
+
+
+def _trial(fault: str, seed: int) -> list[float]:
+    """The pile is our largest region. DEM differencing is told its true outline."""
+    first, still, piled, centre, radius, volume, offset = site(fault, seed)
+    before = OrbitAtlas().fit(first)
+    unmoved, moved = (compare_surfaces(before, OrbitAtlas().fit(p)) for p in (still, piled))
+    places = CORNER[:2] + np.indices((4 * SIDE, 4 * SIDE)).reshape(2, -1).T / 4 + 0.125
+    pile, outline = moved.regions[0], places[np.hypot(*(places - centre).T) < radius + 1]
+    theirs = np.nansum(_dem_difference(first, piled, outline)) / 16
+    return [
+        pile.volume / volume - 1,
+        theirs / volume - 1,
+        pile.volume_uncertainty / volume,
+        abs(pile.volume - volume) <= pile.volume_uncertainty,
+        abs(moved.net - volume - offset * moved.area) <= moved.net_uncertainty,
+        bool(unmoved.regions),
+    ]
 
 
 def _track() -> Iterator[Row]:

@@ -18,7 +18,7 @@ from orbitlib.verdict.verdict import Finding, worst_first
 from orbitlib.writers.export import ground_of
 from orbitlib.writers.rasters import plan_raster, write_change
 
-_VOLUMES = ["fill", "cut", "net", "net_uncertainty", "area", "unit"]
+_VOLUMES = ["fill", "cut", "net", "net_uncertainty", "area", "unit", "unseen_area"]
 _REGIONS_SHOWN = 20
 _log = logging.getLogger("orbitlib")
 
@@ -62,7 +62,7 @@ def compare_fits(
             _log.warning("%s. %s", finding.headline, finding.detail)
     elif form == "json":
         whole = {"level": found[0].level, "first": runs[0].run_id, "second": runs[1].run_id}
-        whole |= {name: volumes[name] for name in (*_VOLUMES, "shift")}
+        whole |= {name: volumes[name] for name in (*_VOLUMES, "shift", "tilt")}
         print(console.to_json(whole | {"regions": regions, "findings": list(map(vars, found))}))
     else:
         print(f"The surface of {runs[1].run_id}, less that of {runs[0].run_id}:")

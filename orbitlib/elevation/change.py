@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ import numpy as np
 from orbitlib.elevation import crs, reprojection
 from orbitlib.elevation.ground import Ground
 from orbitlib.elevation.regions import Difference, Lattice, find_regions
-from orbitlib.elevation.registration import misregistration
+from orbitlib.elevation.registration import Registration, register
 from orbitlib.errors import InputError
 from orbitlib.manifold.fitted import Elevations
 
@@ -28,7 +29,7 @@ _95_PERCENT = 1.96
 @dataclass(frozen=True)
 class Region:
     """`x` and `y` are its centre, in the first scan's own system. `volume` is negative for a cut.
-    `peak` is the largest change in height."""
+    `peak` is the largest change in height. Over `unseen_area`, a scan's heights were bridged."""
 
     x: float
     y: float
@@ -36,21 +37,24 @@ class Region:
     volume: float
     volume_uncertainty: float
     peak: float
+    unseen_area: float
 
 
 @dataclass(frozen=True)
 class SurfaceChange:
-    """docs/surveys.md defines these. `regions` come largest first, and `shift` is None unless the
-    scans look misregistered. `map` is the regions' change seen from above, north first, between
-    the corners `bounds`; it is NaN outside the shared area."""
+    """docs/surveys.md defines these. `regions` come largest first, and `shift` and `tilt` are None
+    unless the scans look misregistered. `map` is the regions' change seen from above, north first,
+    between the corners `bounds`; it is NaN outside the shared area."""
 
     fill: float
     cut: float
     net: float
     net_uncertainty: float
     area: float
+    unseen_area: float
     unit: str | None
     shift: tuple[float, ...] | None
+    tilt: tuple[float, ...] | None
     regions: tuple[Region, ...]
     bounds: tuple[float, ...] = field(repr=False)
     map: np.ndarray = field(repr=False, compare=False)
@@ -64,8 +68,9 @@ def compare_surfaces(before: OrbitAtlas, after: OrbitAtlas) -> SurfaceChange:
 
 
 def in_one_system(before: Ground, after: Ground) -> tuple[Ground, Ground]:
-    """Both in the first's system. A change of datum is refused, since its error would pass for
-    movement."""
+    """Both in the first's system, with their holes bridged. A change of datum is refused, since its
+    error would pass for movement."""
+    before, after = (replace(ground, is_bridged=True) for ground in (before, after))
     if before.crs is None or after.crs is None:
         for ground in (each for each in (before, after) if each.crs != each.input_crs):
             raise InputError(
@@ -90,61 +95,98 @@ def difference(old: Elevations, new: Elevations) -> tuple[np.ndarray, np.ndarray
 
 def compare_grounds(before: Ground, after: Ground) -> SurfaceChange:
     before, after = in_one_system(before, after)
-    found = _on_lattice(before, after)
-    if not len(shared := np.flatnonzero(np.isfinite(found.heights))):
+    lattice = _lattice(before, after)
+    measured, cell = _on_lattice(lattice, before, after), lattice.side**2
+    if not len(shared := np.flatnonzero(np.isfinite(measured.heights))):
         raise InputError("The two scans have no ground in common. Check their systems.")
+    whole = {
+        "net": float(np.nansum(measured.heights, dtype=float) * cell),
+        "net_uncertainty": _95_PERCENT * float(np.sqrt(np.nansum(measured.variances, dtype=float))),
+        "area": len(shared) * cell,
+        "unseen_area": float(measured.is_unseen.sum() * cell),
+    }
+    count = int(np.clip(measured.points[shared].sum(), 1, _REGISTERED))
+    places = lattice.middles(np.random.default_rng(0).choice(shared, count))
+    registration = register(before, after, places)
+    found = measured
+    if registration.slide.any():
+        found = _on_lattice(lattice, before, after, registration.slide)
+    for cells in _batches(lattice):
+        found.heights[cells] -= registration.terms(lattice.middles(cells)) @ registration.plane
     cells, owners = find_regions(found, max(before.spacing, after.spacing))
-    regions = _regions(found, cells, owners, before) if len(cells) else ()
-    count = min(_REGISTERED, int(found.points[shared].sum()))
-    places = found.lattice.middles(np.random.default_rng(0).choice(shared, count))
-    cell, (bounds, picture) = found.lattice.side**2, _map(found, shared, cells)
+    regions = _regions(found, cells, owners, before, registration) if len(cells) else ()
+    bounds, picture = _map(found, shared, cells)
     return SurfaceChange(
         fill=math.fsum(max(region.volume, 0) for region in regions),
         cut=math.fsum(max(-region.volume, 0) for region in regions),
-        net=float(np.nansum(found.heights, dtype=float) * cell),
-        net_uncertainty=_95_PERCENT * float(np.sqrt(np.nansum(found.variances, dtype=float))),
-        area=len(shared) * cell,
+        **whole,
         unit=crs.unit_of(before.crs or after.crs),
-        shift=misregistration(before, after, places),
+        shift=registration.shift,
+        tilt=registration.tilt,
         regions=regions,
         bounds=bounds,
         map=picture,
     )
 
 
-def _on_lattice(before: Ground, after: Ground) -> Difference:
+def _lattice(before: Ground, after: Ground) -> Lattice:
     area, spacing = min(before.area, after.area), min(before.spacing, after.spacing)
     side = np.clip(np.sqrt(area / _USUAL_CELLS), spacing / 3, spacing)
     side = float(max(side, np.sqrt(max(area, before.area / 16, after.area / 16) / _MOST_CELLS)))
-    lattice = Lattice.under_all([before.boxes, after.boxes], side)
-    values, cell = np.empty((5, len(lattice)), np.float32), side**2
+    return Lattice.under_all([before.boxes, after.boxes], side)
+
+
+def _batches(lattice: Lattice) -> Iterator[np.ndarray]:
     for start in range(0, len(lattice), _BATCH):
-        places = lattice.middles(np.arange(start, min(start + _BATCH, len(lattice))))
-        old, new = before.at(places), after.at(places)
-        heights, levels = difference(old, new)
-        # Each point errs on its own, over the area that it has to itself. Charts that both scans
-        # took from the same points do not err apart.
-        variances = cell * sum(each.errors**2 * np.maximum(each.areas, cell) for each in (old, new))
-        points = cell / np.maximum(old.areas, new.areas)
-        ratios = heights / levels, heights / np.hypot(old.errors, new.errors)
-        values[:, start : start + _BATCH] = heights, *ratios, variances * (heights != 0), points
-    return Difference(lattice, *values)
+        yield np.arange(start, min(start + _BATCH, len(lattice)))
+
+
+def _on_lattice(
+    lattice: Lattice, before: Ground, after: Ground, slide: np.ndarray | float = 0
+) -> Difference:
+    """The second scan is read `slide` further on."""
+    values, cell = np.empty((5, len(lattice)), np.float32), lattice.side**2
+    is_unseen = np.empty(len(lattice), bool)
+    for cells in _batches(lattice):
+        places = lattice.middles(cells)
+        scans = before.at(places), after.at(places + slide)
+        heights, levels = difference(*scans)
+        errors = np.sqrt(sum(each.variances() / each.areas for each in scans))
+        # A cell is read at one place, however many points it holds.
+        shares = [each._replace(areas=np.maximum(each.areas, cell)).variances() for each in scans]
+        # Charts that both scans took from the same points do not err apart.
+        variances = cell * sum(shares) * (heights != 0)
+        points = cell / np.maximum(*(each.areas for each in scans))
+        values[:, cells] = heights, levels, errors, variances, points
+        is_unseen[cells] = sum(each.gaps for each in scans) > 0
+    heights, levels, errors, variances, points = values
+    return Difference(lattice, heights, levels, errors, variances, points, is_unseen)
 
 
 def _regions(
-    found: Difference, cells: np.ndarray, owners: np.ndarray, ground: Ground
+    found: Difference,
+    cells: np.ndarray,
+    owners: np.ndarray,
+    ground: Ground,
+    registration: Registration,
 ) -> tuple[Region, ...]:
     heights, cell = found.heights[cells].astype(float), found.lattice.side**2
     sums, sizes, peaks = np.bincount(owners, heights), np.abs(heights), np.zeros(owners.max() + 1)
     np.maximum.at(peaks, owners, heights * np.sign(sums)[owners])
-    moments = [np.bincount(owners, sizes * axis) for axis in found.lattice.middles(cells).T]
+    places = found.lattice.middles(cells)
+    moments = [np.bincount(owners, sizes * axis) for axis in places.T]
+    # The plane that was taken out errs too, and alike all over a region.
+    terms = cell * np.array([np.bincount(owners, each) for each in registration.terms(places).T])
+    variances = np.einsum("an,ab,bn->n", terms, registration.covariance, terms)
+    variances += np.bincount(owners, found.variances[cells])
     centres = np.transpose(moments / np.bincount(owners, sizes))
     columns = (
         *reprojection.convert(centres, ground.crs, ground.input_crs).T,
         np.bincount(owners) * cell,
         sums * cell,
-        _95_PERCENT * np.sqrt(np.bincount(owners, found.variances[cells])),
+        _95_PERCENT * np.sqrt(variances),
         np.copysign(peaks, sums),
+        np.bincount(owners, found.is_unseen[cells]) * cell,
     )
     return tuple(Region(*row) for row in np.transpose(columns)[np.argsort(-np.abs(sums))].tolist())
 

@@ -17,6 +17,8 @@ _MARGIN = 1.5
 """In standard errors, above the largest that as many normal errors as there are points reach."""
 _TAILS = 2
 """Real ground's errors have heavy tails. Those of a mean of n points are this over n wider."""
+_CLEAR = 2.5
+"""In levels of detection."""
 _WINDOW = 8
 """In spacings of the points. Over such a square, a change an eighth as thick can be seen."""
 _RINGS = 64
@@ -67,21 +69,22 @@ class Lattice:
 
 @dataclass(frozen=True)
 class Difference:
-    """For each cell: the second height less the first; that over its level of detection, and over
-    the error of single points; its share of the variance of a volume; and how many points of the
-    sparser scan it holds. All are NaN where either scan has no ground."""
+    """For each cell: the second height less the first; its level of detection; the error of single
+    points; its share of the variance of a volume; how many points of the sparser scan it holds; and
+    whether either scan was bridged there. The numbers are NaN where either has no ground."""
 
     lattice: Lattice
     heights: np.ndarray
-    excesses: np.ndarray
-    scores: np.ndarray
+    levels: np.ndarray
+    errors: np.ndarray
     variances: np.ndarray
     points: np.ndarray
+    is_unseen: np.ndarray
 
     def z_scores(self, cells: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each group's mean change in standard errors, and how many points that rests on."""
         points = np.bincount(groups, self.points[cells])
-        sums = np.bincount(groups, self.points[cells] * self.scores[cells])
+        sums = np.bincount(groups, self.points[cells] * self.heights[cells] / self.errors[cells])
         return sums / np.sqrt(np.maximum(points, 1)), points
 
 
@@ -91,7 +94,7 @@ def find_regions(found: Difference, spacing: float) -> tuple[np.ndarray, np.ndar
     First come the places that exceed their level of detection, and then wide, thin changes.
     """
     signs = np.zeros(len(found.heights), np.int8)
-    cells = np.flatnonzero(np.abs(found.excesses) > 1)
+    cells = np.flatnonzero(np.abs(found.heights) > found.levels)
     _mark_significant(found, signs, cells, np.sign(found.heights[cells]))
     cells = np.flatnonzero(np.isfinite(found.heights) & (signs == 0))
     windows = found.lattice.windows(cells, _WINDOW * spacing)
@@ -99,6 +102,7 @@ def find_regions(found: Difference, spacing: float) -> tuple[np.ndarray, np.ndar
     _mark_significant(
         found, signs, cells[np.abs(scores) > 1.96], np.sign(scores[np.abs(scores) > 1.96])
     )
+    _spread_over_holes(found, signs)
     cells = np.flatnonzero(signs)
     return cells, _connected(found.lattice, cells, signs[cells])
 
@@ -126,18 +130,44 @@ def _mark_significant(
     scores, points = found.z_scores(cells, owners)
     threshold = np.sqrt(2 * np.log(max(np.nansum(found.points), 2))) + _MARGIN
     threshold *= 1 + _TAILS / np.maximum(points, 1)
-    is_real = ((np.abs(scores) > threshold) & (points >= _FEWEST_POINTS))[owners]
+    # A hole errs as one, so its mean says little of a pile that stands far out of part of it.
+    is_clear = found.is_unseen[cells] & (
+        np.abs(found.heights[cells]) > _CLEAR * found.levels[cells]
+    )
+    clear = np.bincount(owners, found.points[cells] * is_clear)
+    is_real = (np.where(np.abs(scores) > threshold, points, clear) >= _FEWEST_POINTS)[owners]
     cells, owners, sides = cells[is_real], owners[is_real], np.sign(scores)
     signs[cells] = sides[owners]
+    is_shared = np.isfinite(found.heights)
     for _ in range(_RINGS):
-        ring = []
-        for step in _STEPS:
-            others = found.lattice.beside(cells, step)
-            is_new = (others >= 0) & (signs[others] == 0) & np.isfinite(found.heights[others])
-            signs[others[is_new]] = sides[owners[is_new]]
-            ring.append((others[is_new], owners[is_new]))
-        cells, owners = map(np.concatenate, zip(*ring, strict=True))
+        cells, owners = _mark_ring(found.lattice, signs, cells, owners, is_shared)
         adds = found.z_scores(cells, owners)[0][owners] * sides[owners] > 0.5
         cells, owners = cells[adds], owners[adds]
         if not len(cells):
             break
+
+
+def _spread_over_holes(found: Difference, signs: np.ndarray) -> None:
+    """Nothing shows where in a hole a change ends. So a region takes in the bridged cells that it
+    touches, as far as twice its own width, and with them their uncertainty."""
+    cells = np.flatnonzero(signs)
+    owners = _connected(found.lattice, cells, signs[cells])
+    steps = 2 * np.sqrt(np.bincount(owners))
+    while len(cells):
+        cells, owners = _mark_ring(found.lattice, signs, cells, owners, found.is_unseen)
+        steps -= 1
+        cells, owners = cells[steps[owners] > 0], owners[steps[owners] > 0]
+
+
+def _mark_ring(
+    lattice: Lattice, signs: np.ndarray, cells: np.ndarray, owners: np.ndarray, is_open: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the cells' signs to the open, unmarked cells beside them. Returns those, with owners."""
+    ring = []
+    for step in _STEPS:
+        others = lattice.beside(cells, step)
+        is_new = (others >= 0) & (signs[others] == 0) & is_open[others]
+        signs[others[is_new]] = signs[cells[is_new]]
+        ring.append((others[is_new], owners[is_new]))
+    cells, owners = map(np.concatenate, zip(*ring, strict=True))
+    return cells, owners

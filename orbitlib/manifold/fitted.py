@@ -33,12 +33,19 @@ class Projection(NamedTuple):
 
 class Elevations(NamedTuple):
     """Over each place: the height, the standard error of a new point there and that of the surface
-    itself, and the area that a point has to itself. All are NaN outside the scan."""
+    itself, the area that a point has to itself, and that of the gap in the points which the place
+    lies in, or 0. All are NaN outside the scan."""
 
     z: np.ndarray
     errors: np.ndarray
     surface_errors: np.ndarray
     areas: np.ndarray
+    gaps: np.ndarray
+
+    def variances(self) -> np.ndarray:
+        """That of a volume, for each unit of its area. A point errs on its own, over the area that
+        it has to itself, and the surface errs as one across a gap."""
+        return self.errors**2 * self.areas + self.surface_errors**2 * self.gaps
 
 
 class MeshGrid(NamedTuple):

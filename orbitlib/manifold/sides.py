@@ -14,6 +14,8 @@ from orbitlib.manifold.fitted import UP, Manifold, Projection
 from orbitlib.manifold.frame import distances, unit_vectors
 
 _TERRAIN_SAMPLES = (32_768, 4096, 512)
+_LEVEL = np.cos(np.radians(30))
+"""Ground is mostly less steep than this, and an object that was scanned from one side is not."""
 
 
 def has_one_height(sample: np.ndarray, exceptions: float) -> bool:
@@ -27,15 +29,56 @@ def has_one_height(sample: np.ndarray, exceptions: float) -> bool:
         if len(points) < 16:
             break
         asked = points[:: 1 + len(points) // 2000]
+        if size == _TERRAIN_SAMPLES[0] and np.mean(_is_in_two_sheets(points, asked)) > 0.25:
+            return False
         reaches, near = KDTree(points).query(asked, 16)
         offsets = points[near] - points[near].mean(axis=1, keepdims=True)
-        variances = np.linalg.eigvalsh(offsets.transpose(0, 2, 1) @ offsets)
+        variances, axes = np.linalg.eigh(offsets.transpose(0, 2, 1) @ offsets)
         if np.mean(variances[:, 0] > 0.1 * variances.sum(axis=1)) < 0.1:
-            # On a wall or under a second layer, the neighbours in plan are far off in space.
-            in_plan = KDTree(points[:, :2]).query(asked[:, :2], 5)[1]
-            rises = np.abs(points[in_plan, 2] - asked[:, 2:]).max(axis=1)
-            return bool(np.mean(rises > 1.5 * reaches[:, 8]) < exceptions)
+            is_ground = np.median(np.abs(axes[:, 2, 0])) > _LEVEL
+            return bool(np.mean(_is_stacked(points, asked, reaches, is_ground)) < exceptions)
     return bool(sample[:, 2].std() < 0.5 * sample[:, :2].std(axis=0).max())
+
+
+def _is_in_two_sheets(points: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    """Where neighbours in plan lie on both sides of a plane and none in it, as on a thin shell.
+
+    Sheets that are much closer than their points may be one whose heights were rounded.
+    """
+    reaches, near = KDTree(points[:, :2]).query(asked[::4, :2], min(32, len(points)))
+    offsets = points[near] - asked[::4, None]
+    terms = np.insert(offsets[..., :2], 0, reaches[:, -1:], axis=2)
+    rises = (offsets[..., 2:] - terms @ (np.linalg.pinv(terms) @ offsets[..., 2:]))[..., 0]
+    upper, lower = (np.ma.masked_less(sign * rises, 0) for sign in (1, -1))
+    gaps, spreads = upper.mean(axis=1) + lower.mean(axis=1), (upper.std(axis=1), lower.std(axis=1))
+    is_parted = (np.maximum(*spreads) < 0.2 * gaps) & (gaps > 0.1 * reaches[:, -1])
+    return np.ma.filled(is_parted & (np.minimum(upper.count(1), lower.count(1)) > 7), False)
+
+
+def _is_stacked(
+    points: np.ndarray, asked: np.ndarray, reaches: np.ndarray, is_ground: bool
+) -> np.ndarray:
+    """Which points lie on a wall, or in layers: their neighbours in plan are far off in height.
+
+    On ground, two kinds do not count. An outlier is part of no sheet. At a step that was scanned
+    from above, the far neighbours lie to one side, and do not crowd together as a wall's do.
+    """
+    plan_reaches, near = KDTree(points[:, :2]).query(asked[:, :2], reaches.shape[1])
+    offsets = points[near] - asked[:, None]
+    is_far = np.abs(offsets[..., 2]) > 1.5 * reaches[:, 8:9]
+    is_in_sheet = reaches[:, -1] < 1.5 * np.quantile(reaches[:, -1], 0.75)
+    is_no_step = plan_reaches[:, -1] < 0.5 * reaches[:, -1]
+    for sign in (1, -1):
+        is_no_step |= is_surrounded(offsets, is_far & (sign * offsets[..., 2] > 0))
+    return is_far[:, :5].any(axis=1) & (is_in_sheet & is_no_step if is_ground else True)
+
+
+def is_surrounded(offsets: np.ndarray, is_used: np.ndarray | bool = True) -> np.ndarray:
+    """Whether, in plan, no straight line parts each point from its neighbours (n, k, 2 or 3)."""
+    angles = np.sort(np.where(is_used, np.arctan2(offsets[..., 1], offsets[..., 0]), np.nan))
+    last = np.fmax.reduce(angles, axis=1)
+    widest = np.fmax(np.fmax.reduce(np.diff(angles), axis=1), angles[:, 0] + 2 * np.pi - last)
+    return np.asarray(widest < np.pi)
 
 
 class Normals(NamedTuple):

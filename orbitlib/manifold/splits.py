@@ -5,7 +5,7 @@ import numpy as np
 METHOD_VERSION = 2
 """Rises whenever the same points, settings and seed would give another manifold."""
 
-SURFACE_VERSION = 3
+SURFACE_VERSION = 4
 """The same for atlases and surfaces in three dimensions, and what is stored of their points."""
 
 SPLITS = ("train", "validation", "test")
@@ -24,11 +24,13 @@ def status_of(
 ) -> str:
     """A fit whose held-out error is above PCA's, by more than rounding and chance, is not `fitted`.
 
-    On a level floor, the two differ by about one part in the number of `held_out` points.
+    On a level floor, the two differ by about one part in the number of `held_out` points. And
+    PCA's plane has no edge, whereas a few points fall a spacing or so past that of any other fit.
     """
     if status != "fitted" or error is None or pca_error is None:
         return status
     allowed = pca_error * (1 + min(3 / held_out, 0.1)) + 1e-5 * radius
+    allowed += radius * min(2 / held_out**1.5, 0.005)
     return "worse_than_pca" if error > allowed else status
 
 

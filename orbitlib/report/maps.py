@@ -79,6 +79,7 @@ def _change(tables: RunTables, ground: Ground, volumes: Row, unit: str | None) -
             f"Volume{in_unit['³']}": region["volume"],
             "±": region["volume_uncertainty"],
             f"Peak{in_unit['']}": region["peak"],
+            f"Unseen{in_unit['²']}": region["unseen_area"],
         }
         for number, region in enumerate(regions, 1)
     ]

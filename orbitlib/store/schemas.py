@@ -137,6 +137,9 @@ COLUMNS = {
         Column("unit", _TEXT, "Of every length, such as `m`; null if no system says", _OPTIONAL),
         Column("vertical_rmse", _REAL, "Of terrain: that of `dz`, on the test split", _OPTIONAL),
         Column("covered", _REAL, "Of a surface: the test split's `covered` share", _OPTIONAL),
+        Column(
+            "disagreement", _TEXT, "Where two files give the ground different heights", _OPTIONAL
+        ),
     ],
     "points": [
         Column("fit_id", _TEXT, "Its manifold"),
@@ -181,6 +184,8 @@ COLUMNS = {
         Column("bounds", _REALS, "West, south, east and north of `map`, in `fits.crs`"),
         Column("map", pa.list_(_SINGLES), "The report's map of the regions, north first"),
         Column("unmeasured", _TEXT, "Why the change could not be measured; all else is then null"),
+        Column("unseen_area", _REAL, "The part of `area` in which a scan was bridged"),
+        Column("tilt", _REALS, "The slopes in x and y, if stable ground has tilted"),
     ],
     "regions": [
         Column("x", _REAL, "Its centre, in `fits.input_crs`"),
@@ -189,6 +194,7 @@ COLUMNS = {
         Column("volume", _REAL, "Negative for a cut"),
         Column("volume_uncertainty", _REAL, "Its 95% half-width"),
         Column("peak", _REAL, "The largest change in height"),
+        Column("unseen_area", _REAL, "The part of `area` in which a scan was bridged"),
     ],
     "ensemble": [
         Column("activation", _TEXT, "`tanh` or `relu`"),

@@ -34,6 +34,12 @@ def fit_findings(tables: RunTables, before: Run | None) -> Iterator[Finding]:
     earlier = tables.of(before).use("fits").rows(sql) if before else []
     fits = tables.use("fits").rows(sql)
     yield from _poor_status(fits, earlier)
+    if split := [fit for fit in fits if fit["disagreement"]]:
+        level = _level(split, [fit for fit in earlier if not fit["disagreement"]])
+        remedy = "The fit has both layers there. Keep one scan of each place, and fit again"
+        detail = sentences(_in_classes(split, fits), split[0]["disagreement"], remedy)
+        numbers = {"labels": [fit["label"] for fit in split]}
+        yield Finding("disagreement", level, "The files disagree", detail, numbers)
     if tolerance := tables.run.settings.get("tolerance"):
         yield _tolerance(fits, earlier, tolerance, tables.run.settings.get("charts"))
     for volumes in tables.use("volumes", "regions").rows("SELECT * EXCLUDE (map) FROM volumes"):
@@ -198,32 +204,42 @@ def movement_findings(volumes: Row, regions: list[Row]) -> Iterator[Finding]:
     if reason := volumes.get("unmeasured"):
         yield Finding("movement", Level.CHANGED, "The volumes could not be measured", reason)
         return
-    if shift := volumes["shift"]:
-        moves = ", ".join(
-            f"{amount(v, '', '+')} in {a}" for a, v in zip("xyz", shift, strict=True) if v
+    shift, tilt = volumes["shift"], volumes["tilt"]
+    if shift or tilt:
+        moves = [f"{amount(v, '', '+')} in {'xyz'[n]}" for n, v in enumerate(shift or ()) if v]
+        slopes = [f"{slope:+.3%} along {'xy'[n]}" for n, slope in enumerate(tilt or ())]
+        detail = sentences(
+            shift and f"The ground as a whole has shifted by {', '.join(moves)}",
+            tilt and f"Stable ground has tilted by {' and '.join(slopes)}",
+            "The net change includes that, and the regions do not",
         )
-        detail = f"The ground as a whole has shifted by {moves}. The volumes include that shift."
-        yield Finding(
-            "registration", Level.CHANGED, "The scans look misregistered", detail, {"shift": shift}
-        )
-    numbers = {
-        n: volumes[n] for n in ("fill", "cut", "net", "net_uncertainty", "area", "unit", "regions")
-    }
+        headline, moved = "The scans look misregistered", {"shift": shift, "tilt": tilt}
+        yield Finding("registration", Level.CHANGED, headline, detail, moved)
+    shown = ("fill", "cut", "net", "net_uncertainty", "area", "unseen_area", "unit", "regions")
+    numbers = {n: volumes[n] for n in shown}
     net = (
         f"The net change is {amount(volumes['net'], '³', '+')} ± "
         f"{amount(volumes['net_uncertainty'], '³')}, over {amount(volumes['area'], '²')}"
     )
+    if unseen := volumes["unseen_area"]:
+        net += (
+            f". Of that, {amount(unseen, '²')} has no points in one scan or both, and was bridged"
+        )
     if volumes["regions"]:
         headline = (
             f"{many(volumes['regions'], 'region')} changed: {amount(volumes['fill'], '³')} of fill "
             f"and {amount(volumes['cut'], '³')} of cut"
         )
         places = [
-            f"{amount(r['volume'], '³', '+')} at ({r['x']:.8g}, {r['y']:.8g})" for r in regions
+            f"{amount(r['volume'], '³', '+')} ± {amount(r['volume_uncertainty'], '³')} "
+            f"at ({r['x']:.8g}, {r['y']:.8g})"
+            for r in regions
         ]
         detail = sentences(net, f"The largest: {few(places, volumes['regions'])}")
         yield Finding("movement", Level.CHANGED, headline, detail, numbers)
-    elif shift or abs(volumes["net"]) > _SURE * volumes["net_uncertainty"]:
+    elif shift or tilt:
+        yield Finding("movement", Level.OK, "Nothing else moved", sentences(net), numbers)
+    elif abs(volumes["net"]) > _SURE * volumes["net_uncertainty"]:
         headline = "The ground changed, too thinly to say where"
         yield Finding("movement", Level.CHANGED, headline, sentences(net), numbers)
     else:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from orbitlib.elevation import reprojection
+from orbitlib.elevation.overlaps import disagreements
 from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitAtlas
 from orbitlib.manifold.archive import nested, pack, unpack, within
@@ -24,12 +26,13 @@ from orbitlib.manifold.orbit_atlas import CALIBRATION_POINTS
 from tasks.cluster.context import Context
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Device, Workload
-from tasks.fit.cloud import ClassGroups, ReadCloud
+from tasks.fit.cloud import ClassGroups, ReadCloud, grouped
 from tasks.fit.segments import Group, Segments, SegmentStream
 from tasks.fit.worker import ClassModel, Naming, describe, noting_unfit
 from tasks.runs import ActiveRun, stage
 
 _PLAN, _CHARTS = "atlas plan", "group of charts"
+_COMPARED_POINTS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,7 @@ def assemble_atlases(
     segments: Segments,
     atlas: OrbitAtlas,
     naming: Naming,
+    sources: Sequence[str],
 ) -> list[None]:
     for files, groups, _ in items:
         plan, fitted, reused = _plan(files, str(context.attempt)), [], 0
@@ -170,8 +174,30 @@ def assemble_atlases(
                 atlas.assemble(plan, fitted, samples, test)
             naming.named(atlas).save(files.model)
             described = describe(atlas) | {"charts_reused": reused}
+            if atlas.has_heights:
+                described["disagreement"] = _disagreement(cloud, sources, naming)
             files.description.write(json.dumps(described).encode())
     return [None] * len(items)
+
+
+def _disagreement(cloud: SegmentStream, sources: Sequence[str], naming: Naming) -> str | None:
+    """Which files give the same ground different heights, and where, in words."""
+    by_file = grouped(cloud.groups, lambda group: sources[group.piece])
+    if len(by_file) < 2:
+        return None
+    most = max(_COMPARED_POINTS // len(by_file), 1000)
+    samples = {name: replace(cloud, groups=own).sample(0, most) for name, own in by_file.items()}
+    with cloud.context.computing():
+        found = disagreements(samples)
+    if not found:
+        return None
+    first, second, rise, *corners, _ = found[0]
+    corners = reprojection.convert(np.array(corners), naming.crs, naming.input_crs).tolist()
+    low, high = (f"({x:.8g}, {y:.8g})" for x, y in corners)
+    upper, lower = (first, second) if rise > 0 else (second, first)
+    length = f"{abs(rise):.3g} {naming.unit or ''}".strip()
+    more = f", and {len(found):,} pairs of files disagree in all" if found[1:] else ""
+    return f"{upper} lies about {length} above {lower}, between {low} and {high}{more}"
 
 
 @stage
@@ -207,6 +233,7 @@ def fit_atlases(
     pending = [item for item in fitting if not item.files.charts(item.number).exists()]
     run("Fitting", "groups of charts", fit_groups, (atlas,), pending)
     pending = [item for item in whole.values() if not item.files.description.exists()]
-    run("Assembling", "atlases", assemble_atlases, (segments, atlas, cloud.naming), pending)
+    shared = (segments, atlas, cloud.naming, cloud.sources)
+    run("Assembling", "atlases", assemble_atlases, shared, pending)
     found = {c: (i.files.model, json.loads(i.files.description.read())) for c, i in whole.items()}
     return classes.fits({label: fit for label, fit in found.items() if "unfit" not in fit[1]})

@@ -29,7 +29,7 @@ _log = logging.getLogger("orbitlib")
 @dataclass(frozen=True)
 class ReadCloud:
     """`left_out` counts the rows that --where did not want. `disowned` counts, by their reason,
-    the rejects that the files themselves mark as no points."""
+    the rejects that the files themselves mark as no points. `sources` has each piece's file."""
 
     segments: Segments
     naming: Naming
@@ -37,6 +37,7 @@ class ReadCloud:
     rejected: dict[str, int]
     left_out: int
     disowned: dict[str, int]
+    sources: list[str]
 
     @property
     def points(self) -> int:
@@ -67,6 +68,7 @@ def read_sources(
         {segment: count for each in counts for segment, count in each["rejected"].items()},
         left_out,
         disowned,
+        [piece.file.name for piece in plan.pieces],
     )
     if plan.pieces[0].where:
         _log.info("--where left out %s of %s points.", f"{left_out:,}", f"{cloud.rows_read:,}")

@@ -40,6 +40,10 @@ class Group(NamedTuple):
     start: int
     size: int
 
+    @property
+    def piece(self) -> int:
+        return int(self.segment.partition("-")[0])
+
 
 @dataclass(frozen=True)
 class Segments:

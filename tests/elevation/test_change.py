@@ -38,9 +38,7 @@ def test_a_cone_and_a_pit_are_placed_and_measured_within_the_shared_area(before)
     found = compare_surfaces(before, fitted(points, "EPSG:26910"))
     cone, pit = np.pi * 20**2 * 8 / 3, np.pi * 15**2 * 4 / 2
     assert (found.fill, found.cut, found.net) == pytest.approx((cone, pit, cone - pit), rel=0.02)
-    assert (found.unit, found.shift) == ("m", None)
-    rims = 2 * 1.5 * 100 / len(points) ** 0.5  # a scan covers up to 1.5 spacings past its points
-    assert 92 * 95 < found.area < (92 + rims) * (95 + rims)
+    assert (found.area, found.unit, found.shift) == (pytest.approx(92 * 95, rel=0.04), "m", None)
     places = [(r.x - CORNER[0], r.y - CORNER[1], r.peak) for r in found.regions]
     assert np.array(places) == pytest.approx(np.array([(30, 30, 8), (60, 70, -4)]), abs=0.6)
 

@@ -1,6 +1,7 @@
 """From two scans to an elevation model, a change map and volumes, through the command."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import laspy
@@ -101,10 +102,9 @@ def test_a_pile_is_found_in_its_place(site):
 def test_a_piles_volume_is_measured(site, bare_orbit):
     compare = ["compare", site.piled.store, "site@previous", "site"]
     (volumes,) = json.loads(bare_orbit(*compare, "--show", "volumes", "--format", "json").out)
-    assert list(volumes) == ["fill", "cut", "net", "net_uncertainty", "area", "unit"]
+    assert list(volumes) == ["fill", "cut", "net", "net_uncertainty", "area", "unit", "unseen_area"]
     assert (volumes["fill"], volumes["net"]) == pytest.approx((CONE, CONE), rel=0.02)
-    assert volumes["cut"] == 0
-    assert 85 * 100 < volumes["area"] < 89 * 104  # each scan has a rim of under 2 m
+    assert (volumes["cut"], volumes["area"]) == (0, pytest.approx(8500, rel=0.05))
     assert site.piled.query("SELECT net FROM volumes") == [(pytest.approx(volumes["net"]),)]
 
 
@@ -133,15 +133,40 @@ def test_a_saved_surface_gives_a_later_scans_heights(site, orbit, tmp_path):
     x, y, _ = (exported.xyz - CORNER).T
     is_covered = np.array(exported.covered, bool)
     assert (is_covered[x < 97].mean() > 0.99, is_covered[x > 103].any()) == (True, False)
-    assert np.abs(exported.dz - cone(x, y))[is_covered & (x < 100)].mean() < 0.03
+    assert np.abs(exported.dz - cone(x, y))[is_covered].mean() < 0.03
     assert np.isnan([exported.dz[~is_covered], exported.signed_error[~is_covered]]).all()
+
+
+def test_a_hole_and_an_offset_are_told_and_so_is_a_stray_file(orbit, tmp_path):
+    (tiles := tmp_path / "tiles").mkdir()
+    command = ["fit", tiles, "--out", tmp_path / "out", "--job", "site"]
+    write_scan(tiles / "a.laz", 0)
+    orbit(*command)
+    points = terrain(6000, 1, noise=0.02)
+    x, y, z = (points - CORNER).T
+    points[:, 2], away = (z + cone(x, y) + 0.05) / US_FOOT, np.hypot(x - 40, y - 60)
+    write_las(tiles / "a.laz", points[away > 9], SYSTEM)
+    words = " ".join(orbit(*command).out.split())
+    assert "misregistered" in words
+    assert "was bridged" in words
+    ((volume, doubt, unseen),) = orbit.query(
+        tmp_path / "out", "SELECT volume, volume_uncertainty, unseen_area FROM regions"
+    )
+    assert abs(volume - CONE) < doubt < CONE / 4
+    assert unseen == pytest.approx(np.pi * 9**2, rel=0.25)
+
+    write_scan(tiles / "a.laz", 0)
+    write_las(tiles / "b.laz", points[away < 25], SYSTEM)
+    words = " ".join(orbit(*command).out.split())
+    assert "The files disagree" in words
+    assert re.search(r"b\.laz lies about \S+ m above \S*a\.laz, between \(5000[12]", words)
 
 
 def test_a_cloud_in_degrees_with_trees(orbit, tmp_path):
     points, out = terrain(3000, noise=0.02), tmp_path / "out"
     x, y = pyproj.Transformer.from_crs(32610, 4326, always_xy=True).transform(*points.T[:2])
     is_tree = np.arange(3000) % 3 == 0
-    z = points[:, 2] + is_tree * np.random.default_rng(0).uniform(2, 15, 3000)
+    z = points[:, 2] + is_tree * np.random.default_rng(1).uniform(2, 15, 3000)
     cloud = pd.DataFrame({"x": x, "y": y, "z": z, "classification": 2 + 3 * is_tree})
     cloud.to_parquet(tmp_path / "a.parquet")
     command = ["fit", tmp_path / "a.parquet", "--out", out, "--job", "wood"]

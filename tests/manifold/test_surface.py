@@ -9,6 +9,7 @@ from scipy.interpolate import LinearNDInterpolator
 
 from orbitlib import InputError, OrbitAtlas, OrbitManifold, read_cloud
 from orbitlib.manifold import PcaFallbackWarning, ToleranceWarning, split_of
+from orbitlib.manifold.sides import has_one_height
 from orbitlib.manifold.splits import status_of
 from tests.manifold.cases import CORNER, ball, hills, terrain
 
@@ -116,6 +117,20 @@ def test_a_closed_shape_has_a_closed_mesh_and_its_highest_layer_for_a_height():
     assert (globe.is_terrain, globe.vertical_rmse_) == (False, None)
 
 
+@pytest.mark.parametrize("shape", ["lens", "shell"])
+def test_two_sheets_that_lie_close_together_are_both_fitted(shape, tmp_path):
+    points = ball(6000) * [1, 0.7, 0.03]
+    if shape == "shell":
+        points = ball(12_000)[ball(12_000)[:, 2] > 0.3]
+        points[::2] *= 0.95
+    atlas = OrbitAtlas(charts=32).fit(points)
+    assert (atlas.status_, atlas.is_terrain) == ("fitted", False)
+    assert atlas.test_error_ < 0.002 * atlas.radius_
+    atlas.save(tmp_path / "a")
+    loaded = OrbitAtlas.load(tmp_path / "a").reconstruction_error(points[:500])
+    assert loaded == pytest.approx(atlas.reconstruction_error(points[:500]), abs=1e-7)
+
+
 def test_the_ground_beside_an_overhang_keeps_its_side():
     # A floor that curls up and back over itself, like a wave.
     along, y = np.random.default_rng(0).uniform([[-20], [0]], [[5 * np.pi], [20]], (2, 6000))
@@ -125,6 +140,19 @@ def test_the_ground_beside_an_overhang_keeps_its_side():
     signed = OrbitAtlas().fit(points).signed_error(points + 0.5 * inwards)
     assert np.isfinite(signed).mean() > 0.98
     assert signed[np.isfinite(signed)] == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("file", "is_terrain"),
+    [
+        ("surveys/4_6_crop.las", True),
+        ("clouds/bun000_range_ascii.ply", False),
+        ("clouds/stereo_organised_nan.pcd", False),
+    ],
+)
+def test_a_wood_is_terrain_and_an_object_seen_from_one_side_is_not(shared_data, file, is_terrain):
+    points = np.random.default_rng(0).permutation(read_cloud(shared_data / file).points)
+    assert has_one_height(points, 0.01) == is_terrain
 
 
 def test_trees_are_no_surface():

@@ -169,14 +169,19 @@ def _powers(dim: int, most: int) -> np.ndarray:
     return np.array(found)
 
 
+def monomials(times: np.ndarray, most: int) -> np.ndarray:
+    """The values (terms, n) of at `most` so many, of the lowest degrees, at times (n, m)."""
+    powers = _powers(times.shape[1], most)
+    table = times.T[:, None] ** np.arange(powers.max() + 1)[:, None]
+    return np.asarray(table[np.arange(times.shape[1]), powers].prod(axis=1))
+
+
 def roughness(points: np.ndarray, dim: int, terms: int = _MOST_TERMS) -> float:
     """The mean distance from a polynomial over the points' own tangent space."""
     centre, deviations, axes = principal_axes(points)
     local = (points - centre) @ axes.T
     widths = 2 * deviations[:dim] + 1e-9 * np.abs(local).max() + 1e-300
-    times, powers = local[:, :dim] / widths, _powers(dim, terms)
-    table = times.T[:, None] ** np.arange(powers.max() + 1)[:, None]
-    design = table[np.arange(dim), powers].prod(axis=1)
+    design = monomials(local[:, :dim] / widths, terms)
     gram = design @ design.T + 1e-9 * len(points) * np.eye(len(design))
     gaps = local[:, dim:] - design.T @ np.linalg.solve(gram, design @ local[:, dim:])
     freedom = max(1 - len(design) / len(points), 0.05)

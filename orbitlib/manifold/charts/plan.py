@@ -208,6 +208,8 @@ def plan_atlas(
     can_adapt = options.subdivides(kind) and (options.tolerance or not options.charts)
     if earlier and not (earlier.kind == kind and _frame_still_fits(earlier.frame, frame)):
         earlier = None
+    if earlier and not all(cut.normal.any() for cut in earlier.tree.nodes if cut):
+        earlier = None  # it parts sheets, and so cannot route points
     if earlier and (can_adapt or _cells_still_fit(earlier, sample, density)):
         frame, tree = earlier.frame, earlier.tree
     elif options.subdivides(kind):

@@ -14,7 +14,7 @@ from orbitlib.manifold.charts.atlas import Atlas
 from orbitlib.manifold.charts.cells import Tree
 from orbitlib.manifold.charts.softplus.atlas import SoftplusAtlas
 from orbitlib.manifold.charts.softplus.chart import Chart
-from orbitlib.manifold.charts.spline.chart import SplineChart
+from orbitlib.manifold.charts.spline.chart import DEEP, SplineChart
 from orbitlib.manifold.charts.spline.surface import Surface
 from orbitlib.manifold.frame import Frame
 
@@ -22,7 +22,7 @@ Arrays = dict[str, np.ndarray]
 
 _SHARED = {"centre": "f8", "axes": "f4", "step": "f4", "count": "i8", "digest": "i8"}
 _SOFTPLUS = _SHARED | {"half": "f4", "polynomial": "f4"}
-_SPLINE = _SHARED | {"half": "f8", "noise": "f4", "leverage": "f4", "spacing": "f4"}
+_SPLINE = _SHARED | {"half": "f8"} | dict.fromkeys(("noise", "leverage", "spacing", "fade"), "f4")
 """The saved types of the attributes that have the same shape in every chart."""
 
 
@@ -83,6 +83,7 @@ def _spline_arrays(charts: Sequence[SplineChart]) -> Arrays:
         "weights": _deflated(planes),
         "domains": _deflated(_joined(chart.domain for chart in charts)),
         "counts": _deflated(_joined(chart.counts for chart in charts)),
+        "depths": _deflated(_joined(chart.depths for chart in charts)),
         "grades": _deflated(_joined(np.diff(c.grades, prepend=0) for c in charts).astype(np.int8)),
     }
 
@@ -94,13 +95,18 @@ def _spline_charts(arrays: Arrays) -> Iterator[SplineChart]:
         _parted(_inflated(arrays[name]), arrays["shapes"][:, 2:])
         for name in ("domains", "grades", "counts")
     )
-    arrays = arrays | {"axes": arrays["axes"].astype(float)}
+    depths = [np.full(domain.shape, DEEP, np.int8) for domain in domains]
+    if "depths" in arrays:  # without them, a surface ends where its domains do
+        depths = _parted(_inflated(arrays["depths"]).view(np.int8), arrays["shapes"][:, 2:])
+    arrays = {"fade": arrays["spacing"]} | arrays
+    arrays["axes"] = arrays["axes"].astype(float)
     for n, step in enumerate(steps):
         yield SplineChart(
             **_row(arrays, _SPLINE, n),
             weights=step.cumsum(0).cumsum(1).astype(np.int32),
             domain=domains[n].astype(bool),
             counts=counts[n],
+            depths=depths[n],
             grades=grades[n].view(np.int8).cumsum(1).astype(np.int8),
         )
 

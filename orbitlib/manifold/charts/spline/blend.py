@@ -15,7 +15,13 @@ from scipy.ndimage import distance_transform_edt
 
 from orbitlib.manifold.charts.spline import splines
 from orbitlib.manifold.charts.spline.boxes import Boxes
-from orbitlib.manifold.charts.spline.chart import BLEND, SplineChart, areas_per_point, ramp_of
+from orbitlib.manifold.charts.spline.chart import (
+    BLEND,
+    SplineChart,
+    areas_per_point,
+    gap_areas,
+    ramp_of,
+)
 from orbitlib.manifold.fitted import in_batches
 
 EDGE = 1 - 0.5 / BLEND
@@ -75,6 +81,7 @@ class Blend:
         self.knot_spacings = (2 * self.halves / (self._knots.T - 3)).min(axis=1)
         noise = np.minimum(self.noise, self.spacings)
         self._thicknesses = self.spacings + 2 * noise
+        self._fades = stacked("fade") + 2 * noise
         self._bands = np.maximum(3 * self.spacings + 4 * noise, band)
         ends = [(chart.weights.min(), chart.weights.max()) for chart in charts]
         self._ranges = np.array(ends).T * self._steps
@@ -115,7 +122,7 @@ class Blend:
         heights, slopes = splines.evaluate(self._weights, first, knots, shares * (knots - 3))
         values = local[2] - heights * steps
         gradients = np.vstack([slopes * (knots - 3) * (-0.5 * steps / halves), np.ones(len(steps))])
-        ramps, weights, errors = self._on_grid(shares, charts)
+        ramps, weights, errors, _ = self._on_grid(shares, charts)
         errors *= self.noise.take(charts)
         if not self.is_terrain:
             cosines = 1 / np.linalg.norm(gradients, axis=0)
@@ -123,13 +130,12 @@ class Blend:
             scales = cosines * self.sides[charts]
             values *= scales
             gradients = np.einsum("an,akn->kn", gradients * scales, self._turns.take(charts, 2))
-            away = np.abs(values) / self._thicknesses[charts]
-            weights *= np.square(cosines * reach) / (1 + away**4)
-            ramps = np.where(away < 1, ramps, 0)
+            weights *= np.square(cosines * reach) / (1 + (values / self._fades[charts]) ** 4)
+            ramps = np.where(np.abs(values) < self._thicknesses[charts], ramps, 0)
         return Heights(charts, values, gradients, weights, ramps, errors)
 
     def _on_grid(self, shares: np.ndarray, charts: np.ndarray) -> np.ndarray:
-        """The `_cell_values` (3, n), interpolated between the cells' middles."""
+        """The `_cell_values` (4, n), interpolated between the cells' middles."""
         grids = self._grids.take(charts, axis=1)
         places = np.clip(shares * grids - 0.5, 0, grids - 1.000001)
         cells = places.astype(np.intp)
@@ -140,25 +146,38 @@ class Blend:
         values = self._cell_values.take(corners, axis=1).astype(float)
         return np.einsum("cn,fcn->fn", parts.reshape(4, -1), values)
 
+    def is_scanned(self, points: np.ndarray, charts: np.ndarray) -> np.ndarray:
+        """Whether points that these charts hold, or none if −1, lie within the scan's edge.
+
+        A domain reaches a little further, so that a point just outside has a surface to be near.
+        """
+        own = charts.clip(min=0)
+        shares = self.local(points, own)[:2] / self.halves[own].T
+        return (charts >= 0) & (self._on_grid(shares / 2 + 0.5, own)[3] >= 0)
+
     def areas(self, points: np.ndarray, charts: np.ndarray) -> np.ndarray:
-        """The area that the scan's point nearest to each has to itself; off terrain, the usual."""
+        """The area that the scan's point nearest to each has to itself, and that of the gap in
+        which each lies (2, n). Off terrain, they are the usual one and 0."""
         if not self.is_terrain:
-            return np.square(self.spacings[charts])
+            return np.outer([1, 0], np.square(self.spacings[charts]))
         grids = self._grids[:, charts]
         shares = self.local(points, charts)[:2] / self.halves[charts].T
         cells = np.clip((shares + 1) / 2 * grids, 0, grids - 1).astype(np.intp)
         numbers = self._first_cell[charts] + cells[0] * grids[1] + cells[1]
-        return self._areas_per_point[numbers] * self.cells[charts] ** 2
+        return self._cell_areas[:, numbers] * self.cells[charts] ** 2
 
     @cached_property
-    def _areas_per_point(self) -> np.ndarray:
-        areas = [areas_per_point(chart.counts, chart.domain).ravel() for chart in self.charts]
-        return np.concatenate(areas, dtype="f4")
+    def _cell_areas(self) -> np.ndarray:
+        areas = []
+        for chart, spacing in zip(self.charts, self.spacings / self.cells, strict=True):
+            gaps = gap_areas(chart.counts, chart.domain & (chart.depths > 0), spacing)
+            areas.append([areas_per_point(chart.counts, chart.domain).ravel(), gaps.ravel()])
+        return np.concatenate(areas, axis=1, dtype="f4")
 
     def pairs(self, points: np.ndarray) -> tuple[np.ndarray, Heights]:
         """Rows of the points, and their heights above each chart that may have a share there."""
         rows, charts = self._boxes.holding(points[:, :2] if self.is_terrain else points)
-        if not self.is_terrain:  # a turned chart uses_every_chart little of its box
+        if not self.is_terrain:  # a turned chart fills little of its box
             local = self.local(points.take(rows, axis=0), charts)
             (low, high), bands = self._ranges.take(charts, axis=1), self._bands.take(charts)
             is_near = (np.abs(local[:2]) < self.halves.take(charts, axis=0).T).all(axis=0)
@@ -229,7 +248,7 @@ class Blend:
 
 
 def _cell_values(chart: SplineChart, usual_noise: float, is_terrain: bool) -> np.ndarray:
-    """For each cell of a chart's grid: its ramp, its weight, and its error over the chart's noise.
+    """For each cell of a chart's grid: its ramp, weight, error over the chart's noise, and depth.
 
     The weight is the precision, so a chart gives way to one that knows the place better.
     """
@@ -238,4 +257,4 @@ def _cell_values(chart: SplineChart, usual_noise: float, is_terrain: bool) -> np
     floor = 0 if is_terrain else 0.1 * chart.spacing
     precisions = (usual_noise / np.hypot(ratios * chart.noise, floor)) ** 2
     weights = ramps**2 * (3 - 2 * ramps) * precisions
-    return np.array([ramps, weights, ratios], np.float32)
+    return np.array([ramps, weights, ratios, chart.depths.ravel()], np.float32)

@@ -6,16 +6,25 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage
-from scipy.spatial import KDTree
+from scipy.spatial import ConvexHull, KDTree
+from scipy.spatial.distance import cdist
 
 from orbitlib.manifold.charts.cells import FEWEST_POINTS
 
 BLEND = 3
 """A chart's share of the surface fades to nothing over this many grid cells past its domain."""
 
+DEEP = 12
+"""The greatest depth that is kept, in eighths of a grid cell."""
+
 _NEIGHBOURS = 12
+_HULL_RIM, _BAY_RIM = 0.25, 0.9
+"""How far terrain reaches past its last points, in spacings. A disc sinks between them, and a
+straight edge does not."""
 _MOST_CELLS = 64 * 64
 _GAP = 1.8
+_CHANCE_GAP = 1.8
+"""In spacings. An empty disc of this radius comes about once in 25,000 places."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +34,10 @@ class SplineChart:
     h is a bicubic B-spline, whose coefficients are `step` × `weights`. `domain` is a grid over the
     times, true where the chart answers for the surface. In each of its cells, a new point's height
     is expected to be off by `noise` × 2^(`grades` / 2), and the share `leverage` of that
-    variance is the spline's own. On terrain, `counts` has each cell's points. `spacing` is the
-    side of the area that a point has to itself, and `digest` identifies the cell whose `count`
-    points it was fitted to.
+    variance is the spline's own. On terrain, `counts` has each cell's points, and `depths` place
+    the scan's edge between the cells' middles. `spacing` is the side of the area that a point has
+    to itself, and `digest` identifies the cell whose `count` points it was fitted to.
+    Off terrain, its share of the blend is halved at `fade` and twice its noise from its own sheet.
     """
 
     centre: np.ndarray
@@ -38,9 +48,11 @@ class SplineChart:
     domain: np.ndarray
     grades: np.ndarray
     counts: np.ndarray
+    depths: np.ndarray
     noise: float
     leverage: float
     spacing: float
+    fade: float
     count: int
     digest: int
 
@@ -119,6 +131,23 @@ def domain_of(
     return Grid(grid.low + (low - BLEND) * grid.cell, grid.cell, domain.shape), domain
 
 
+def depths_of(grid: Grid, places: np.ndarray, spacing: float, gap: float) -> np.ndarray:
+    """How far each cell's middle lies within the scan, in eighths of a cell and up to `DEEP`.
+
+    The scan ends at the places' convex hull, and at every empty disc wider than `gap`.
+    """
+    middles, gap = grid.middles(), max(gap, 1.5 * grid.cell)
+    sides = ConvexHull(np.tile(places, (1 + 3 // len(places), 1)), qhull_options="QJ").equations
+    depths = _HULL_RIM * spacing - (middles @ sides[:, :2].T + sides[:, 2]).max(axis=1)
+    is_empty = grid.sums(places[grid.holds(places)]).ravel() == 0
+    radii = KDTree(places, balanced_tree=False).query(middles[is_empty])[0]
+    if (is_disc := (gap < radii) & (radii < gap + 2 * grid.cell)).any():
+        rows = np.flatnonzero(depths > -DEEP * grid.cell / 8)
+        to_discs = cdist(middles[rows], middles[is_empty][is_disc]) - radii[is_disc]
+        depths[rows] = np.minimum(depths[rows], to_discs.min(axis=1) + _BAY_RIM * spacing)
+    return np.rint(8 * depths / grid.cell).clip(-DEEP, DEEP).astype(np.int8).reshape(grid.shape)
+
+
 def ramp_of(domain: np.ndarray) -> np.ndarray:
     """1 in the domain, and falling to 0 where the chart's share of the surface ends."""
     return np.maximum(1 - ndimage.distance_transform_edt(~domain) / BLEND, 0)
@@ -131,6 +160,17 @@ def areas_per_point(counts: np.ndarray, domain: np.ndarray) -> np.ndarray:
     )
     cells = np.bincount(nearest[domain], minlength=counts.size).clip(min=1)
     return (cells / counts.ravel().clip(min=1))[nearest]
+
+
+def gap_areas(counts: np.ndarray, inside: np.ndarray, spacing: float) -> np.ndarray:
+    """For each cell of a grid, the area of the gap that it lies in, or 0. Both are in cells.
+
+    A gap is wider than chance leaves among points that lie `spacing` apart.
+    """
+    radius = _CHANCE_GAP * spacing + 0.5
+    is_core = inside & (ndimage.distance_transform_edt(counts == 0) > radius)
+    gaps = ndimage.label(is_core.any() & (ndimage.distance_transform_edt(~is_core) < radius))[0]
+    return np.where(gaps, np.bincount(gaps.ravel())[gaps], 0)
 
 
 def gap_errors(heights: np.ndarray, counts: np.ndarray) -> np.ndarray:

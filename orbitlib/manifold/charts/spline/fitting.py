@@ -10,7 +10,9 @@ from scipy.spatial import KDTree
 from orbitlib.manifold.charts.cells import Cell, principal_axes
 from orbitlib.manifold.charts.spline import splines
 from orbitlib.manifold.charts.spline.chart import (
+    DEEP,
     SplineChart,
+    depths_of,
     domain_of,
     gap_errors,
     grades_of,
@@ -27,6 +29,8 @@ _STRAY = 8
 """A stray departs from its neighbours by this many times their own scatter."""
 _UNUSUAL_SLOPE = 0.5
 """A point may be a stray too where the slope differs by this much from the chart's mean slope."""
+_FADE = 1 / 8
+"""In spacings. A wider blend rounds creases, and draws the faces of a thin part together."""
 _FEWEST_UNFOLDED = 120
 """The halves of a smaller cell would have too few points to tell which way they face."""
 
@@ -59,6 +63,7 @@ class ChartFit:
         # Off terrain a chart's plane may pass from limb to limb, so it keeps nearer its points.
         gap *= 1 if is_terrain else 0.7
         self._grid, self._domain = domain_of(local[:, :2], is_own, spacing, gap)
+        self._outline = local[:, :2], spacing, gap
         is_within = self._grid.holds(local[:, :2])
         self._places, self._heights = local[is_within, :2], local[is_within, 2]
         self._is_own, self._is_stray = is_own[is_within], np.zeros(is_within.sum(), bool)
@@ -208,11 +213,14 @@ class ChartFit:
         if len(self._smoothed.residuals) < len(self._heights) or not self._is_terrain:
             self._smooth(len(self._heights), () if self._is_terrain else (1, 2, 3))
         errors, weights = self._errors(), self._smoothed.weights
-        # Rounding to the median error adds under 1% to it.
-        step = max(np.median(np.abs(errors)), np.abs(weights).max() / 2**24, 1e-30)
+        # Rounding to the median error adds under 1% to it. A weight that serves many points is
+        # kept more finely, since over a volume their noise averages out and its rounding does not.
+        step = np.median(np.abs(errors)) * min(2 * np.sqrt(weights.size / len(self._heights)), 1)
+        step = max(step, np.abs(weights).max() / 2**24, 1e-30)
         noise = max(np.sqrt(np.mean(errors**2)), 1e-7 * self._spacing)
         step, noise = np.array([step, noise], np.float32).tolist()
         domain, grades, counts = self._grids(noise)
+        depths = np.full(domain.shape, DEEP, np.int8)
         return SplineChart(
             centre=self._centre + (self._grid.low + self._grid.sides / 2) @ self._axes[:2],
             axes=self._axes,
@@ -222,9 +230,11 @@ class ChartFit:
             domain=domain,
             grades=grades,
             counts=np.minimum(counts, 255).astype(np.uint8),
+            depths=depths_of(self._grid, *self._outline) if self._is_terrain else depths,
             noise=noise,
             leverage=float(np.float32(1 - 1 / self._inflation)),
             spacing=self._spacing,
+            fade=_FADE * self._spacing,
             count=count,
             digest=digest,
         )

@@ -38,7 +38,7 @@ class Search:
     def feet(self, points: np.ndarray) -> tuple[Feet, np.ndarray]:
         """Each point's foot on the surface, and its height above it if that is terrain."""
         places, found = self._blend.onto_surface(points)
-        heights = np.where(found.charts < 0, np.nan, found.values)
+        heights = np.where(self._blend.is_scanned(points, found.charts), found.values, np.nan)
         feet = self._descend(points, places, found.gradients, found.charts)
         gaps = np.where(feet.charts < 0, np.inf, lengths_of(points - feet.places))
         # A point that is not close may be nearer still to another part of the surface.
@@ -50,6 +50,7 @@ class Search:
             is_nearer = lengths_of(points[rows] - other.places) < gaps[rows]
             for whole, part in zip(feet, other, strict=True):
                 whole[rows[is_nearer]] = part[is_nearer]
+        feet.covered[~self._blend.is_scanned(feet.places, feet.charts)] = False
         return feet, heights
 
     def _descend(

@@ -78,6 +78,12 @@ class Smoother:
         # The bands are as wide as a row of the grid, so the shorter side is laid along the rows.
         self._is_turned = shape[0] < shape[1]
         places, shape = (places[::-1], shape[::-1]) if self._is_turned else (places, shape)
+        # The price on slopes must not bend a ramp, so the spline is fitted to what a plane leaves.
+        terms = np.vstack([np.ones(len(heights)), places])
+        weighted = terms * precisions
+        plane = np.linalg.lstsq(weighted @ terms.T, weighted @ heights)[0]
+        self._plane = plane[0] + np.tensordot(plane[1:], np.indices(shape) - 1, 1)
+        heights = heights - plane @ terms
         self._heights, self._precisions, self._shape = heights, precisions, shape
         (i, across), (j, along) = (cubics(p, n - 3) for p, n in zip(places, shape, strict=True))
         across, along = across.T @ _CUBICS.T, along.T @ _CUBICS.T
@@ -145,7 +151,7 @@ class Smoother:
         weights = (self.solve(order, log_penalty) if shift else solved[middle])[0]
         residuals = self._heights - self._design @ weights
         score = float(self._precisions @ residuals**2 / (count + free - freedom) ** 2)
-        grid = weights.reshape(self._shape)
+        grid = weights.reshape(self._shape) + self._plane
         grid = grid.T.copy() if self._is_turned else grid
         return SmoothedFit(grid, residuals, freedom, log_penalty, score)
 

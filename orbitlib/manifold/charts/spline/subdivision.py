@@ -22,6 +22,7 @@ from orbitlib.manifold.charts.cells import (
 )
 from orbitlib.manifold.charts.spline.chart import SplineChart
 from orbitlib.manifold.charts.spline.fitting import ChartFit, Trial
+from orbitlib.manifold.charts.spline.sheets import SHEET_CUT, Sheets
 
 _CHART_POINTS = 24_000
 """A cell of more points is cut without a try, if it may be."""
@@ -94,7 +95,7 @@ class Subdivision:
         """
         cuts: dict[Path, Cut] = {}
         charts: dict[Path, SplineChart | None] = {}
-        heap: list[tuple[float, Path, Cell, Cut, float]] = []
+        heap: list[tuple[float, Path, Cell, Cut | Sheets, float]] = []
 
         def visit(path: Path, cell: Cell, capacity: float) -> None:
             charts[path] = self.earlier.get(digest_of(cell))
@@ -102,14 +103,16 @@ class Subdivision:
                 return
             fit, trial = None, Trial(np.inf, True)
             if len(cuts) + 1 < most and (found := cut_of(own, 1, self.is_terrain)):
+                sheets = None if self.is_terrain else Sheets.of(own)
                 is_large = 2 * _PATCH_POINTS < len(own) <= _CHART_POINTS
                 if is_large and np.isinf(capacity) and not self.uses_every_chart:
                     capacity = self._capacity(own)
-                if len(own) <= min(capacity, _CHART_POINTS) and any(found[0].margins):
+                is_whole = any(found[0].margins) and not sheets
+                if is_whole and len(own) <= min(capacity, _CHART_POINTS):
                     trial = (fit := self._start_fit(cell)).trial(is_quick=self.uses_every_chart)
                 if trial.needs_cut or self.uses_every_chart:
                     priority = trial.error * (3 if trial.needs_cut else 1)
-                    heapq.heappush(heap, (-priority, path, cell, found[0], capacity))
+                    heapq.heappush(heap, (-priority, path, cell, sheets or found[0], capacity))
                     return
             charts[path] = self._chart_of(cell, fit)
 
@@ -117,7 +120,7 @@ class Subdivision:
         while heap:
             _, path, cell, cut, capacity = heapq.heappop(heap)
             if len(cuts) + 1 < most:
-                cuts[path] = cut
+                cuts[path] = SHEET_CUT if isinstance(cut, Sheets) else cut
                 del charts[path]
                 for side, half in enumerate(cut.divide(cell)):
                     visit((*path, side), half, capacity)

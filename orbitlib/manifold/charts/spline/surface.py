@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.ndimage import binary_erosion
 from torch import Tensor, nn
 
 from orbitlib.manifold.charts.atlas import Atlas, Kind, grid_times
@@ -93,6 +94,7 @@ class Surface(Atlas):
         if self.is_terrain:
             found = blend(points)
             z, charts, errors = -found.values, found.charts, found.errors
+            charts[~blend.is_scanned(points, charts)] = -1
         else:
             z, charts, errors = self._search.highest(points[:, :2])
         # Smoothing averages the noise out, but not relief that is too fine for the chart.
@@ -100,7 +102,7 @@ class Surface(Atlas):
         surface_errors = np.sqrt(np.maximum(blend.leverages[charts] * errors**2, rough))
         areas = blend.areas(points, charts.clip(min=0)) * self.frame.scale[:2].prod()
         up = self.frame.scale[2]
-        each = (self.frame.centre[2] + z * up, errors * up, surface_errors * up, areas)
+        each = (self.frame.centre[2] + z * up, errors * up, surface_errors * up, *areas)
         return Elevations(*np.where(charts < 0, np.nan, each))
 
     @cached_property
@@ -115,6 +117,16 @@ class Surface(Atlas):
             ends = low[:, :2, None] + np.array(shares) * self.blend.cells[:, None, None]
             low, high = np.pad(ends, ((0, 0), (0, 1), (0, 0))).transpose(2, 0, 1)
         return self.frame.lift(np.array([low, high]))[..., :2]
+
+    def shores(self) -> tuple[np.ndarray, np.ndarray]:
+        """Places (n, 2) along the edge of every chart's scanned cells, and those cells' sides."""
+        places, sides = [], []
+        for number, chart in enumerate(self.charts):
+            is_scanned = chart.domain & (chart.depths > 0)
+            times = grid_times(chart, np.argwhere(is_scanned & ~binary_erosion(is_scanned)))
+            places.append(self.blend.on_charts(times, np.full(len(times), number)))
+            sides.append(np.full(len(times), self.blend.cells[number] * self.frame.scale[0]))
+        return self.frame.lift(np.concatenate(places))[:, :2], np.concatenate(sides)
 
     @property
     def area(self) -> float:
@@ -140,7 +152,7 @@ class Surface(Atlas):
             at = nodes + block * _BLOCK
             places, found = blend.onto_surface(np.pad(at * side, ((0, 0), (0, 1))))
             keys = np.where(is_border, (at - blocks.min(axis=0) * _BLOCK) @ [2**31, 1], -1)
-            kept = found.charts >= 0
+            kept = blend.is_scanned(places, found.charts)
             yield MeshGrid(
                 kept.reshape(shape), self.frame.lift(places[kept]), found.charts[kept], keys[kept]
             )
