@@ -6,14 +6,12 @@ import contextlib
 import importlib.metadata
 import json
 import logging
-import os
 import platform
 import shlex
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import orbitlib
@@ -21,6 +19,7 @@ from flows import console, messages
 from orbitlib.errors import CheckFailed, InputError, OrbitError, cause_of, naming_own_code
 from orbitlib.files.locations import Location
 from orbitlib.report.verdicts import title
+from orbitlib.store.jobs import check_bucket, check_folders, check_owner
 from orbitlib.store.layout import Run
 from orbitlib.store.notes import STAMPED, Due, as_last_seen, mark, marked, note_due, note_unchanged
 from orbitlib.store.publishing import Draft, open_run, record_failure
@@ -114,10 +113,19 @@ def _night(job: Job, recipients: Apprise | None) -> tuple[Run, Verdict]:
     `open_run` records any failure from the inspection on, and keeps finished work for a rerun.
     """
     _check_destination(job)
+    if not job.store.root.is_local:
+        check_bucket(job.store)
     with (
         contextlib.redirect_stdout(sys.stderr),  # Ray prints its news of lost nodes
         open_run(
-            job.store, job.name, job.kind, job.keep, job.grace, job.recompute, bool(job.job)
+            job.store,
+            job.name,
+            job.kind,
+            job.keep,
+            job.grace,
+            job.recompute,
+            bool(job.job),
+            job.jobs_file,
         ) as draft,
         naming_own_code(),
     ):
@@ -180,14 +188,14 @@ def describe(job: Job) -> str:
 
 
 def _check_destination(job: Job) -> None:
-    """The store can be written, and the job's name is free for its kind."""
+    """The store can be written, and the job's name is free for its kind and its jobs file."""
     out = job.store.root
     if out.is_local:
-        nearest = next(path for path in (Path(out.path), *Path(out.path).parents) if path.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"{out}: {nearest} is not a folder that can be written. Change --out.")
+        check_folders(job.store, job.name)
     elif out.info().is_file or not out.bucket.exists():
         raise InputError(f"{out}: no such bucket, or the name is a file's. Change --out.")
+    if job.jobs_file:
+        check_owner(job.store, job.name, job.jobs_file)
     last = job.store.latest(job.name)
     if last and last.kind != job.kind:
         raise InputError(f'"{job.name}" is a {last.kind} job in {out}. Choose another --job.')

@@ -167,12 +167,15 @@ def read_jobs(path: str | Location) -> JobsFile:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}: not valid TOML: {error}.") from None
     document = _keys(document, f"{file}: ")
-    flags = {key for model in KINDS.values() for key in model.model_fields} - {"job"}
+    flags = {key for model in KINDS.values() for key in model.model_fields}
+    flags -= {"job", "jobs_file"}
     for key in sorted(document.keys() - flags - {"jobs", "schedule", "name"}):
         raise unknown_key(key, ["jobs", "schedule", "name", *sorted(flags)], f"{file}: ")
     tables, schedule = document.pop("jobs", None), document.pop("schedule", None)
-    # Two teams' jobs.toml must not replace each other's deployment on a shared server.
-    name = document.pop("name", f"{posixpath.splitext(file.name)[0]}-{fingerprint(file)[:6]}")
+    # A file that moves keeps its jobs. But two teams' jobs.toml must not replace each other's
+    # deployment on a shared server.
+    document["jobs_file"] = owner = str(document.get("name", posixpath.splitext(file.name)[0]))
+    name = document.pop("name", f"{owner}-{fingerprint(file)[:6]}")
     if (
         not isinstance(tables, dict)
         or not tables
@@ -226,6 +229,8 @@ def _job(
     where = f"{file}: [jobs.{name}]: "
     if own.setdefault("job", name) != name:
         raise InputError(f"{where}the table's name is the job's name. Remove the key job.")
+    if "jobs_file" in own:
+        raise InputError(f"{where}the key name, at the top, names the file. Remove jobs_file.")
     return parse(kind, kind.inherited(shared, own) | own, where, file.parent)
 
 

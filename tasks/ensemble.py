@@ -77,6 +77,7 @@ def sweep_grid(active: ActiveRun, sweep: Sweep) -> RunRecord:
     work = Workload[Cell]("Sweeping", "cells", sweep_cells, shared, Sizing(largest=4))
     active.run(work, widest_first, "cpu")  # the matrices are too small for a GPU
     active.draft.write("ensemble", pa.concat_tables(read_part(_part(folder, c)) for c in cells))
+    active.draft.expect("ensemble", len(cells))
     return RunRecord(len(cells), len(cells) - len(widest_first), 0, sweep.fingerprint)
 
 

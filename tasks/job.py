@@ -48,6 +48,7 @@ class Job(Declared):
     kind: str
     out: Place = operational("the store: a folder or a URI", ...)
     job: JobName | None = operational("the job's name (default: made from the input and the model)")
+    jobs_file: str | None = operational("the jobs file that it comes from, which sets this itself")
     seed: int = setting(Effect.NUMBERS, "seeds every random choice", 0, ge=0, lt=2**63)
     device: Device = operational("auto takes GPUs for images, if Ray has or can get any", "auto")
     workers: Count | None = operational("the most workers at once (default: one per GPU or CPU)")

@@ -79,6 +79,14 @@ def bucket(s3):
     return f"s3://{name}"
 
 
+@pytest.fixture
+def gcs(tmp_path):
+    from tests.servers import gcs_server
+
+    with gcs_server(tmp_path) as uri:
+        yield uri
+
+
 @pytest.fixture(scope="session")
 def prefect_api():
     from tests.servers import prefect_server

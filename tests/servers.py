@@ -1,4 +1,4 @@
-"""Real Ray, Prefect and S3 servers, on loopback and without telemetry."""
+"""Real Ray, Prefect and storage servers, on loopback and without telemetry."""
 
 import contextlib
 import json
@@ -77,6 +77,19 @@ def s3_server(port):
     with started(*command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
         wait_for(lambda: _answers(f"http://127.0.0.1:{port}"))
         yield
+
+
+@contextlib.contextmanager
+def gcs_server(folder):
+    """A function from a path in an emulated bucket of Google's to its URI. A client that is
+    anonymous looks for no credentials."""
+    port = free_port()
+    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--host", "127.0.0.1"]
+    command += ["--port", port, "--in-memory", "--default-bucket", "lab", "--quiet"]
+    options = f"endpoint_override=127.0.0.1:{port}&scheme=http&retry_limit_seconds=10"
+    with started(*command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+        wait_for(lambda: _answers(f"http://127.0.0.1:{port}"))
+        yield lambda path: f"gs://anonymous@lab/{path}?{options}"
 
 
 @contextlib.contextmanager

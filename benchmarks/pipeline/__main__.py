@@ -4,11 +4,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.pipeline import clouds, images, nights, simulation, storage
+from benchmarks.pipeline import clouds, history, images, nights, simulation, storage
 
 CASES = (
     storage.archives,
     storage.latency,
+    history.history,
     images.throughput,
     images.memory,
     images.scaling,

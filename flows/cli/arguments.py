@@ -99,7 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_flags(demo, GuardedJob, list(_SHARED))
     models: dict[str, type[Declared]] = {**KINDS, "explain": ExplainJob}
     for name, model in models.items():
-        names = [field for field in model.model_fields if field != "kind"]
+        names = [field for field in model.model_fields if field not in ("kind", "jobs_file")]
         names.sort(key=lambda field: field != "out" and field in GuardedJob.model_fields)
         _add_flags(added := command(name, model.__doc__), model, names)
         if name in KINDS:
@@ -136,6 +136,9 @@ def build_parser() -> argparse.ArgumentParser:
         reader.add_argument("--job", default=None, help="look at this job alone")
     accept = command("accept", "Acknowledge the bad news that stands for a job.", dir=store)
     accept.add_argument("--job", required=True, help="its name")
+    forget = command("forget", "Remove a job and all its runs from a store.", dir=store)
+    forget.add_argument("--job", required=True, help="the job's name")
+    forget.add_argument("--yes", action="store_true", default=False, help="do not ask first")
     export = command("export", "Write a fit's points with their errors, or its surface.", dir=store)
     export.add_argument("--job", default=None, help="or a run's id (default: the store's only fit)")
     export.add_argument(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import posixpath
+import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import asdict
@@ -18,6 +19,7 @@ from flows.jobs_file import JobsFile, read_for_a_night, read_jobs
 from orbitlib.errors import CheckFailed, InputError, OrbitError
 from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
+from orbitlib.verdict.phrases import many
 from tasks.job import Job
 from tasks.kinds import KINDS
 from tasks.lyapunov.settings import ExplainJob
@@ -139,6 +141,21 @@ def accept(dir: str, job: str) -> None:
         console.print_findings(f"{job}: Accepted", accepted)
     else:
         print(f"{job}: No bad news stands.")
+
+
+def forget(dir: str, job: str, yes: bool) -> None:
+    from orbitlib.store import jobs
+
+    store = Store.existing(dir)
+    if job not in (known := jobs.names(store)):
+        raise InputError(f'{store.root}: no job "{job}". Its jobs: {", ".join(known) or "none"}.')
+    what = f'job "{job}" and its {many(len(store.runs(job)), "run")} from {store.root}'
+    if not yes:
+        print(f"Remove {what}, for good? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise InputError("Nothing was removed. Answer y, or pass --yes.")
+    jobs.forget(store, job)
+    print(f"Removed {what}. `orbit report` writes its page anew.")
 
 
 def verify(dir: str, job: str | None) -> None:

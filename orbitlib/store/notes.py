@@ -94,3 +94,19 @@ def read_due(store: Store) -> list[Due]:
                 jobs, *times = json.loads(store.root.at(entry.path).read_if_present() or b"")
                 found.append(Due(jobs, *map(datetime.fromisoformat, times)))
     return found
+
+
+def forget_notes(store: Store, job: str) -> None:
+    """Delete the job's notes, and expect no further night of it."""
+    for file in (store.root.at(entry.path) for entry in (store.root / "_checked").entries()):
+        if file.suffix == ".due":
+            with contextlib.suppress(ValueError, TypeError):
+                jobs, *times = json.loads(file.read_if_present() or b"")
+                if jobs == [job]:
+                    file.remove()
+                elif job in jobs:
+                    file.write(
+                        json.dumps([[each for each in jobs if each != job], *times]).encode()
+                    )
+        elif file.name.partition(".")[0] == job:
+            file.remove()

@@ -18,13 +18,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from orbitlib.errors import InputError, cause_of
+from orbitlib.errors import InputError, OrbitError, cause_of
 from orbitlib.files.locations import Location
+from orbitlib.store.jobs import claim
 from orbitlib.store.latest import jobs_behind, update_latest
 from orbitlib.store.layout import Part, Run, Store, damaged
 from orbitlib.store.locks import JobLock, read_claims
@@ -33,8 +33,10 @@ from orbitlib.store.parts import count_rows, list_parts, write_part
 from orbitlib.store.schemas import FORMAT_VERSION, SCHEMAS, conform, table_of
 from orbitlib.store.upkeep import (
     GRACE_SECONDS,
+    clear_work,
     faults,
     prune,
+    remove_if_empty,
     remove_unpublished,
     set_damaged_aside,
 )
@@ -59,6 +61,7 @@ class Draft:
         """What the last run handed on, until tonight's inputs have been counted."""
         self._rows: dict[tuple[str, str], int] = {}
         self._linked: list[tuple[Location, Part]] = []
+        self._counted: dict[str, int] = {}
 
     def pending(self, table: str) -> Location:
         return self.work / "pending" / self.run_id / table
@@ -76,6 +79,10 @@ class Draft:
     def link(self, file: Location, part: Part) -> None:
         """Take a part of an earlier run as it is."""
         self._linked.append((file, part))
+
+    def expect(self, table: str, rows: int) -> None:
+        """Publishing fails unless the table has as many rows as the run has counted."""
+        self._counted[table] = rows
 
     def parts(self, table: str) -> list[Location]:
         """The run's rows so far."""
@@ -95,6 +102,7 @@ class Draft:
             list(
                 pool.map(lambda f: f[0].link_to(self._folder(f[1].table) / f[1].name), self._linked)
             )
+        self._require_whole(parts)
         # A machine whose clock is behind must still produce the job's latest run.
         tick = timedelta(microseconds=1)
         finished = max([datetime.now(UTC), *(run.finished + tick for run in self.earlier)])
@@ -107,6 +115,20 @@ class Draft:
         move(self.pending("runs"), self._folder("runs"))
         update_latest(self.store, self.job, published := self.store.current(self.job))
         return published.runs[-1]
+
+    def _require_whole(self, parts: list[Part]) -> None:
+        """By the storage's own listing, which is what a reader will go by."""
+        given = [*self._rows.items(), *(((p.table, p.name), p.rows) for _, p in self._linked)]
+        for table in {table for (table, _), _ in given} | self._counted.keys():
+            sizes = {entry.base_name: entry.size for entry in self._folder(table).entries()}
+            own = (part for part in parts if part.table == table)
+            stored = sum(part.rows or 0 for part in own if sizes.get(part.name) == part.bytes)
+            written = sum(rows or 0 for (each, _), rows in given if each == table)
+            if stored < (counted := max(written, self._counted.get(table, 0))):
+                raise OrbitError(
+                    f"The run counted {counted:,} rows of {table}, but {self.store.root} shows "
+                    f"{stored:,}, so nothing was published. Check the storage, and run it again."
+                )
 
     def _folder(self, table: str) -> Location:
         return self.store.folder(table, self.job, self.run_id)
@@ -129,6 +151,7 @@ def open_run(
     grace: float = GRACE_SECONDS,
     recheck: bool = False,
     is_named: bool = False,
+    jobs_file: str | None = None,
 ) -> Iterator[Draft]:
     """Hold the job. Any failure keeps finished work for the rerun.
 
@@ -139,6 +162,8 @@ def open_run(
     was_there = store.root.exists()
     try:
         with draft.lock:
+            if jobs_file:
+                claim(store, job, jobs_file)
             snapshot = store.snapshot(job)
             draft.earlier = snapshot.runs
             handed_on = (each for run in snapshot.runs[-1:] for each in run.missing)
@@ -165,9 +190,7 @@ def open_run(
                         _forget_if_never_begun(draft, error)
                 raise
             try:
-                for entry in draft.work.entries():
-                    if entry.base_name != "lock":
-                        draft.work.at(entry.path).remove()
+                clear_work(store, job)
                 if is_unsound:
                     set_damaged_aside(store, job, recheck)
                 prune(store, job, keep, grace, draft.lock.now())
@@ -176,7 +199,7 @@ def open_run(
                 _log.warning("The run is finished, but tidying up after it failed: %s", error)
     finally:
         folders = [draft.work / "attempts", draft.work / "lock", draft.work, draft.work.parent]
-        _remove_if_empty(folders if was_there else [*folders, store.root])
+        remove_if_empty(folders if was_there else [*folders, store.root])
 
 
 def _update_others(draft: Draft) -> None:
@@ -187,7 +210,7 @@ def _update_others(draft: Draft) -> None:
             if job != draft.job:
                 with JobLock(lock, draft.run_id, waits=False):
                     update_latest(draft.store, job)
-                _remove_if_empty([lock, lock.parent])
+                remove_if_empty([lock, lock.parent])
         except BlockingIOError:
             pass
         except (OSError, InputError) as error:
@@ -200,13 +223,6 @@ def _forget_if_never_begun(draft: Draft, error: BaseException) -> None:
     names = {entry.base_name for entry in draft.work.entries()}
     if isinstance(error, InputError) and not draft.earlier and names <= {"lock", "attempts"}:
         draft.attempt.remove()
-
-
-def _remove_if_empty(folders: list[Location]) -> None:
-    for folder in folders:
-        if folder.is_local:
-            with contextlib.suppress(OSError):
-                Path(folder.path).rmdir()
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 from orbitlib.errors import DamagedFile
 from orbitlib.files.locations import Location
@@ -96,6 +98,20 @@ def remove_unpublished(store: Store, job: str, like: Iterable[Run]) -> None:
                 and _run_id(folder) not in owned
             ):
                 folder.remove()
+
+
+def clear_work(store: Store, job: str) -> None:
+    """Delete the job's unfinished work, but not its lock."""
+    for entry in store.work(job).entries():
+        if entry.base_name != "lock":
+            store.root.at(entry.path).remove()
+
+
+def remove_if_empty(folders: list[Location]) -> None:
+    for folder in folders:
+        if folder.is_local:
+            with contextlib.suppress(OSError):
+                Path(folder.path).rmdir()
 
 
 def _run_id(folder: Location) -> str:

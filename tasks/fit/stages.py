@@ -260,6 +260,7 @@ def summarise_errors(
         draft.write("rejects", table_of("rejects", []))
     for part in parts if keep_points else []:
         draft.adopt("points", part)
+    draft.expect("points", cloud.points if keep_points else 0)
     return rows
 
 

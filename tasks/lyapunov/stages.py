@@ -60,6 +60,7 @@ def measure_images(active: ActiveRun, inputs: ImageInputs) -> RunRecord:
     left_out = max(inputs.whole_set()[0] - job.limit, 0) if job.limit else None
     images = total // max(len(done), 1)
     rejected = check_guards(active, job, partitions, images, left_out or 0, done)
+    draft.expect("lyapunov", total)
     summarise_classes(active, job.classes is not None)
     is_final = not (to_retry or skipped)
     return RunRecord(

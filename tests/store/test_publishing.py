@@ -20,6 +20,7 @@ from orbitlib.store.publishing import open_run, unfinished_runs
 from orbitlib.store.query import connect
 from tasks.lyapunov.settings import LyapunovJob
 from tests.store import writers
+from tests.store.readers import FAILURES, read_latest
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["pytest", "pandas", "tests.store.writers"])
@@ -37,9 +38,13 @@ def whole_run(root):
     return mean
 
 
+def shown(root):
+    return read_latest("pandas", root, "lyapunov", "exponent")
+
+
 def test_a_kill_at_each_step_leaves_a_whole_run(root):
-    """The bucket, whose steps are the same but ten times slower, gets every third."""
-    outcomes, stride = [], 3 if "://" in root else 1
+    """The bucket, whose steps are the same but ten times slower, gets every fifth."""
+    outcomes, stride = [], 5 if "://" in root else 1
     for step in itertools.count(0, stride):
         store = f"{root}{step}"
         writers.publish(store, 1.0)
@@ -47,9 +52,16 @@ def test_a_kill_at_each_step_leaves_a_whole_run(root):
         writer.start()
         writer.join()
         outcomes.append(whole_run(store))
+        try:
+            assert shown(store) in ([(value,)] * 2 for value in (1.0, outcomes[-1]))
+        except FAILURES:
+            assert "://" in root
         if writer.exitcode == 0:
             break
         assert writer.exitcode == -signal.SIGKILL
+        if step % 4 == 1:  # a night that publishes nothing brings `latest/` up to date
+            with open_run(Store(Location.of(store)), "night", "lyapunov"):
+                assert shown(store) == [(outcomes[-1],)] * 2
         if step % 4 == 0:  # the next run is not blocked, and removes what was abandoned
             writers.publish(store, 3.0, keep=1, grace=0)
             files = [e.path for e in Location.of(store).entries(recursive=True) if e.is_file]

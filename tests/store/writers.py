@@ -12,6 +12,7 @@ from orbitlib.store.layout import Store
 from orbitlib.store.publishing import move, open_run
 
 _WRITES = {move.__code__, Location.remove.__code__, Location.writing.__wrapped__.__code__}
+_WRITES |= {Location.exchange.__code__}
 
 
 def publish(root, value, job="night", keep=None, pause=0.0, grace=3600):
