@@ -1,19 +1,25 @@
 """The examples in the README and in docs/ run, and their links lead somewhere."""
 
+import json
 import re
 import shlex
 import shutil
+import tomllib
 from importlib.resources import files
 from pathlib import Path
 
 import laspy
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from flows.cli.arguments import build_parser
 from flows.jobs_file import read_jobs
+from orbitlib.files.locations import Location
+from orbitlib.store.layout import Store
+from orbitlib.store.publishing import open_run
 from orbitlib.store.schemas import COLUMNS
 from tasks.kinds import KINDS
 from tests.pictures import samples, write_folders
@@ -72,18 +78,40 @@ def test_recipes(orbit, small, weights, scan, folder):
     orbit("fit", "tiles", *flags, "--out", "store", "--job", "scan")
     counts = [len(orbit.query("store", sql)) for sql in blocks("recipes.md", "sql")]
     assert counts == [2, 6, 4, 8, 5, 1, 20]
-    shutil.copytree(ROOT / "tests/released/store", "store", dirs_exist_ok=True)
     single = run_python("recipes.md")
 
     tensors = load_file(weights)
     for step in (1, 2):
         save_file(tensors | {"conv1.weight": step * tensors["conv1.weight"]}, f"{step}.safetensors")
+    shutil.copytree(ROOT / "tests/released/store", "store", dirs_exist_ok=True)
+    orbit(*command, "--weights", "*.safetensors")
+    of_series = [orbit.query("store", sql) for sql in blocks("recipes.md", "sql")]
+    orbit(*command, "--weights", "2.safetensors")
+    of_last = [orbit.query("store", sql) for sql in blocks("recipes.md", "sql")]
+    assert (len(of_series.pop(2)), len(of_last.pop(2))) == (6, 8)  # two classes of each run
+    for rows, wanted in zip(of_series, of_last, strict=True):
+        assert sorted(rows) == [pytest.approx(row) for row in sorted(wanted)]
     orbit(*command, "--weights", "*.safetensors")
     series = run_python("recipes.md")
     assert (len(single["both"]), len(series["both"])) == (2, 4)
     for found in (single, series):
         assert list(found["duplicates"].iloc[0])[:2] == ["ant/000.png", "ant/copy.jpg"]
         assert found["outliers"].path.iloc[0] == "bee/blank.png"
+
+
+def test_the_checks_take_a_series_by_its_last_checkpoint(bare_orbit):
+    def failing(*accuracies):
+        names = [f"{step}.pt" for step in range(len(accuracies))]
+        rows = {"label": ["ant"] * len(names), "checkpoint": names, "accuracy": accuracies}
+        with open_run(Store(Location.of("store")), "val", "lyapunov") as draft:
+            draft.write("lyapunov_classes", pa.table(rows))
+            draft.publish(settings=json.dumps({"checkpoints": [{"name": name} for name in names]}))
+        return [name for name, sql in checks.items() if bare_orbit.query("store", sql)]
+
+    checks = tomllib.loads(*blocks("verdict.md", "toml"))["jobs"]["val"]["checks"]
+    assert [failing(0.2, 0.9), failing(0.2, 0.9), failing(0.2, 0.9, 1.0)] == [[], [], []]
+    assert failing(0.2, 0.9, 1.0, 0.85) == ["no_worse"]
+    assert failing(0.2, 0.9, 1.0, 0.85, 0.7) == ["accurate", "no_worse"]
 
 
 def test_the_jobs_file_and_every_command_parse(folder):

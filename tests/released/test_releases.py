@@ -23,8 +23,12 @@ import pytest
 
 import orbitlib
 from orbitlib.manifold import load_manifold
+from orbitlib.store.layout import Store
+from orbitlib.store.publishing import open_run
 from orbitlib.store.query import connect
+from orbitlib.store.schemas import SCHEMAS
 from tests.pictures import picture
+from tests.store.readers import READERS, read_latest
 
 HERE = Path(__file__).parent
 UPGRADE_STEPS = {"0.2": 'resize = "stretch"\n', "0.3": ""}
@@ -95,6 +99,23 @@ def test_every_stored_value_is_read(release, store):
                 assert set(map(repr, part.to_pylist())) <= rows, folder
 
 
+def assert_latest_is_shown(store):
+    """By each table's newest plain column, which an earlier release may lack."""
+    for table in ("lyapunov", "lyapunov_classes", "fits", "points", "ensemble"):
+        with connect(store, sql=table) as views:
+            last = [f.name for f in SCHEMAS[table] if f.type in ("double", "string")][-1]
+            wanted = views.sql(f"SELECT job, run_id, {last} FROM {table}").fetchall()
+        for reader in READERS:
+            shown = read_latest(reader, store, table, "job", "run_id", last)
+            assert shown == sorted(wanted, key=repr) != [], (table, reader)
+
+
+@each_release
+def test_a_night_of_any_job_shows_all_the_old_ones_in_latest(store):
+    with open_run(Store.existing(store), "another", "lyapunov"):
+        assert_latest_is_shown(store)
+
+
 @each_release
 def test_the_store_is_verified_compared_and_reported_on(release, bare_orbit, store):
     bare_orbit("verify", store)
@@ -153,6 +174,7 @@ def test_the_next_night_computes_everything_once_and_tells_of_no_false_change(or
     orbit("run", "jobs.toml")
     assert sorted(orbit.query("store", sql)) == sorted((job, n, n) for job, n, _ in before)
     assert orbit.query("store", "FROM volumes") == []
+    assert_latest_is_shown("store")
     news = {
         (job["job"], finding["topic"]): finding
         for job in json.loads(orbit("report", "store", "--format", "json").out)["jobs"]

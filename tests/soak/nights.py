@@ -4,7 +4,9 @@ import io
 import json
 import math
 
+import duckdb
 import numpy as np
+import pyarrow.parquet as pq
 
 from orbitlib.files.locations import Location
 from orbitlib.store.query import connect
@@ -76,14 +78,23 @@ def write_jobs(file, edition, root, stores, model):
 
 def read_job(store, job):
     """The rows of each table of the job's latest run, from one connection."""
+    with connect(store, sql=" ".join(TABLES[job])) as connection:
+        return {table: _rows(connection, job, table) for table in TABLES[job]}
+
+
+def read_shown(store, job, table):
+    """The job's rows in `latest/`, by listing files, as pandas does."""
+    folder = Location.of(store) / "latest" / table
+    if not folder.entries():
+        return []
+    rows = pq.read_table(folder.path, filesystem=folder.filesystem)
+    return _rows(duckdb.connect().register(table, rows), job, table) if len(rows) else []
+
+
+def _rows(connection, job, table):
     columns = f"COLUMNS(lambda name: name NOT IN ({_OF_ONE_STORE}))"
-    with connect(store) as sql:
-        return {
-            table: sql.sql(f"SELECT {columns} FROM {table} WHERE job = '{job}' ORDER BY {key}")
-            .to_arrow_table()
-            .to_pylist()
-            for table, key in TABLES[job].items()
-        }
+    sql = f"SELECT {columns} FROM {table} WHERE job = '{job}' ORDER BY {TABLES[job][table]}"
+    return connection.sql(sql).to_arrow_table().to_pylist()
 
 
 def difference(found, wanted, place=""):

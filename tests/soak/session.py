@@ -88,6 +88,9 @@ class Session:
             self.counts["rows compared"] += sum(map(len, rows.values()))
             if wrong := nights.difference(rows, self._truths[edition][job], job):
                 self.find(f"the store differs from the undisturbed one at {wrong}")
+            shown = {table: nights.read_shown(store, job, table) for table in rows}
+            if wrong := nights.difference(shown, rows, job):
+                self.find(f"latest/ differs from the store at {wrong}")
         for fault in self._dealer.staged():
             print(f"Staging: {fault}", flush=True)
             bad_nights.stage(self, fault, jobs)
@@ -206,6 +209,15 @@ class Session:
         self.counts["queries"] += 1
         if all(wrong := [nights.difference(rows, truth, job) for truth in truths]):
             self.find(f"a query saw no whole night: {wrong}")
+        for table in rows:
+            # While a job publishes, a plain reader may fail, or on a disk miss the job.
+            with contextlib.suppress(OSError, ValueError):
+                shown = nights.read_shown(store, job, table)
+                self.counts["reads of latest/"] += 1
+                editions = self._current[max(finished - 1, 0) :]
+                wrong = [nights.difference(shown, self._truths[e][job][table]) for e in editions]
+                if all(wrong) and (shown or (finished and "://" in str(store))):
+                    self.find(f"latest/{table} showed no whole night of {job}: {wrong}")
 
     def find(self, finding):
         self.findings.append(finding)
