@@ -67,7 +67,7 @@ def run_checks(
     """The rows of `checks`, for a job's latest run. A query that raises an error has failed."""
     if not checks:
         return []
-    with connect(store, run.job, before) as connection:
+    with connect(store, run.job, before, " ".join(checks.values())) as connection:
         return [
             {"name": name, "query": sql, "ran": datetime.now(UTC)} | _result(connection, sql)
             for name, sql in checks.items()

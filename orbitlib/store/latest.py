@@ -2,8 +2,8 @@
 
 Such a reader must get a whole run or an error. Every path has its run's id, so one that listed the
 old run cannot open the new. On a disk, one exchange of folders replaces a job's share of a table.
-Elsewhere files come and go one by one, and meanwhile each folder that changes holds a file that is
-no Parquet, on which every reader fails.
+Where that takes several steps, the share meanwhile holds a file that is no Parquet, on which every
+reader fails.
 """
 
 from __future__ import annotations
@@ -73,7 +73,10 @@ def update_latest(store: Store, job: str, snapshot: Snapshot | None = None) -> N
         try:
             if run and wanted:
                 store.parts(table, run)  # raises if one is damaged
-            _replace(folder, present[table], wanted, store.work(job) / "latest")
+            if folder.is_local:
+                _exchange(folder, wanted, store.work(job) / "latest")
+            else:
+                _replace(folder, present[table], wanted)
         except DamagedFile as error:
             _log.warning("%s cannot be read. %s", folder, error)
             (next(iter(wanted)).parent / _ARRIVING).write(_NO_PARQUET)
@@ -115,17 +118,23 @@ def _wanted(store: Store, run: Run, table: str, folder: Location) -> dict[Locati
     return wanted
 
 
-def _replace(
-    folder: Location, present: set[Location], wanted: dict[Location, Location], spare: Location
-) -> None:
-    table = folder.parent.name
-    if folder.is_local:
-        spare.remove()
-        _link(table, {spare / new.parent.name / new.name: part for new, part in wanted.items()})
-        is_done = spare.exchange(folder)
-        spare.remove()
-        if is_done:
-            return
+def _exchange(folder: Location, wanted: dict[Location, Location], spare: Location) -> None:
+    """On a disk, a run's folder comes and goes whole, since a listing there takes a while."""
+    spare.remove()
+    links = {spare / new.parent.name / new.name: part for new, part in wanted.items()}
+    _link(folder.parent.name, links)
+    if not spare.exchange(folder):
+        (barrier := folder / "run_id=none" / _LEAVING).write(_NO_PARQUET)
+        arriving = spare.entries()
+        for old in {folder.at(entry.path) for entry in folder.entries()} - {barrier.parent}:
+            old.move_to(spare / "old" / old.name)
+        for new in arriving:
+            spare.at(new.path).move_to(folder / new.base_name)
+        barrier.parent.remove()
+    spare.remove()
+
+
+def _replace(folder: Location, present: set[Location], wanted: dict[Location, Location]) -> None:
     stale, arriving = present - wanted.keys(), {new.parent for new in wanted}
     barriers = [old / _LEAVING for old in {file.parent for file in stale}]
     barriers += [new / _ARRIVING for new in arriving]
@@ -134,7 +143,7 @@ def _replace(
     # A copy that was cut off may be there in part, so all are made again.
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(Location.remove, present.difference(barriers)))
-    _link(table, wanted)
+    _link(folder.parent.name, wanted)
     for barrier in barriers:
         (barrier if barrier.parent in arriving else barrier.parent).remove()
     if not wanted:

@@ -193,6 +193,7 @@ def open_run(
                 clear_work(store, job)
                 if is_unsound:
                     set_damaged_aside(store, job, recheck)
+                    update_latest(store, job)  # a damaged row of `runs` has held it back
                 prune(store, job, keep, grace, draft.lock.now())
                 store.note_superseded(job)
             except OSError as error:

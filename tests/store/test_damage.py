@@ -13,6 +13,7 @@ from orbitlib.store.parts import read_part, write_part
 from orbitlib.store.query import connect
 from orbitlib.store.schemas import SCHEMAS, conform
 from tests.store import writers
+from tests.store.readers import read_latest
 
 HARMS = {
     "deleted": Location.remove,
@@ -72,6 +73,7 @@ def test_a_damaged_run_is_set_aside_once_a_whole_one_follows(tmp_path, table):
     HARMS["truncated"](first_part(tmp_path, table))
     writers.publish(tmp_path, 2.0)
     assert connect(tmp_path).sql("SELECT exponent FROM lyapunov_history").fetchall() == [(2,)] * 2
+    assert read_latest("pandas", tmp_path, "lyapunov", "exponent") == [(2,)] * 2
     assert len(list(tmp_path.glob("_damaged/night/*/*/*.parquet"))) == 4
 
 

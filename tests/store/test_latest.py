@@ -103,7 +103,7 @@ def test_readers_beside_two_busy_jobs_never_see_half_a_run(tmp_path, monkeypatch
             writers.publish(tmp_path, float(value), job, keep=1, grace=0)
 
     if not can_exchange:
-        monkeypatch.setattr(Location, "exchange", lambda *folders: False)
+        monkeypatch.setattr("orbitlib.files.locations._RENAME_EXCHANGE", -1)  # refused, as by NFS
     for job in "xy":
         writers.publish(tmp_path, -1.0, job)
     jobs = [threading.Thread(target=nights, args=job) for job in "xy"]
