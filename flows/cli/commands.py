@@ -114,7 +114,12 @@ def schedule(file: str, work_pool: str | None, port: int | None) -> None:
 def query(dir: str, sql: str, format: str, verbatim: bool, job: str | None) -> None:
     from orbitlib.store.query import run_query
 
-    console.print_result(run_query(Store.existing(dir), sql, job), format, verbatim)
+    try:
+        console.print_result(run_query(Store.existing(dir), sql, job), format, verbatim)
+    except OverflowError:
+        raise InputError(
+            "The result has a date or a time that is infinite, or nearly. Cast it to TEXT."
+        ) from None
 
 
 def runs(dir: str, job: str | None) -> None:

@@ -61,6 +61,12 @@ def test_an_error_without_text_is_a_failure_and_cannot_be_accepted(store, bare_o
     )
 
 
+def test_a_query_for_an_infinite_time_gets_a_remedy(store, bare_orbit):
+    with open_run(store, "job", "lyapunov") as draft:
+        draft.publish(settings="{}")
+    assert "Cast it" in bare_orbit.refuses("query", store.root, "SELECT 'infinity'::TIMESTAMP")
+
+
 def test_a_long_message_is_cut_to_its_services_limit(inbox, monkeypatch):
     monkeypatch.setenv("ORBIT_NOTIFY", inbox[0])
     services = messages.recipients()
