@@ -165,7 +165,7 @@ def _current_run(job: Job, draft: Draft) -> Run:
         from orbitlib.store.reuse.repeats import repeats
 
         if repeats(draft, last):
-            tonight = vars(record) | {"settings": settings}
+            tonight: dict[str, Any] = vars(record) | {"settings": settings}
             return replace(last, **{name: tonight[name] for name in STAMPED})
     return publish(active, job, record, settings)
 

@@ -24,7 +24,8 @@ from tasks.cluster.workload import Outcome
 from tasks.lyapunov import stages
 from tasks.runs import ActiveRun
 
-PRELOADED = "apprise.plugins flows.prefect_server orbitlib.verdict.findings scipy.stats pandas"
+IMPORTED = "\nImported: "
+"""A fork ends its log with its modules, which the server then imports for the later ones."""
 
 
 class Stored(Future):
@@ -67,7 +68,9 @@ def start(log, words, kill_at=None):
     if kill_at is not None:
         die_at(kill_at)
     try:
-        os._exit(main(words))
+        status = main(words)
+        print(IMPORTED, *sys.modules, flush=True)
+        os._exit(status)
     except BaseException:
         traceback.print_exc()
         os._exit(99)
@@ -76,16 +79,17 @@ def start(log, words, kill_at=None):
 def ending(pid, log):
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     log.seek(0)
-    return status, log.read()
+    said, _, modules = log.read().partition(IMPORTED)
+    for module in modules.split():
+        with contextlib.suppress(ImportError):  # such as the job's own model
+            import_module(module)
+    return status, said
 
 
 def serve():
     ActiveRun.run, ray.put, stages.connect = work_here, Stored, lambda address: None
-    for module in PRELOADED.split():
-        import_module(module)
-    import_module("apprise").Apprise().add("json://127.0.0.1")  # loads its services; sends nothing
     sys.stdout.reconfigure(line_buffering=True)
-    gc.freeze()
+    gc.disable()  # a collection in a fork would copy every page
     for line in sys.stdin:
         with contextlib.ExitStack() as stack:
             commands = json.loads(line)
