@@ -13,7 +13,8 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.states import Cancelling
 from sklearn.datasets import make_s_curve
 
-import orbitlib
+import orbitlibfrom safetensors.torch import load_file, save_file
+
 from orbitlib.files.locations import Location
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.manifold import archive
@@ -251,16 +252,17 @@ def test_the_next_run_recomputes_a_deleted_or_truncated_part(orbit, few, table, 
     orbit("verify", out)
 
 
-def test_a_run_links_its_unchanged_parts_and_outlives_the_first(orbit, few):
-    images, out, night = few
-    assert night() == (6, 6, 0, 0)
-    write_tar(images / "more.tar", [("ant", picture(99))])
-    assert night() == (7, 1, 6, 0)
+def test_a_run_links_its_unchanged_parts_and_outlives_the_first(orbit, few, weights, tmp_path):
+    (_, out, night), tensors = few, load_file(weights)
+    for step, counts in enumerate([(6, 6, 0, 0), (12, 6, 6, 0)], 1):
+        scaled = tensors | {"conv1.weight": step * tensors["conv1.weight"]}
+        save_file(scaled, tmp_path / f"{step}.safetensors")
+        assert night("--weights", tmp_path / "*.safetensors") == counts
     before, (first, *later) = rows(orbit, out), sorted(out.glob("lyapunov/*/*/*.parquet"))
     assert any(map(first.samefile, later))
     for folder in list(out.glob(f"*/*/{first.parent.name}")):
         shutil.rmtree(folder)
-    assert rows(orbit, out) == before
+    assert sorted(rows(orbit, out)) == sorted(before)
     orbit("verify", out)
 
 

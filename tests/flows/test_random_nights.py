@@ -1,6 +1,7 @@
 """Random nights of one job, held against a small model of its verdict, its exit status, its
 messages and `latest/`. `ORBIT_TEST_SEEDS` deals more."""
 
+import itertools
 import json
 import os
 import random
@@ -40,8 +41,9 @@ checks.no_worse = '''
 """
 HEADS = {"good": 8 * torch.eye(3), "bad": torch.tensor([[8, 0, 8], [0, 8, 0], [6, 6, 0.0]])}
 """The bad one takes every blue image for red."""
-MOVES = {"weights": 4, "images": 1, "unchanged": 3, "touched": 3, "edited": 2}
-WAYS = {"once": 4, "twice at once": 2, "killed": 3, "accepted": 2, "without images": 1}
+MOVES = "weights", "images", "unchanged", "touched", "edited"
+WAYS = "once", "twice at once", "killed", "accepted", "without images"
+DECK = [*itertools.product(MOVES, WAYS), *[("weights", "killed"), ("unchanged", "once")] * 2]
 SEEDS = range(int(os.environ.get("ORBIT_TEST_SEEDS", "2")))
 
 
@@ -139,11 +141,7 @@ def test_random_nights_agree_with_the_model(quick, tmp_path, seed):
     project = Project(tmp_path, keep=1 if seed % 2 else 99)
     night, findings = {"words": ["run", tmp_path / "jobs.toml"]}, {}
 
-    def deal(weights):
-        return chance.choices(list(weights), list(weights.values()))[0]
-
-    for _ in range(20):
-        move, way = deal(MOVES), deal(WAYS)
+    for move, way in [("unchanged", "once"), *chance.sample(DECK, len(DECK))]:
         print(f"{move}, {way}:")
         project.make(move)
         if way == "without images":
@@ -155,7 +153,7 @@ def test_random_nights_agree_with_the_model(quick, tmp_path, seed):
             continue
         commands = [night] * (2 if way == "twice at once" else 1)
         if way == "killed":
-            commands = [night | {"kill_at": chance.randrange(40)}]
+            commands = [night | {"kill_at": chance.randrange(60 if move == "weights" else 20)}]
         statuses, logs = zip(*run(*commands), strict=True)
         print(*logs, sep="\n")
         if statuses == (-signal.SIGKILL,):
