@@ -11,10 +11,10 @@ import pytest
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.states import Cancelling
+from safetensors.torch import load_file, save_file
 from sklearn.datasets import make_s_curve
 
-import orbitlibfrom safetensors.torch import load_file, save_file
-
+import orbitlib
 from orbitlib.files.locations import Location
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.manifold import archive
