@@ -126,13 +126,14 @@ def of_timm(name, folder):
     config = timm.get_pretrained_cfg(architecture)
     size = config.input_size[-1] if config.fixed_input_size else (config.min_input_size or [64])[-1]
     size = 96 if architecture.startswith("inception") else size
-    model = with_random_weights(timm.create_model(architecture, num_classes=CLASSES))
+    arguments = {"img_size": (size := 64)} if size > 512 else {}
+    model = with_random_weights(timm.create_model(architecture, num_classes=CLASSES, **arguments))
     timm.models._hub.save_for_hf(model, folder, safe_serialization="coat_" not in name)  # tied
     hidden = model.forward_features(x := noise(1 if size > 100 else 2, 3, size, size))
     truth = model.forward_head(hidden), model.forward_head(hidden, pre_logits=True)
     branches = hidden if isinstance(hidden, list) else [hidden]
     truth += (torch.cat([branch.flatten(1) for branch in branches], 1),)
-    loaded = load_model(name, next(folder.glob("*model.*")))
+    loaded = load_model(name, next(folder.glob("*model.*")), arguments=arguments)
     from_folder = load_model(f"hf/{folder}").state_dict()
     assert all(torch.equal(t, from_folder[key]) for key, t in model.state_dict().items())
     return loaded, x, truth

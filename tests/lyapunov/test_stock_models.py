@@ -48,6 +48,12 @@ def test_torchvision_reads_what_its_older_versions_saved(file):
         assert_alike(load_model("vit_b_32", file), truth, 32)
 
 
+def test_a_timm_backbone_takes_the_head_that_a_checkpoint_gave_it(file):
+    name, sizes = "vit_small_patch14_dinov2", {"depth": 1, "img_size": 28}
+    torch.save((truth := timm.create_model(name, num_classes=5, **sizes)).state_dict(), file)
+    assert_alike(load_model(f"timm/{name}", file, arguments=sizes), truth, 28)
+
+
 def test_timm_reads_the_checkpoints_of_an_architectures_authors(file):
     truth = stock_models.with_random_weights(timm.create_model("test_vit", init_values=1))
     state = {k.replace("ls1.gamma", "gamma_1"): t for k, t in truth.state_dict().items()}

@@ -129,9 +129,8 @@ class GeneralNetwork:
                 watchers.append(taps.on_hidden_state(self.model, len(inputs), note_end))
             elif self.at not in (None, "logits"):
                 watchers.append(taps.on_output(taps.layer_named(self.model, self.at), note_end))
-            if type(self.model).__module__.startswith("timm.") and hasattr(
-                self.model, "forward_head"
-            ):
+            is_timm = type(self.model).__module__.startswith("timm.")
+            if is_timm and hasattr(self.model, "forward_head"):
                 watchers.append(taps.on_features(self.model, before_head.append))
             returned = taps.watched_call(self.model, inputs.clone(), watchers)
         result = outputs.chosen_output(self.model, returned, self.logits)

@@ -69,10 +69,16 @@ def _measured(name: str, transform: Transform, *stated: Any) -> Recipe:
 
 
 def _cropped(shorter: int, size: int, interpolation: str, picture: Any) -> Any:
-    from torchvision.transforms import InterpolationMode, functional
+    if isinstance(picture, Tensor):
+        # Only here, since torchvision takes a worker seconds to import.
+        from torchvision.transforms import InterpolationMode, functional
 
-    resized = functional.resize(picture, [shorter], InterpolationMode(interpolation))
-    return functional.center_crop(resized, [size, size])
+        resized = functional.resize(picture, [shorter], InterpolationMode(interpolation))
+        return functional.center_crop(resized, [size, size])
+    width, height = (int(shorter * side / min(picture.size)) for side in picture.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    picture = picture.resize((width, height), Image.Resampling[interpolation.upper()])
+    return picture.crop((left, top, left + size, top + size))
 
 
 def _plain(shorter: int, size: int, interpolation: str, picture: Any) -> Tensor:

@@ -66,8 +66,7 @@ def as_saved(own: Preprocessing, settings: Settings, file: str) -> Preprocessing
     unclear = [kind for kind, values in zip(kinds, choices, strict=True) if len(values) > 1]
     # A resize to two sides, or to less than the crop, is no resize of the shorter side.
     if shorter and (shorter < size or any(sides[1:] for sides in kinds[1].values())):
-        unclear += [kinds[1]] * (shorter != size)
-        shorter = None
+        unclear.append(kinds[1])
     if unclear:
         shown = (f"{path} = {'×'.join(map(str, values))}" for path, values in unclear[0].items())
         return replace(own, why_no_size=f"{file} records {' and '.join(shown)}")
