@@ -139,8 +139,8 @@ class GeneralNetwork:
         is_logits = self.has_logits and result.ndim == 2
         logits, is_multi_label = activation.undone(result) if is_logits else (result, False)
         if before_head and is_logits:  # timm knows where a head of several layers or parts begins
-            head: Any = self.model.forward_head
-            calls.append((head(before_head[-1], pre_logits=True), logits))
+            forward_head: Any = self.model.forward_head
+            calls.append((forward_head(before_head[-1], pre_logits=True), logits))
         if self.at in (None, "logits"):
             output = result if self.at is None else logits
             if (

@@ -55,7 +55,8 @@ def load_factory(
         load_weights(model, file, head, may_adapt=False)
     # torch refuses to pickle a weight that is computed, as under weight_norm, so it is fixed now.
     set_evaluating(model)
-    for part in filter(parametrize.is_parametrized, list(model.modules())):
+    parts: list[Any] = list(filter(parametrize.is_parametrized, model.modules()))
+    for part in parts:
         for weight in list(part.parametrizations):
             parametrize.remove_parametrizations(part, weight)
     return model, fingerprint(name.rpartition(":")[2], dict(arguments), code)

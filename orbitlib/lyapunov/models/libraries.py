@@ -193,7 +193,7 @@ def _create_timm(name: str, arguments: Mapping[str, Any], **options: Any) -> Any
     import timm
 
     try:
-        model = timm.create_model(name, pretrained=True, **{**arguments, **options})
+        model: Any = timm.create_model(name, pretrained=True, **{**arguments, **options})
     except Exception as error:  # each architecture checks its arguments in its own way
         remedy = "Check --model-args" if arguments else "Check its files"
         raise InputError(f"timm cannot load {name} ({described(error)[:300]}). {remedy}.") from None

@@ -100,8 +100,8 @@ def _without_copies(files: Sequence[Checkpoint]) -> list[Checkpoint]:
 
     kept: list[Checkpoint] = []
     for file in sorted(files, key=telling, reverse=True):
-        if original := next((k for k in kept if k.tensors == file.tensors and is_copy(file, k)), 0):
-            _log.info("%s is a copy of %s, and counts once.", file.name, original.name)
+        if originals := [k for k in kept if k.tensors == file.tensors and is_copy(file, k)]:
+            _log.info("%s is a copy of %s, and counts once.", file.name, originals[0].name)
         else:
             kept.append(file)
     return kept
