@@ -4,14 +4,28 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from scipy.sparse.linalg import LinearOperator, eigsh
 
 import orbitlib
-from benchmarks.lyapunov.peer import peer_log_spectrum
 from benchmarks.lyapunov.speed import photographs
 from benchmarks.table import Row
+from orbitlib.lyapunov.jacobians.operators import Network
 from orbitlib.lyapunov.models.networks import as_network
 
 _SIZE = 48
+
+
+def _by_scipy(network: Network, image: torch.Tensor) -> float:
+    """Of the kernel's own products. In a flat region the max pool has ties, which another forward
+    pass would break otherwise, and so give another Jacobian."""
+    jacobian, size = network.linearise(image[None])[1], image.numel()
+
+    def gram(v: np.ndarray) -> np.ndarray:
+        return jacobian.transpose(jacobian.apply(image.new_tensor(v)[None]))[0].cpu().numpy()
+
+    start = np.random.default_rng(0).standard_normal(size, dtype=np.float32)
+    operator = LinearOperator((size, size), gram, dtype=np.float32)
+    return np.log(eigsh(operator, 1, ncv=12, tol=1e-6, v0=start)[0][0]) / 2
 
 
 def rows(device: str, quick: bool) -> Iterator[Row]:
@@ -25,7 +39,7 @@ def rows(device: str, quick: bool) -> Iterator[Row]:
         torch.stack([getattr(result, name) for result in results]).numpy()
         for name in ("log_growth", "converged", "iterations")
     )
-    peer = np.array([peer_log_spectrum(model, image, 1, 1e-5)[0] for image in batch])
+    peer = np.array([_by_scipy(network, image) for image in batch])
     shortfalls = np.maximum(found.max(0), peer) - found
     yield Row(
         f"{found.size:,} solves: {source} at {_SIZE} pixels, ResNet-18, {len(seeds)} seeds",
