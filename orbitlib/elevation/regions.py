@@ -21,6 +21,8 @@ _CLEAR = 2.5
 """In levels of detection."""
 _WINDOW = 8
 """In spacings of the points. Over such a square, a change an eighth as thick can be seen."""
+_ROUGH = 4
+"""In a region's mean thickness, which is a third of a cone's height."""
 _RINGS = 64
 _STEPS = ((0, 1), (1, 0), (0, -1), (-1, 0))
 
@@ -92,6 +94,7 @@ def find_regions(found: Difference, spacing: float) -> tuple[np.ndarray, np.ndar
     """The cells that changed, and the number of each one's region.
 
     First come the places that exceed their level of detection, and then wide, thin changes.
+    The heights of bridges that are too rough for their region are set to zero in `found`.
     """
     signs = np.zeros(len(found.heights), np.int8)
     cells = np.flatnonzero(np.abs(found.heights) > found.levels)
@@ -104,7 +107,9 @@ def find_regions(found: Difference, spacing: float) -> tuple[np.ndarray, np.ndar
     )
     _spread_over_holes(found, signs)
     cells = np.flatnonzero(signs)
-    return cells, _connected(found.lattice, cells, signs[cells])
+    owners = _connected(found.lattice, cells, signs[cells])
+    _discount_rough_bridges(found, cells, owners)
+    return cells, owners
 
 
 def _connected(lattice: Lattice, cells: np.ndarray, signs: np.ndarray) -> np.ndarray:
@@ -157,6 +162,18 @@ def _spread_over_holes(found: Difference, signs: np.ndarray) -> None:
         cells, owners = _mark_ring(found.lattice, signs, cells, owners, found.is_unseen)
         steps -= 1
         cells, owners = cells[steps[owners] > 0], owners[steps[owners] > 0]
+
+
+def _discount_rough_bridges(found: Difference, cells: np.ndarray, owners: np.ndarray) -> None:
+    """A bridge that errs by far more than a region is thick would swamp its volume. Such cells
+    count as unchanged, and the region's uncertainty covers their being as thick as the rest."""
+    sizes, levels = np.abs(found.heights[cells]), found.levels[cells]
+    is_known = ~found.is_unseen[cells] | (sizes > levels)
+    counts = np.bincount(owners, is_known).clip(min=1)
+    thickness = (np.bincount(owners, found.heights[cells] * is_known) / counts)[owners]
+    is_rough = ~is_known & (levels > _ROUGH * np.abs(thickness))
+    shares = (thickness * found.lattice.side**2 / 1.96) ** 2 * np.bincount(owners, is_rough)[owners]
+    found.heights[cells[is_rough]], found.variances[cells[is_rough]] = 0, shares[is_rough]
 
 
 def _mark_ring(
