@@ -171,3 +171,12 @@ def test_overlapping_strips_and_tiles_that_meet_at_a_wall_agree():
     first, second = (raised(p, 10 * (p[:, 0] + p[:, 1] > 60)) for p in (scan(0), scan(1)))
     assert not disagreements({"a": first[first[:, 0] < 40], "b": second[second[:, 0] > 20]})
     assert not disagreements({"a": first[first[:, 2] < 105], "b": second[second[:, 2] > 105]})
+
+
+def test_a_thin_layer_is_not_swamped_by_the_wide_hole_that_it_touches():
+    first, second = (raised(p, np.sin(p[:, 0] / 2.5) * (p[:, 1] > 36)) for p in (scan(0), scan(1)))
+    second = raised(second, 0.08 * (away(second, (30, 20)) < 14))
+    found = compare_surfaces(*(fitted(p[away(p, (30, 44)) > 12]) for p in (first, second)))
+    layer, volume = found.regions[0], 0.08 * np.pi * 14**2
+    assert layer.unseen_area > 200
+    assert abs(layer.volume - volume) < layer.volume_uncertainty < volume

@@ -31,7 +31,9 @@ def test_a_survey_is_filtered_fitted_exported_and_fitted_again_where_it_changed(
     assert (fit.points, fit.charts, fit.charts_reused, fit.crs) == (4000, 12, 0, "EPSG:32610")
     assert fit.test_error < fit.p99_error < 0.05 < fit.local_pca_error * 2
     points = pd.read_parquet(out / "points")
-    assert list(points.signed_error.abs()) == pytest.approx(list(points.error))
+    inside = points[points.covered]  # a held-out point can lie past the others' edge
+    assert len(inside) > 3995 and points.signed_error.count() == len(inside)
+    assert list(inside.signed_error.abs()) == pytest.approx(list(inside.error))
     saved = orbitlib.OrbitAtlas.load(out / fit.model_path)
     decoded = saved.inverse_transform(np.stack(points.times), points.chart.to_numpy())
     assert decoded == pytest.approx(np.stack(points.reconstruction), abs=1e-4)
@@ -45,7 +47,7 @@ def test_a_survey_is_filtered_fitted_exported_and_fitted_again_where_it_changed(
     for name in ("x", "y", "z", "intensity"):
         ground = [np.array(tile[name])[tile.classification == 2] for tile in given]
         assert np.array_equal(exported[name], np.concatenate(ground))
-    assert np.array_equal(exported.signed_error, points.signed_error)
+    assert np.array_equal(exported.signed_error, points.signed_error, equal_nan=True)
     assert exported.header.parse_crs() == pyproj.CRS("EPSG:32610")
     orbit("export", out, "--output", tmp_path / "ground.ply", "--mesh")
     x, y, z = (trimesh.load(tmp_path / "ground.ply", process=False).vertices - CORNER).T

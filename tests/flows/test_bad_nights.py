@@ -232,6 +232,7 @@ def losses(cluster, tmp_path_factory):
         (folder / "few/a").chmod(0)
         nights["closed"] = project.record()
         (folder / "few/a").chmod(0o700)
+        replace_unseen(folder / "few/a/0.bmp", paint)
 
         for label in "abc":
             shutil.rmtree(folder / "val" / label)
