@@ -65,7 +65,7 @@ def without_initial_weights():
     draws = dict.fromkeys(["normal_", "uniform_", "erfinv_"], unchanged)
     with (
         mock.patch.multiple(torch.Tensor, **draws),
-        mock.patch.multiple(nn.init, trunc_normal_=unchanged, orthogonal_=unchanged),
+        mock.patch.multiple(nn.init, _no_grad_trunc_normal_=unchanged, orthogonal_=unchanged),
     ):
         yield
 
