@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -33,8 +34,10 @@ def main() -> None:
         parser.error("torch finds no GPU here. --rehearse runs the same code on the CPU.")
     if options.rehearse and os.environ.get("TRITON_INTERPRET") != "1":
         parser.error("--rehearse needs TRITON_INTERPRET=1.")
-    folders = ["tests/lyapunov", "tests/manifold", "tests/tasks/test_image_worker.py"]
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "cuda", *folders])
+    # Other test files may import what such a machine lacks. Compiling takes most of the time.
+    files = [f for f in Path("tests").rglob("test_*.py") if "mark.cuda" in f.read_text("utf-8")]
+    pytest = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "-n", "auto", "--maxprocesses=8"]
+    tests = subprocess.run([*pytest, *sorted(files)])
     device = "cpu" if options.rehearse else "cuda"
     print_table(rows(device, options.weights), device)
     sys.exit(tests.returncode)

@@ -31,7 +31,7 @@ from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from orbitlib.readers.images.listing import list_images
 from orbitlib.store.parts import list_parts, read_part
-from orbitlib.store.reuse.ledger import EXPONENTS, Known
+from orbitlib.store.reuse.known import EXPONENTS, Known
 from tasks.cluster.context import Context, Usage
 from tasks.lyapunov.worker import ImageWork, compute_images
 

@@ -18,7 +18,7 @@ from orbitlib.readers.images.entries import Entry
 from orbitlib.readers.images.listing import list_images
 from orbitlib.store.layout import Store
 from orbitlib.store.parts import read_part, write_part
-from orbitlib.store.reuse.ledger import SHARD_SCHEMA
+from orbitlib.store.reuse.known import SHARD_SCHEMA
 from orbitlib.store.schemas import conform
 
 _ROWS = 10_000

@@ -20,7 +20,7 @@ from orbitlib.lyapunov.measure.evaluator import Evaluator
 from orbitlib.lyapunov.measure.method import Method
 from orbitlib.readers.images.entries import Entry
 from orbitlib.store.parts import write_part
-from orbitlib.store.reuse.ledger import EXPONENTS, SHARD_SCHEMA, Known
+from orbitlib.store.reuse.known import EXPONENTS, SHARD_SCHEMA, Known
 from orbitlib.store.schemas import conform
 from tasks.cluster.context import SHARD_SECONDS, Context, fetch
 from tasks.lyapunov.feeding import Bundle, Feeder, Image

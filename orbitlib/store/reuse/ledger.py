@@ -8,12 +8,10 @@ hash and the label's outputs. The tables are DuckDB's, which spill to disk beyon
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -24,46 +22,16 @@ from orbitlib.files.locations import Location
 from orbitlib.readers.images.entries import ENTRIES, EntryTable
 from orbitlib.store.parts import read_part
 from orbitlib.store.query import database
-from orbitlib.store.schemas import SCHEMAS, Origin, conform, names_of
-
-SHARD_SCHEMA = SCHEMAS["lyapunov"].append(pa.field("reason", pa.string()))
-"""A shard's row has numbers, or a hash whose numbers are elsewhere, or a reason for rejection."""
-
-EXPONENTS = "depth"
-"""A row that has this column has all those that are always computed."""
-
-LabelOutputs = Callable[[str | None], list[int] | None]
-"""The model's outputs that a label names, if it names any."""
+from orbitlib.store.reuse.known import DIGITS, EXPONENTS, SHARD_SCHEMA, Known, LabelOutputs
+from orbitlib.store.schemas import Origin, conform, names_of
 
 _BY_LABEL = ("label_outputs", "label_probability")
 _NAMES = pa.schema(map(SHARD_SCHEMA.field, ("path", "stamp", "sha256", "reason", *_BY_LABEL)))
-_DIGITS = 24
 _ROWS = 2**16
 _PER_PART = 2**32
 """A row's address is its part's number times this, plus its own number."""
 
 _log = logging.getLogger("orbitlib")
-
-
-@dataclass(frozen=True)
-class Known:
-    """By column, the content hashes that have it: sorted arrays, which workers share.
-
-    Those of `label_probability` are hashed again, together with the label's outputs.
-    """
-
-    prefixes: dict[str, np.ndarray]
-    label_outputs: LabelOutputs = lambda label: None
-
-    def missing(self, digest: str, label: str | None) -> tuple[str, ...]:
-        keys = {name: digest for name in self.prefixes if name != "label_probability"}
-        if outputs := self.label_outputs(label):
-            keys["label_probability"] = hashlib.sha256(f"{digest}{outputs}".encode()).hexdigest()
-        return tuple(name for name, key in keys.items() if not self._has(name, key))
-
-    def _has(self, name: str, key: str) -> bool:
-        known, prefix = self.prefixes[name], key[:_DIGITS].encode()
-        return prefix in known[(at := np.searchsorted(known, prefix)) : at + 1]
 
 
 class Ledger:
@@ -153,9 +121,9 @@ class Ledger:
         keys = dict.fromkeys(self._wanted, "sha256")
         keys["label_probability"] = "sha256(sha256 || label_outputs::TEXT)"
         for name, key in keys.items():
-            sql = f"SELECT DISTINCT left({key}, {_DIGITS}) FROM seen WHERE {name} >= 0 ORDER BY 1"
-            pieces = [np.array(batch[0].to_pylist(), f"S{_DIGITS}") for batch in self._batches(sql)]
-            found[name] = np.concatenate([np.array([], f"S{_DIGITS}"), *pieces])
+            sql = f"SELECT DISTINCT left({key}, {DIGITS}) FROM seen WHERE {name} >= 0 ORDER BY 1"
+            pieces = [np.array(batch[0].to_pylist(), f"S{DIGITS}") for batch in self._batches(sql)]
+            found[name] = np.concatenate([np.array([], f"S{DIGITS}"), *pieces])
         return Known(found, self._label_outputs)
 
     def unsettled(self) -> EntryTable:
