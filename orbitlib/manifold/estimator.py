@@ -16,13 +16,17 @@ from orbitlib.errors import InputError, first_line
 from orbitlib.files.locations import Location
 from orbitlib.manifold.archive import nested, pack, unpack, within
 from orbitlib.manifold.charts.mesh import MeshPiece, joined, mesh_pieces
-from orbitlib.manifold.fitted import Manifold, Projection, in_batches
+from orbitlib.manifold.fitted import Manifold, Projection
 from orbitlib.manifold.frame import Frame, distances
 from orbitlib.manifold.options import seed_of
 from orbitlib.manifold.orbit.fit.phases import check_size
 from orbitlib.manifold.splits import METHOD_VERSION, split_of, status_of
+from orbitlib.manifold.stream import Rows, in_batches
 
 File = str | os.PathLike[str] | Location
+
+_COMPACT = (np.float64, np.float32, np.float16, np.uint8)
+"""Arrays of these types are converted to float64 a batch at a time, and never whole."""
 
 
 class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -72,7 +76,7 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
 
     def transform(self, X: ArrayLike) -> np.ndarray:
         """The times (n, m) of points (n, d)."""
-        return self.manifold_.encode(self._points(X))[0]
+        return self._in_batches(lambda x: self.manifold_.encode(x)[0], X)
 
     def project(self, X: ArrayLike) -> Projection:
         """All that is known of each point, from one search."""
@@ -137,12 +141,13 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         """Minus the mean error."""
         return float(self.score_samples(X).mean())
 
-    def _split(self, X: ArrayLike, dim: int | None, seed: int) -> list[np.ndarray]:
+    def _split(self, X: ArrayLike, dim: int | None, seed: int) -> tuple[Rows, Rows, np.ndarray]:
         """The training, validation and test points of a new fit."""
-        points = self._points(X, reset=True)
+        points = self._points(X, reset=True, dtype=_COMPACT)
         check_size(dim, *points.shape)
         splits = split_of(points, seed)
-        return [points[splits == index] for index in range(3)]
+        train, validation, test = (Rows(points, np.flatnonzero(splits == n)) for n in range(3))
+        return train, validation, test[:]
 
     def _measure(self, test: np.ndarray, errors: np.ndarray) -> None:
         """Set the figures of the test split from its `errors`, and with them the status."""
@@ -152,17 +157,18 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         self.status_ = status_of(self.status_, *means, self.radius_, len(test))
 
     def _in_batches(self, function: Callable[[np.ndarray], np.ndarray], X: ArrayLike) -> np.ndarray:
-        points = self._points(X)
-        return in_batches(function, 1 + 2**21 // points.shape[1], points)
+        points = self._points(X, dtype=_COMPACT)
+        size = 1 + 2**21 // points.shape[1]
+        return in_batches(lambda rows: function(rows.astype(np.float64, copy=False)), size, points)
 
-    def _points(self, X: Any, reset: bool = False) -> np.ndarray:
+    def _points(self, X: Any, reset: bool = False, dtype: Any = np.float64) -> np.ndarray:
         if not reset:
             check_is_fitted(self, "dim_")
         try:
             with warnings.catch_warnings():
                 # A manifold fitted from a file has column names, and is then given plain arrays.
                 warnings.filterwarnings("ignore", "X does not have valid feature names")
-                return validate_data(self, X, reset=reset, dtype=np.float64, ensure_min_samples=0)
+                return validate_data(self, X, reset=reset, dtype=dtype, ensure_min_samples=0)
         except ValueError as error:
             cause = first_line(error).rstrip(".:")
             raise InputError(f"{cause}. Give finite numbers, one row a point.") from None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -108,17 +108,3 @@ class Manifold(ABC):
     @abstractmethod
     def grids(self, most: float) -> Iterator[MeshGrid]:
         """Grids that cover a surface, with about `most` nodes if it can be so coarse."""
-
-
-def in_batches(function: Callable[..., Any], size: int, *arrays: np.ndarray) -> Any:
-    """`function(*arrays)`, computed `size` rows at a time. It returns an array or a tuple."""
-    count, results = len(arrays[0]), list[np.ndarray]()
-    if count <= size:
-        return function(*arrays)
-    for start in range(0, count, size):
-        found = function(*(array[start : start + size] for array in arrays))
-        parts = found if isinstance(found, tuple) else (found,)
-        results = results or [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
-        for result, part in zip(results, parts, strict=True):
-            result[start : start + size] = part
-    return tuple(results) if isinstance(found, tuple) else results[0]

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from sklearn.utils.extmath import randomized_svd
 
-WORKING_AXES = 64
-"""The most axes that a fit works in, unless it has over half as many flows."""
+from orbitlib.manifold.stream import Rows, in_batches
+
+FEW_AXES = 64
+"""So many axes cost little, and are kept even if they hold only noise."""
+
+_BATCH_VALUES = 2**21
+_COMPARED_POINTS = 2048
+_NEIGHBOURS_AMONG = 16_384
 
 _FARTHEST = 1e9
 """Working coordinates stop here, so that their squares stay finite in float32."""
@@ -30,21 +36,16 @@ class Frame:
     def principal(
         cls, points: np.ndarray, centre: np.ndarray, scale: np.ndarray, dim: int
     ) -> Frame:
-        """The leading principal axes for `dim` flows: as many as the points span, within limits."""
-        scaled = (points - centre) / scale
-        count, columns = scaled.shape
-        fewest, most = dim + 1, min(columns, max(WORKING_AXES, 2 * dim))
-        if min(count, columns) > max(512, 2 * most):
-            _, values, axes = randomized_svd(scaled, most, n_oversamples=20, random_state=0)
-            variances = values**2
-        elif count < columns:
-            _, values, axes = np.linalg.svd(scaled, full_matrices=False)
-            variances = values**2
-        else:
-            variances, vectors = np.linalg.eigh(scaled.T @ scaled)
-            variances, axes = variances[::-1], vectors.T[::-1]
+        """The leading principal axes of shuffled points, for `dim` flows: those that the points
+        span, but for any trailing ones that hold only noise."""
+        scaled = points - centre
+        scaled /= scale
+        variances, axes = principal_axes(scaled)
         tails = np.cumsum(variances[::-1])[::-1]
-        axes = axes[: np.clip(np.sum(tails > _NEGLIGIBLE * tails[0]), fewest, most)]
+        count = max(np.sum(tails > _NEGLIGIBLE * tails[0]), dim + 1)
+        if count > (few := max(FEW_AXES, 2 * dim)):
+            count = few + _smooth_axes(scaled[:_NEIGHBOURS_AMONG] @ axes[:count].T, few)
+        axes = axes[:count]
         # LAPACK's signs are arbitrary; the third moment fixes them however the cloud is turned.
         signs = np.where(((scaled @ axes.T) ** 3).sum(axis=0) < 0, -1.0, 1.0)
         return cls(centre, scale, axes * signs[:, None])
@@ -52,11 +53,15 @@ class Frame:
     def leading(self, count: int) -> Frame:
         return Frame(self.centre, self.scale, self.basis[:count])
 
-    def lower(self, points: np.ndarray) -> np.ndarray:
+    def lower(self, points: np.ndarray | Rows) -> np.ndarray:
         """Working coordinates (n, k) of points (n, d)."""
-        with np.errstate(over="ignore"):
-            scaled = np.clip((points - self.centre) / self.scale, -_FARTHEST, _FARTHEST)
-        return _product(scaled, self.basis.T)
+
+        def batch(rows: np.ndarray) -> np.ndarray:
+            with np.errstate(over="ignore"):
+                scaled = np.clip((rows - self.centre) / self.scale, -_FARTHEST, _FARTHEST)
+            return _product(scaled, self.basis.T)
+
+        return self._in_batches(batch, points)
 
     def lift(self, working: np.ndarray) -> np.ndarray:
         """Points (n, d) at working coordinates (n, k)."""
@@ -68,12 +73,48 @@ class Frame:
 
     def height(self, points: np.ndarray) -> np.ndarray:
         """Each point's distance from the subspace, in working units."""
-        scaled = (points - self.centre) / self.scale
-        return np.linalg.norm(scaled - _product(_product(scaled, self.basis.T), self.basis), axis=1)
+
+        def batch(rows: np.ndarray) -> np.ndarray:
+            scaled = (rows - self.centre) / self.scale
+            return distances(scaled, _product(_product(scaled, self.basis.T), self.basis))
+
+        return self._in_batches(batch, points)
 
     def error(self, points: np.ndarray) -> np.ndarray:
         """Each point's distance from its projection, in the input's units."""
-        return distances(points, self.lift(self.lower(points)))
+        return self._in_batches(lambda rows: distances(rows, self.lift(self.lower(rows))), points)
+
+    def _in_batches(
+        self, function: Callable[[np.ndarray], np.ndarray], points: np.ndarray | Rows
+    ) -> np.ndarray:
+        return in_batches(function, 1 + _BATCH_VALUES // len(self.centre), points)
+
+
+def principal_axes(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sums of squares of offsets (n, d) along their min(n, d) principal axes, in descending
+    order, and those axes as rows."""
+    if len(offsets) >= offsets.shape[1]:
+        squares, vectors = np.linalg.eigh(offsets.T @ offsets)
+        return squares[::-1], vectors.T[::-1]
+    # The smaller Gram matrix gives the same axes. QR mends those that are lost in its rounding.
+    squares, vectors = np.linalg.eigh(offsets @ offsets.T)
+    return squares[::-1], np.linalg.qr(offsets.T @ vectors[:, ::-1])[0].T
+
+
+def _smooth_axes(working: np.ndarray, few: int) -> int:
+    """How many axes after the first `few` hold part of the shape: near points agree along them.
+
+    Neighbours are found in the first axes alone, so that noise in the others is independent.
+    """
+    leading, nearest = torch.from_numpy(working[:, :few].copy()), []
+    for asked in leading[:_COMPARED_POINTS].split(256):
+        gaps = torch.cdist(asked, leading)
+        # A point agrees with itself and its repeats even in its noise.
+        is_repeat = gaps < 1e-6 * asked.norm(dim=1, keepdim=True)
+        nearest.append(gaps.masked_fill_(is_repeat, torch.inf).argmin(dim=1))
+    products = working[:_COMPARED_POINTS, few:] * working[torch.cat(nearest).numpy(), few:]
+    beyond_chance = products.sum(axis=0) - lengths_of(products.T)
+    return int(np.cumsum([0, *beyond_chance]).argmax())
 
 
 def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -26,7 +26,10 @@ from orbitlib.manifold.fitted import Projection
 from orbitlib.manifold.options import device_of
 from orbitlib.manifold.orbit.model.decoder import Decoder
 from orbitlib.manifold.orbit_manifold import OrbitManifold
+from orbitlib.manifold.stream import Rows, drawn
 
+SCORED_POINTS = 4096
+"""The most training and validation points whose errors are averaged."""
 CALIBRATION_POINTS = 16_384
 """The most held-out points by which a surface's expected errors are set."""
 
@@ -67,15 +70,19 @@ class OrbitAtlas(ManifoldEstimator):
     def fit(self, X: ArrayLike, y: object = None) -> OrbitAtlas:
         """Split the points (n, d) by `split_of`, fit, and measure the test split."""
         options = AtlasOptions.of(self.get_params())
-        splits = self._split(X, options.dim, options.seed)
-        points = np.concatenate([splits[n] for n in fitted_splits(options.dim, splits[0].shape[1])])
-        generator, test = np.random.default_rng(options.seed), splits[2]
-        sample = points[generator.permutation(len(points))[: options.sample_size(points.shape[1])]]
-        plan, fitted = plan_atlas(sample, len(points), options), []
+        train, validation, test = self._split(X, options.dim, options.seed)
+        generator, columns = np.random.default_rng(options.seed), train.shape[1]
+        numbers = [(train, validation)[n].numbers for n in fitted_splits(options.dim, columns)]
+        points = Rows(train.points, np.concatenate(numbers))
+        plan = plan_atlas(
+            drawn(points, options.sample_size(columns), generator), len(points), options
+        )
+        fitted = []
         with threadpool_limits(None if plan.kind == "softplus" else 1):  # for small matrices
             for group, cell in enumerate(plan.sort(points)):
                 fitted += plan.fit(group, cell, options, {})
-            self.assemble(plan, fitted, [generator.permutation(each) for each in splits[:2]], test)
+            samples = [drawn(each, SCORED_POINTS, generator) for each in (train, validation)]
+            self.assemble(plan, fitted, samples, test)
         reached = (len(self._atlas.charts), self.p95_error_)
         if advice := shortfall(self.status_, self.tolerance, self.charts, *reached):
             warnings.warn(advice, ToleranceWarning, stacklevel=2)
@@ -90,15 +97,14 @@ class OrbitAtlas(ManifoldEstimator):
     ) -> OrbitAtlas:
         """Set the fitted attributes from a plan's charts, wherever they were fitted.
 
-        `samples` are shuffled training and validation points.
+        `samples` are samples of the training and validation points.
         """
         self._adopt(plan.assemble(fitted, device_of(self.device)))
         self._pca = plan.pca
         self.dim_, self.n_features_in_ = plan.pca.basis.shape
         self.radius_, self.flow_error_ = plan.radius, self._atlas.flow_error()
         self.train_error_, self.validation_error_ = (
-            float(self.reconstruction_error(rows[:4096]).mean()) if len(rows) else None
-            for rows in samples
+            float(self.reconstruction_error(rows).mean()) if len(rows) else None for rows in samples
         )
         self.status_ = "fitted"
         self.test_error_ = self.pca_error_ = self.p95_error_ = self.p99_error_ = None
@@ -153,7 +159,7 @@ class OrbitAtlas(ManifoldEstimator):
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The chart (n,) of each point (n, d)."""
-        return self.manifold_.encode(self._points(X))[1]
+        return self._in_batches(lambda x: self.manifold_.encode(x)[1], X)
 
     def inverse_transform(self, X: ArrayLike, charts: ArrayLike) -> np.ndarray:
         """The points (n, d) at times (n, m) of those charts, moved first into their domains."""

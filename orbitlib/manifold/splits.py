@@ -2,10 +2,10 @@
 
 import numpy as np
 
-METHOD_VERSION = 2
+METHOD_VERSION = 3
 """Rises whenever the same points, settings and seed would give another manifold."""
 
-SURFACE_VERSION = 4
+SURFACE_VERSION = 5
 """The same for atlases and surfaces in three dimensions, and what is stored of their points."""
 
 SPLITS = ("train", "validation", "test")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -98,17 +99,56 @@ class SavedState(Protocol):
         """Replace what was saved, all at once."""
 
 
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some rows of a user's array, which are copied, as float64, only when they are indexed."""
+
+    points: np.ndarray
+    numbers: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        return self.points[self.numbers[rows]].astype(np.float64, copy=False)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.points.shape[1]
+
+
+def drawn(points: np.ndarray | Rows, most: int, generator: np.random.Generator) -> np.ndarray:
+    """A shuffled sample of at most so many of the points."""
+    return points[generator.permutation(len(points))[:most]]
+
+
 class ArrayStream:
     """A `PointStream` over arrays in memory."""
 
-    def __init__(self, train: np.ndarray, validation: np.ndarray, seed: int = 0) -> None:
-        generator = np.random.default_rng(seed)
-        self.shards = max(1, -(-train.size // _SHARD_VALUES))
-        self.validation = validation[generator.permutation(len(validation))]
+    def __init__(
+        self, train: np.ndarray | Rows, validation: np.ndarray | Rows, seed: int = 0
+    ) -> None:
+        generator, (count, columns) = np.random.default_rng(seed), train.shape
+        self.shards = max(1, -(-count * columns // _SHARD_VALUES))
+        self.validation = drawn(validation, 1 + _SHARD_VALUES // columns, generator)
         self._train = train
-        self._rows = np.array_split(generator.permutation(len(train)), self.shards)
+        self._rows = np.array_split(generator.permutation(count), self.shards)
         parts = (Moments.of(self.shard(index)) for index in range(self.shards))
         self.moments = sum(parts, Moments.of(train[:0]))
 
     def shard(self, index: int, /) -> np.ndarray:
         return self._train[self._rows[index]]
+
+
+def in_batches(function: Callable[..., Any], size: int, *arrays: Any) -> Any:
+    """`function(*arrays)`, computed `size` rows at a time. It returns an array or a tuple."""
+    count, results = len(arrays[0]), list[np.ndarray]()
+    if count <= size:
+        return function(*(array[:] for array in arrays))
+    for start in range(0, count, size):
+        found = function(*(array[start : start + size] for array in arrays))
+        parts = found if isinstance(found, tuple) else (found,)
+        results = results or [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[start : start + size] = part
+    return tuple(results) if isinstance(found, tuple) else results[0]

@@ -22,7 +22,7 @@ from orbitlib.manifold.charts.atlas import Atlas
 from orbitlib.manifold.charts.cells import Cell
 from orbitlib.manifold.charts.plan import AtlasOptions, Plan, fitted_splits, plan_atlas
 from orbitlib.manifold.charts.saving import leaf_arrays, leaves_of
-from orbitlib.manifold.orbit_atlas import CALIBRATION_POINTS
+from orbitlib.manifold.orbit_atlas import CALIBRATION_POINTS, SCORED_POINTS
 from tasks.cluster.context import Context
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Device, Workload
@@ -167,7 +167,7 @@ def assemble_atlases(
             reused += header["reused"]
             context.alive()
         cloud = SegmentStream(segments, groups, context)
-        samples = [cloud.sample(split, 4096) for split in (0, 1)]
+        samples = [cloud.sample(split, SCORED_POINTS) for split in (0, 1)]
         test = cloud.sample(2, min(CALIBRATION_POINTS, 2**23 // segments.dimension))
         with noting_unfit(files.description, segments):
             with context.computing():

@@ -19,11 +19,11 @@ from orbitlib.manifold.charts.softplus.solver import Solver
 from orbitlib.manifold.charts.softplus.subdivision import Tolerance, fit_cells
 from orbitlib.manifold.charts.spline.subdivision import Subdivision, cut_of
 from orbitlib.manifold.charts.spline.surface import Surface, sides_of
-from orbitlib.manifold.frame import WORKING_AXES, Frame
+from orbitlib.manifold.frame import FEW_AXES, Frame
 from orbitlib.manifold.options import device_of, seed_of
 from orbitlib.manifold.sides import has_one_height
 from orbitlib.manifold.splits import point_hashes
-from orbitlib.manifold.stream import Moments
+from orbitlib.manifold.stream import Moments, Rows
 
 GROUP_VALUES = 2_000_000
 """About the most coordinates that are fitted together."""
@@ -101,7 +101,7 @@ class Plan:
         values = self.counts[self.groups[group]].sum() * len(self.frame.basis)
         return int(2 ** np.ceil(np.log2(max(values / (2 * GROUP_VALUES), 1))))
 
-    def sort(self, points: np.ndarray) -> Iterator[Cell]:
+    def sort(self, points: np.ndarray | Rows) -> Iterator[Cell]:
         """The points to be fitted, in working coordinates, for each group in turn."""
         working = self.frame.lower(points)
         for group, (rows, outside) in enumerate(self._pruned[0].route(working)):
@@ -194,7 +194,7 @@ def plan_atlas(
         raise InputError(f"the training points are too few for dim={dim}. Check the columns.")
     scale = moments.scale(options.standardize)
     pca = Frame.principal(sample, moments.mean, scale, dim)
-    frame = pca if columns > WORKING_AXES else Frame(moments.mean, scale, np.eye(columns))
+    frame = pca if columns > FEW_AXES else Frame(moments.mean, scale, np.eye(columns))
     kind: Kind = "softplus"
     if (dim, columns) == (2, 3) and len(np.unique(sample[:4096], axis=0)) >= _FEWEST_OF_A_SURFACE:
         kind = "terrain" if has_one_height(frame.lower(sample[:32_768]), 0.01) else "surface"

@@ -12,10 +12,11 @@ from scipy import ndimage
 
 from orbitlib.manifold.charts.atlas import Atlas, grid_times
 from orbitlib.manifold.charts.softplus.stack import ChartStack
-from orbitlib.manifold.fitted import MeshGrid, in_batches
+from orbitlib.manifold.fitted import MeshGrid
 from orbitlib.manifold.frame import distances
 from orbitlib.manifold.orbit.model.decoder import Decoder
 from orbitlib.manifold.sides import Unblended
+from orbitlib.manifold.stream import in_batches
 
 _BATCH_VALUES = 2**20
 _MOST_ANCHORS = 50_000

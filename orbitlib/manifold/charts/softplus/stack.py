@@ -19,7 +19,7 @@ from orbitlib.manifold.charts.softplus.chart import (
     quadratic_pairs,
     unit_inputs,
 )
-from orbitlib.manifold.fitted import in_batches
+from orbitlib.manifold.stream import in_batches
 
 _BATCH_VALUES = {"cpu": 2**19, "cuda": 2**26}
 _ANCHORS = 64

@@ -22,7 +22,7 @@ from orbitlib.manifold.charts.spline.chart import (
     gap_areas,
     ramp_of,
 )
-from orbitlib.manifold.fitted import in_batches
+from orbitlib.manifold.stream import in_batches
 
 EDGE = 1 - 0.5 / BLEND
 """A chart's ramp at the edge of its domain. It is 1 within, and 0 where its share ends."""

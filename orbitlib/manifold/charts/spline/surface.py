@@ -16,10 +16,11 @@ from orbitlib.manifold.charts.spline.blend import Blend
 from orbitlib.manifold.charts.spline.boxes import blocks_under
 from orbitlib.manifold.charts.spline.chart import SplineChart
 from orbitlib.manifold.charts.spline.search import Search
-from orbitlib.manifold.fitted import UP, Elevations, MeshGrid, Projection, in_batches
+from orbitlib.manifold.fitted import UP, Elevations, MeshGrid, Projection
 from orbitlib.manifold.frame import distances
 from orbitlib.manifold.orbit.model.decoder import Decoder
 from orbitlib.manifold.sides import Normals
+from orbitlib.manifold.stream import in_batches
 
 _BATCH = 2**16
 _NOISE = 2.5

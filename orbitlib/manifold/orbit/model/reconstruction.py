@@ -13,12 +13,12 @@ from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 from orbitlib.manifold.archive import nested, within
-from orbitlib.manifold.fitted import in_batches
 from orbitlib.manifold.frame import Frame, distances
 from orbitlib.manifold.orbit.integrate.flows import Curve, flow_by_stride
 from orbitlib.manifold.orbit.model.decoder import Decoder, project
 from orbitlib.manifold.orbit.model.encoder import Encoder
 from orbitlib.manifold.orbit.model.fields import Field
+from orbitlib.manifold.stream import in_batches
 
 _BATCH_VALUES = 2**21
 _BATCH_POINTS = 2**16
