@@ -85,6 +85,7 @@ class RunRecord:
     input_stamp: str | None = None
     left_out: int | None = None
     tiles: int | None = None
+    blocks: Sequence[str] | None = None
     resolved: dict[str, Any] = field(default_factory=dict)
 
     def may_repeat(self, run: Run) -> bool:

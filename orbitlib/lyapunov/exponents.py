@@ -41,7 +41,12 @@ class LyapunovResult:
     residual: Tensor
     iterations: Tensor
     layer_growth: Tensor
-    """ln of the leading direction's norm after each block: (inputs, blocks)."""
+    """ln of the leading direction's norm after each block: (inputs, blocks). It follows that one
+    direction, and is no block's own σ₁."""
+    layer_noise_growth: Tensor
+    """The same for a random direction, averaged over the `trials`."""
+    blocks: tuple[str, ...]
+    """The blocks' names, in that order."""
     predicted: Tensor | None = None
     margin: Tensor | None = None
     """The largest logit less the second."""
@@ -133,4 +138,7 @@ def lyapunov_exponents(
             evaluator(each, backlog=len(batch) - number * len(chunks[0]))
             for number, each in enumerate(sent_ahead(send, chunks, network.device))
         ]
-    return LyapunovResult(depth=network.depth, backend=evaluator.backend, **joined(parts))
+        blocks = network.block_names(batch.detach())
+    return LyapunovResult(
+        depth=network.depth, blocks=blocks, backend=evaluator.backend, **joined(parts)
+    )

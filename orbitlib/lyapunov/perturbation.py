@@ -47,7 +47,8 @@ class Directions:
 def finite_growth(
     network: Network, inputs: Tensor, directions: Directions, trials: int, epsilon: float
 ) -> Tensor:
-    """‖h(x + εd) − h(x)‖ / ε for each direction d: (batch, trials).
+    """‖h(x + εd) − h(x)‖ / ε for each direction d, and each block's state h and then the
+    output: (batch, trials, blocks + 1).
 
     Both trajectories run in float64, because a small step spread over every pixel is lost in
     float32's rounding.
@@ -59,9 +60,13 @@ def finite_growth(
             f"{smallest:.0e}, or leave it out for the infinitesimal estimate."
         )
     exact = network.to(network.device, torch.float64)
-    start = exact.trajectory(inputs.double()).output.reshape(len(inputs), -1)
-    gaps = []
+
+    def states(points: Tensor) -> list[Tensor]:
+        found = exact.trajectory(points)
+        return [state.reshape(len(points), -1) for state in (*found.blocks, found.output)]
+
+    starts, gaps = states(inputs.double()), []
     for trial in range(trials):
-        end = exact.trajectory(inputs.double() + epsilon * directions[trial].double()).output
-        gaps.append(norms(end.reshape(len(inputs), -1) - start))
+        ends = states(inputs.double() + epsilon * directions[trial].double())
+        gaps.append(torch.stack([norms(b - a) for a, b in zip(starts, ends, strict=True)], 1))
     return torch.stack(gaps, 1) / epsilon

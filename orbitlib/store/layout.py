@@ -58,6 +58,7 @@ class Run:
     settings_stamp: str | None = None
     input_stamp: str | None = None
     tiles: int | None = None
+    blocks: list[str] | None = None
     release: str | None = None
     checkpoint: str | None = None
     effects: dict[str, str] | None = None

@@ -62,6 +62,7 @@ COLUMNS = {
         Column("effects", _TEXT, "JSON: `numbers`, `columns` or `operational` for each setting"),
         Column("losses", _TEXT, "JSON: what it lacks of the past week's fuller runs"),
         Column("tiles", _INT, "The files of a fit's cloud"),
+        Column("blocks", pa.list_(_TEXT), "The network's blocks, in the order of `layer_growth`"),
     ],
     "lyapunov": [
         Column("path", _TEXT, "Below IMAGES; `shard.tar#name` or `file.parquet#row`", _INPUT),
@@ -92,6 +93,7 @@ COLUMNS = {
         Column("confidence", _REAL, "The largest softmax probability", _OPTIONAL),
         Column("label_probability", _REAL, "With `--classes`: that of its own class", _OPTIONAL),
         Column("label_outputs", _INTS, "With `--classes`: the outputs of its own class", _OPTIONAL),
+        Column("layer_noise_growth", _REALS, "ln of a random direction's norm after each block"),
     ],
     "lyapunov_classes": [
         Column("label", _TEXT, "Null labels form one class"),

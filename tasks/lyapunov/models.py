@@ -51,6 +51,7 @@ class Weights:
 
     method: Method
     rows: RowSpec
+    blocks: tuple[str, ...]
     load: Callable[[], Network]
     checkpoint: Checkpoint | None = None
 
@@ -135,7 +136,7 @@ def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
     if pattern is None or not is_pattern(pattern):
         with _warnings_logged():
             method, network = _open(job, job.weights)
-        return [Weights(method, _row_spec(job, method, network), lambda: network)]
+        return [Weights(method, *_tried(job, method, network), lambda: network)]
 
     recorded = (latest and latest.settings.get("checkpoints")) or []
     fields = Checkpoint.__dataclass_fields__.keys()
@@ -146,7 +147,7 @@ def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
             last, network = _open(job, folder / series[place].name)
             break
     series[place] = replace(series[place], sha256=last.weights_sha256)
-    shared = _row_spec(job, last, network)
+    shared, blocks = _tried(job, last, network)
 
     def load(method: Method, name: str) -> Network:
         if method == last:
@@ -170,7 +171,7 @@ def open_models(job: LyapunovJob, latest: Run | None) -> list[Weights]:
         method = replace(last, weights_sha256=checkpoint.sha256)
         rows = replace(shared, checkpoint=checkpoint.name, step=checkpoint.step)
         rows = replace(rows, fingerprint=_fingerprint(job, method))
-        return Weights(method, rows, partial(load, method, checkpoint.name), checkpoint)
+        return Weights(method, rows, blocks, partial(load, method, checkpoint.name), checkpoint)
 
     return [weights(checkpoint) for checkpoint in series]
 
@@ -195,13 +196,15 @@ def _fingerprint(job: LyapunovJob, method: Method) -> str:
     return fingerprint(job.fingerprinted(), method.identity, METHOD_VERSION)
 
 
-def _row_spec(job: LyapunovJob, method: Method, network: Network) -> RowSpec:
+def _tried(job: LyapunovJob, method: Method, network: Network) -> tuple[RowSpec, tuple[str, ...]]:
+    """What the network's rows will hold, and its blocks' names."""
     with time_limited(f"A trial of {job.model}"):
         trajectory = method.check(network)
+        blocks = network.block_names(method.preprocessing.blank())
     optional = method.options.columns + ([] if trajectory.logits is None else ["confidence"])
     rows = RowSpec(_fingerprint(job, method), optional)
     if job.classes is None:
-        return rows
+        return rows, blocks
     classes = ClassNames.read(job.classes, max(require_logits(trajectory, "--classes").shape[1], 2))
     rows = replace(rows, annotate=classes.with_correctness, annotation=fingerprint(classes.names))
-    return replace(rows, label_outputs=classes.label_outputs)
+    return replace(rows, label_outputs=classes.label_outputs), blocks

@@ -25,6 +25,7 @@ _FILLED_BY = {
         *("log_growth", "relative_log_growth", "exponent", "spectrum", "perturbation_exponent"),
         *("converged", "residual", "iterations", "layer_growth", "mean", "variance", "min"),
         *("median", "max", "ci_low", "ci_high", "perturbation_mean", "perturbation_variance"),
+        "layer_noise_growth",
     ),
 }
 """The columns that are null unless a setting is on."""

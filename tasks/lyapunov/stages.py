@@ -71,6 +71,7 @@ def measure_images(active: ActiveRun, inputs: ImageInputs) -> RunRecord:
         settings_stamp=inputs.settings_stamp,
         input_stamp=inputs.input_stamp if is_final else None,
         left_out=left_out,
+        blocks=done[-1].blocks,
         resolved=resolved_by(done),
     )
 

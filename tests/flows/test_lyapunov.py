@@ -39,6 +39,9 @@ def test_rows_are_the_kernels_and_labels_come_back_unchanged(orbit, small, weigh
     batch = orbitlib.prepare_images([orbitlib.read_image(images / p) for p in rows.path], model)
     truth = orbitlib.lyapunov_exponents(model, batch, top_k=2, features=True)
     assert list(rows.log_growth) == pytest.approx(truth.log_growth.tolist(), abs=5e-3)
+    assert rows.layer_noise_growth[3] == pytest.approx(truth.layer_noise_growth[3], abs=5e-3)
+    blocks = [f"layer{group}.{block}" for group in (1, 2, 3, 4) for block in (0, 1)]
+    assert orbit.last_run(out, "blocks") == (blocks,)
     assert rows.features[3] == pytest.approx(truth.features[3].numpy(), abs=1e-4)
     assert list(rows.label) == [path.partition("/")[0] for path in rows.path]
     assert set(rows.weights_sha256) == {model.weights_sha256}

@@ -8,6 +8,7 @@ import orbitlib
 from orbitlib import InputError, lyapunov_exponents
 from orbitlib.lyapunov.measure.batches import in_batches
 from orbitlib.lyapunov.models.networks import as_network
+from orbitlib.lyapunov.perturbation import Directions
 from tests.networks import noise, randomised, small_resnet
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -115,6 +116,33 @@ def test_a_small_epsilon_agrees_with_the_infinitesimal_estimate(dtype):
     )
     assert (small - limit).abs().max() < 1e-5
     assert (large - limit).abs().min() > 1e-3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("fast", "epsilon"), [(True, None), (False, None), (True, 0.5)])
+def test_noise_grows_by_named_block_as_real_differences_do(fast, epsilon, device):
+    model, batch = small_resnet().double(), noise(2, 3, 9, 9).double()
+    body, step = hidden(model), epsilon or 1e-7
+    network = as_network(small_resnet().to(device, torch.float64), "logits", fast=fast)
+    result = lyapunov_exponents(network, batch, trials=2, epsilon=epsilon)
+    assert result.blocks == ("layer1.0", "layer2.0", "layer3.0", "layer4.0")
+
+    def growth(part):
+        ends = (part(batch + step * Directions(batch, 0)[trial]) for trial in range(2))
+        return sum(((end - part(batch)).flatten(1).norm(dim=1) / step).log() for end in ends) / 2
+
+    truth = torch.stack([growth(body[: 5 + block]) for block in range(4)], 1)
+    assert torch.allclose(result.layer_noise_growth, truth, atol=1e-5)
+    assert torch.allclose(result.perturbation_exponent * 10, growth(model), atol=1e-5)
+
+
+@pytest.mark.parametrize(("at", "names"), [("hidden", "0121"), ("2", "012"), ("logits", "012145")])
+def test_blocks_are_named_in_the_order_of_their_calls(at, names):
+    twice = nn.Tanh()
+    parts = nn.Conv2d(2, 3, 1), twice, nn.Conv2d(3, 2, 1), twice, nn.Flatten(), nn.Linear(8, 2)
+    result = lyapunov_exponents(nn.Sequential(*parts), noise(2, 2, 2, 2), at=at)
+    assert result.blocks == tuple(names)
+    assert result.layer_growth.shape == result.layer_noise_growth.shape == (2, len(names))
 
 
 def test_an_input_gets_the_same_numbers_in_any_batch_and_any_mode():

@@ -124,6 +124,7 @@ def test_a_whole_resnet_gives_a_dense_jacobians_values():
     for name in ("perturbation_exponent", "margin", "features", "relative_log_growth"):
         assert torch.allclose(getattr(result, name), getattr(twin, name), atol=1e-3), name
     assert torch.allclose(result.layer_growth, twin.layer_growth, atol=1e-2)
+    assert torch.allclose(result.layer_noise_growth, twin.layer_noise_growth, atol=2e-3)
 
 
 @pytest.mark.parametrize("factor", [1e12, 1e-12])

@@ -68,6 +68,7 @@ class FrozenResNet:
 
     stem: Convolution
     blocks: list[Block]
+    names: tuple[str, ...]
     head: nn.Module | None
     to_logits: bool
     depth: int
@@ -105,6 +106,9 @@ class FrozenResNet:
 
     def trajectory(self, inputs: Tensor) -> Trajectory:
         return self._run(inputs, keep_blocks=True)[0]
+
+    def block_names(self, inputs: Tensor) -> tuple[str, ...]:
+        return self.names
 
     def linearise(self, inputs: Tensor) -> tuple[Trajectory, FrozenJacobian]:
         return self._run(inputs, keep_blocks=False)

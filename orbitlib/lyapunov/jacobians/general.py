@@ -11,6 +11,7 @@ import copy
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,9 @@ from orbitlib.lyapunov.jacobians import outputs, taps
 from orbitlib.lyapunov.jacobians.backends import is_device_fault
 from orbitlib.lyapunov.jacobians.linear_layers import LinearLayers, Packed, has_foreign_backward
 from orbitlib.lyapunov.jacobians.operators import Trajectory, norms
+
+_State = tuple[str, Tensor]
+"""A block's name, and its output."""
 
 _packed: WeakKeyDictionary[GeneralNetwork, Packed] = WeakKeyDictionary()
 
@@ -99,19 +103,20 @@ class GeneralNetwork:
     def trajectory(self, inputs: Tensor) -> Trajectory:
         if self.takes_each_alone and len(inputs) > 1:
             return Trajectory.joined([self.trajectory(each) for each in inputs.split(1)])
-        states: list[Tensor] = []
+        states: list[_State] = []
         calls: list[outputs.Call] = []
-        ends: list[list[Tensor]] = []
+        ends: list[list[_State]] = []
         before_head: list[Any] = []
 
-        def note_block(output: object) -> None:
+        def note_block(name: str, output: object) -> None:
             if (state := taps.first_tensor(output)) is not None and state.is_floating_point():
-                states.append(state.clone())  # a later in-place ReLU would change the original
+                states.append((name, state.clone()))  # a later in-place ReLU would change it
 
         def note_end(output: object) -> None:
             if (state := taps.first_tensor(output)) is not None:
-                is_block = bool(states) and torch.equal(states[-1], state)
-                ends.append([*states[: len(states) - is_block], state.clone()])
+                is_block = bool(states) and torch.equal(states[-1][1], state)
+                name = states[-1][0] if is_block and self.at == "hidden" else str(self.at)
+                ends.append([*states[: len(states) - is_block], (name, state.clone())])
 
         def note_call(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
             if arguments and isinstance(arguments[0], Tensor) and isinstance(output, Tensor):
@@ -119,8 +124,9 @@ class GeneralNetwork:
                 calls.extend([(arguments[0], output)] if is_pooled else [])
 
         with _differentiable(self.model), contextlib.ExitStack() as hooks:
-            for block in dict.fromkeys(map(self.model.get_submodule, self.blocks)):
-                hooks.enter_context(taps.on_output(block, note_block))
+            for name in self.blocks:
+                block = self.model.get_submodule(name)
+                hooks.enter_context(taps.on_output(block, partial(note_block, name)))
             for head in filter(taps.takes_hooks, self._heads()):
                 hooks.enter_context(head.register_forward_hook(note_call))
             activation = outputs.FinalActivation(len(inputs))
@@ -146,28 +152,33 @@ class GeneralNetwork:
             if (
                 output is not result
                 and states
-                and torch.equal(states[-1].flatten(), result.flatten())
+                and torch.equal(states[-1][1].flatten(), result.flatten())
             ):
                 states.pop()  # that block is the activation
-            blocks = states or [output]
-            output = blocks[-1] if self.to_last_block else output
+            blocks = states or [(self.at or "output", output)]
+            output = blocks[-1][1] if self.to_last_block else output
         else:
             blocks = self._up_to_end(ends, states, result)
-            output = blocks[-1]
+            output = blocks[-1][1]
         return Trajectory(
-            blocks=blocks,
+            blocks=[state for _, state in blocks],
+            names=tuple(name for name, _ in blocks),
             output=output,
             features=outputs.pooled_vector(returned, logits, calls, is_logits),
             logits=logits if is_logits else None,
             is_multi_label=is_multi_label or outputs.declares_multi_label(self.model),
         )
 
+    def block_names(self, inputs: Tensor) -> tuple[str, ...]:
+        return self.trajectory(inputs[:1].to(self.device, self.dtype)).names
+
     def _up_to_end(
-        self, ends: list[list[Tensor]], states: list[Tensor], result: Tensor
-    ) -> list[Tensor]:
+        self, ends: list[list[_State]], states: list[_State], result: Tensor
+    ) -> list[_State]:
         if self.at == "hidden":
             if result.ndim == 4 and result.shape[2:].numel() > 1:  # it has no head
-                return states if states and torch.equal(states[-1], result) else [*states, result]
+                is_block = states and torch.equal(states[-1][1], result)
+                return states if is_block else [*states, ("hidden", result)]
             if not ends:
                 raise taps.NoHiddenState(self.model)
         elif len(ends) != 1:

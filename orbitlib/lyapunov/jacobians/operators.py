@@ -24,13 +24,11 @@ class Operator(Protocol):
 
 @runtime_checkable
 class Traceable(Protocol):
-    """A Jacobian that can give `apply(v)` and `block_norms(v)` in one pass, rounded no more than
-    its vectors are."""
-
-    def trace(self, v: Tensor) -> tuple[Tensor, Tensor]: ...
+    def trace(self, v: Tensor) -> tuple[Tensor, Tensor]:
+        """A Jacobian's `apply(v)` and `block_norms(v)`, in one pass."""
 
 
-class Jacobian(Operator, Protocol):
+class Jacobian(Operator, Traceable, Protocol):
     """A network's Jacobian at each input of a batch."""
 
     def flatten(self, direction: Tensor) -> Tensor:
@@ -56,6 +54,7 @@ class Trajectory:
     """One forward pass. `output` is the state that the Jacobian leads to.
 
     If it `is_multi_label`, each logit answers a question of its own, and they do not compete.
+    `names` are those of the `blocks`.
     """
 
     blocks: list[Tensor]
@@ -63,6 +62,7 @@ class Trajectory:
     features: Tensor | None
     logits: Tensor | None
     is_multi_label: bool = False
+    names: tuple[str, ...] = ()
 
     @classmethod
     def joined(cls, parts: list[Trajectory]) -> Trajectory:
@@ -74,7 +74,7 @@ class Trajectory:
 
         blocks = [torch.cat(states) for states in zip(*(p.blocks for p in parts), strict=True)]
         output, features, logits = map(whole, ("output", "features", "logits"))
-        return cls(blocks, output, features, logits, parts[0].is_multi_label)
+        return cls(blocks, output, features, logits, parts[0].is_multi_label, parts[0].names)
 
 
 class Lineariser(Protocol):
@@ -113,6 +113,9 @@ class Network(Lineariser, Protocol):
 
     def trajectory(self, inputs: Tensor) -> Trajectory:
         """The state after each block."""
+
+    def block_names(self, inputs: Tensor) -> tuple[str, ...]:
+        """The name of each of those states."""
 
 
 def norms(states: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -41,23 +41,22 @@ def estimate(
         return jacobian.flatten(directions[index]).to(inputs.dtype)
 
     starts = torch.stack([direction(index) for index in range(options.top_k)], 1)
-    first = jacobian.apply(starts[:, 0])  # it serves both estimates
+    first, first_norms = jacobian.trace(starts[:, 0])  # it serves both estimates
     if options.epsilon is None:
-        others = (jacobian.apply(direction(index)) for index in range(1, options.trials))
-        growth = torch.stack(
-            [norms(first, torch.float64), *(norms(v, torch.float64) for v in others)], 1
-        )
+        others = (_lengths(*jacobian.trace(direction(n))) for n in range(1, options.trials))
+        growth = torch.stack([_lengths(first, first_norms), *others], 1)
     else:
         growth = finite_growth(network, inputs, directions, options.trials, options.epsilon)
     found = _singular_values(jacobian, starts, first, options, rounding)
 
     output = trajectory.output.reshape(len(inputs), -1)
-    logs, growth = found.values.log(), growth.log().cpu()
+    logs, growth = found.values.log(), growth.log().mean(1).cpu()
     layer_growth = _block_norms(jacobian, found).log()
     size = norms(output, torch.float64).log().cpu()
     # A mask hides a NaN in the state, and would leave a plausible Jacobian.
     is_lost = ~(size < math.inf) | logs[:, 0].isnan()
-    is_lost |= _is_out_of_range(torch.column_stack([logs, layer_growth, size]), inputs.dtype)
+    sizes = torch.column_stack([logs, layer_growth, growth[:, :-1], size])
+    is_lost |= _is_out_of_range(sizes, inputs.dtype)
     if (is_zero := logs[:, 0] == -math.inf).any():
         is_lost |= is_zero & ~_is_really_zero(jacobian, starts[:, 0], output)
     for column in (logs, growth, layer_growth, found.residual):
@@ -67,11 +66,12 @@ def estimate(
         "relative_log_growth": logs[:, 0] + norms(inputs, torch.float64).log().cpu() - size,
         "exponent": logs[:, 0] / network.depth,
         "spectrum": logs / network.depth,
-        "perturbation_exponent": growth.mean(1) / network.depth,
+        "perturbation_exponent": growth[:, -1] / network.depth,
         "converged": found.converged & ~is_lost,
         "residual": found.residual,
         "iterations": found.iterations,
         "layer_growth": layer_growth,
+        "layer_noise_growth": growth[:, :-1],
         **_prediction(trajectory),
     }
     for name in options.columns:
@@ -79,6 +79,11 @@ def estimate(
     if options.direction:
         columns["direction"] = jacobian.unflatten(found.vectors[:, 0]).contiguous()
     return {name: column.cpu() for name, column in columns.items()}
+
+
+def _lengths(product: Tensor, block_norms: Tensor) -> Tensor:
+    """A traced tangent's, after each block and then at the output."""
+    return torch.column_stack([block_norms.double(), norms(product, torch.float64)])
 
 
 def _is_out_of_range(logs: Tensor, dtype: torch.dtype) -> Tensor:
@@ -163,8 +168,9 @@ def _singular_values(
     dtype = _REDUCED[options.precision]
     if dtype and starts.dtype == torch.float32 and (reduced := jacobian.reduced(dtype)):
         return polished(jacobian, reduced, torch.finfo(dtype).eps, starts, tolerance, rounds, first)
-    margin = MARGIN - rounding
-    return top_singular_values(jacobian, starts, tolerance, rounds, first, True, margin)
+    # Tracing within the solver magnifies rounding, of which float16 has too much.
+    traces, margin = not rounding, MARGIN - rounding
+    return top_singular_values(jacobian, starts, tolerance, rounds, first, traces, margin)
 
 
 def _block_norms(jacobian: Jacobian, found: SingularValues) -> Tensor:

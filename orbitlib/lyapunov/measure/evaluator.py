@@ -221,8 +221,8 @@ class Evaluator:
         those whose last singular value is lost in the rounding of the first."""
         if not (rounding := BACKENDS[self.backend].rounding):
             return torch.arange(0)
-        checked = {"spectrum", "perturbation_exponent", "layer_growth", "confidence", *OPTIONAL}
-        names = columns.keys() & checked
+        growth = {"spectrum", "perturbation_exponent", "layer_growth", "layer_noise_growth"}
+        names = columns.keys() & {*growth, "confidence", *OPTIONAL}
         is_unsure = ~torch.column_stack([columns[name] for name in names]).isfinite().all(1)
         if "spectrum" in columns:
             logs = columns["spectrum"] * self.network.depth

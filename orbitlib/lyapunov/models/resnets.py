@@ -146,6 +146,7 @@ def freeze(model: Any, to_logits: bool, depth: int, dtype: torch.dtype) -> Froze
         head, has_sigmoid = _head(model, dtype)
         _require(type(head) is nn.Linear or not to_logits)
         stem, folded = _fold(model.conv1, model.bn1, dtype), [_block(b, dtype) for b in blocks]
-        return FrozenResNet(stem, folded, head, to_logits, depth, is_pooled, has_sigmoid)
+        names = tuple(f"{g}.{name}" for g in _GROUPS for name in getattr(model, g)._modules)
+        return FrozenResNet(stem, folded, names, head, to_logits, depth, is_pooled, has_sigmoid)
     except _UnknownPart:
         return None

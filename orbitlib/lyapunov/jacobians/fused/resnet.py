@@ -131,10 +131,20 @@ class FusedJacobian:
         start, lengths = self._enter(v, self.sizes[0])
         for tangent in self._tangents(start):  # noqa: B007 (a list would keep every block's alive)
             pass
+        return self._output(tangent, lengths)
+
+    def trace(self, v: Tensor) -> tuple[Tensor, Tensor]:
+        start, lengths = self._enter(v, self.sizes[0])
+        found = []
+        for tangent in self._tangents(start):
+            found.append(_norms(tangent) / tangent.gain)
+        return self._output(tangent, lengths), torch.stack(found, 1) * lengths
+
+    def _output(self, tangent: Maps, lengths: Tensor) -> Tensor:
         pushed = _leave(tangent, lengths)
         if self.network.to_logits:
             return push_through(
-                self.network.head, pushed.view(len(v), -1, self.last.shape[3]).mean(1)
+                self.network.head, pushed.view(len(pushed), -1, self.last.shape[3]).mean(1)
             )
         return pushed
 
@@ -146,9 +156,7 @@ class FusedJacobian:
         return self._pull(pull_through(self.network.head, features, u, pixels))
 
     def block_norms(self, v: Tensor) -> Tensor:
-        start, lengths = self._enter(v, self.sizes[0])
-        found = [_norms(tangent) / tangent.gain for tangent in self._tangents(start)]
-        return torch.stack(found, 1) * lengths
+        return self.trace(v)[1]
 
     def _tangents(self, start: Maps) -> Iterator[Maps]:
         network, gain = self.network, self.network.forward_gains
