@@ -37,7 +37,7 @@ PRINTED = {"is_printed": True}
 _CLOSING = {
     "lyapunov_classes": """
         SELECT label, count + excluded AS images, accuracy, median_boundary_distance,
-               mean AS mean_exponent, ci_low, ci_high FROM lyapunov_classes""",
+               mean AS mean_exponent, ci_low, ci_high, mean_entropy FROM lyapunov_classes""",
     "point_classes": """
         SELECT label, count, mean_error, max_error, test_error, test_p95_error, pca_error,
                uncovered

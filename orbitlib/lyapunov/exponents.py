@@ -62,6 +62,16 @@ class LyapunovResult:
     probabilities: Tensor | None = None
     """The softmax of the logits, or their sigmoids if it `is_multi_label`: (inputs, classes)."""
     is_multi_label: Tensor | None = None
+    entropy: Tensor | None = None
+    """Σ max(log₂ σᵢ, 0) / depth over all singular values, in bits a layer."""
+    entropy_error: Tensor | None = None
+    """Its 95% half-width, with the quadrature's bias."""
+    expanding: Tensor | None = None
+    """How many σᵢ are above 1."""
+    stable_rank: Tensor | None = None
+    """Σ σᵢ² / σ₁²."""
+    density: Tensor | None = None
+    """The spectrum as pairs of ln σ and a count, which may be 0: (inputs, 64, 2)."""
 
 
 def lyapunov_exponents(
@@ -84,6 +94,7 @@ def lyapunov_exponents(
     boundary: bool = False,
     logits: int | str | None = None,
     std: float | Sequence[float] | None = None,
+    entropy: bool = False,
 ) -> LyapunovResult:
     """The top `top_k` exponents of `model` at each input of `batch`, which may be of any length.
 
@@ -92,6 +103,7 @@ def lyapunov_exponents(
     depth is counted from the network. `logits` is the index or key of the logits, for a model
     that returns several outputs. `std` is what each channel was divided by, so that
     `boundary_distance` is in pixels. By default it is that of the model's recipe, if it has one.
+    `entropy` adds the sums over the whole spectrum, at about ten times the cost.
 
     The work is done on the model's device and in its float type, and the model is left as it
     was. `at`, `depth` and `std` are for a module; a network from `as_network` has its own.
@@ -113,7 +125,7 @@ def lyapunov_exponents(
         raise InputError(f"top_k={top_k}: it must be above zero.")
     options = Options(
         *(top_k, trials, epsilon, tolerance, max_iterations, precision, seed),
-        *(features, direction, batch_size, backend, boundary),
+        *(features, direction, batch_size, backend, boundary, entropy),
     )
 
     def send(chunk: Tensor, device: torch.device) -> Tensor:

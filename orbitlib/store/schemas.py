@@ -14,6 +14,7 @@ _TEXT, _INT, _REAL, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _INTS, _REALS, _SINGLES = pa.list_(_INT), pa.list_(_REAL), pa.list_(pa.float32())
 _TIME = pa.timestamp("us", "UTC")
 _PARTS = pa.list_(pa.struct({"table": _TEXT, "name": _TEXT, "bytes": _INT, "rows": _INT}))
+_DENSITY = pa.list_(pa.struct({"ln_sigma": pa.float32(), "count": pa.float32()}))
 _CURVE = pa.list_(pa.struct({"step": _INT, "train": _REAL, "validation": _REAL}))
 
 
@@ -94,6 +95,11 @@ COLUMNS = {
         Column("label_probability", _REAL, "With `--classes`: that of its own class", _OPTIONAL),
         Column("label_outputs", _INTS, "With `--classes`: the outputs of its own class", _OPTIONAL),
         Column("layer_noise_growth", _REALS, "ln of a random direction's norm after each block"),
+        Column("entropy", _REAL, "With `--entropy`: Σ max(log₂ σ, 0) / depth", _OPTIONAL),
+        Column("entropy_error", _REAL, "With `--entropy`: its 95% half-width", _OPTIONAL),
+        Column("expanding", _REAL, "With `--entropy`: how many σ are above 1", _OPTIONAL),
+        Column("stable_rank", _REAL, "With `--entropy`: Σ σ² / σ₁²", _OPTIONAL),
+        Column("density", _DENSITY, "With `--entropy`: `ln_sigma` and `count`, by bin", _OPTIONAL),
     ],
     "lyapunov_classes": [
         Column("label", _TEXT, "Null labels form one class"),
@@ -112,6 +118,9 @@ COLUMNS = {
         Column("median_boundary_distance", _REAL, "With `--boundary`", _OPTIONAL),
         Column("checkpoint", _TEXT, "In a series", _OPTIONAL),
         Column("step", _INT, "In a series", _OPTIONAL),
+        Column("mean_entropy", _REAL, "With `--entropy`", _OPTIONAL),
+        Column("mean_expanding", _REAL, "With `--entropy`", _OPTIONAL),
+        Column("mean_stable_rank", _REAL, "With `--entropy`", _OPTIONAL),
     ],
     "fits": [
         Column("fit_id", _TEXT, "As in `points`"),
@@ -231,6 +240,9 @@ COLUMNS = {
         Column("ran", _TIME, "UTC"),
     ],
 }
+
+COMPUTED_WITH = {"entropy": ("entropy_error", "expanding", "stable_rank", "density")}
+"""The optional columns of an image that come and go with another."""
 
 UNLISTED = ("runs", "findings", "checks")
 """The tables that are not among a run's `parts`. The last two are written once it is published, and

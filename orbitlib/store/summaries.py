@@ -30,7 +30,7 @@ def summarise_images(parts: Sequence[Location]) -> pa.Table:
         parts,
         """
         WITH usable AS (
-            SELECT checkpoint, step, label, correct,
+            SELECT checkpoint, step, label, correct, entropy, expanding, stable_rank,
                    if(isnan(boundary_distance), NULL, boundary_distance) AS distance,
                    if(converged AND isfinite(exponent), exponent, NULL) AS x,
                    if(x IS NOT NULL AND isfinite(perturbation_exponent),
@@ -41,7 +41,8 @@ def summarise_images(parts: Sequence[Location]) -> pa.Table:
                min(x) AS min, median(x) AS median, max(x) AS max,
                avg(p) AS perturbation_mean, var_samp(p) AS perturbation_variance,
                avg(correct::INT) AS accuracy, median(distance) AS median_boundary_distance,
-               checkpoint, step
+               avg(entropy) AS mean_entropy, avg(expanding) AS mean_expanding,
+               avg(stable_rank) AS mean_stable_rank, checkpoint, step
         FROM usable GROUP BY ALL ORDER BY step NULLS LAST, checkpoint, label NULLS LAST
         """,
     )

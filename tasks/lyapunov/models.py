@@ -20,9 +20,9 @@ from orbitlib.files.locations import Location
 from orbitlib.files.patterns import fixed_folder, is_pattern
 from orbitlib.lyapunov import METHOD_VERSION
 from orbitlib.lyapunov.jacobians.operators import Network
-from orbitlib.lyapunov.measure.estimates import require_logits
 from orbitlib.lyapunov.measure.evaluator import require_backend
 from orbitlib.lyapunov.measure.method import Method
+from orbitlib.lyapunov.measure.optional import require_logits
 from orbitlib.lyapunov.models import load_model
 from orbitlib.lyapunov.models.class_names import ClassNames
 from orbitlib.lyapunov.models.factories import own_recipe

@@ -21,6 +21,10 @@ _FILLED_BY = {
     "classes": ("accuracy", "correct", "predicted_label", "label_probability", "label_outputs"),
     "boundary": ("boundary_distance", "median_boundary_distance"),
     "features": ("features",),
+    "entropy": (
+        *("entropy", "entropy_error", "expanding", "stable_rank", "density"),
+        *("mean_entropy", "mean_expanding", "mean_stable_rank"),
+    ),
     "top_k": (
         *("log_growth", "relative_log_growth", "exponent", "spectrum", "perturbation_exponent"),
         *("converged", "residual", "iterations", "layer_growth", "mean", "variance", "min"),

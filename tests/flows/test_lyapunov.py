@@ -123,16 +123,23 @@ def test_an_unchanged_night_needs_no_torch_unless_the_weights_were_replaced(
 def test_optional_columns_are_added_to_stored_numbers(orbit, small, tmp_path):
     images, out = write_folders(tmp_path / "in", samples(9)), tmp_path / "out"
     command = ["lyapunov", images, *small, "--out", out]
-    sql = "SELECT log_growth, features[3], boundary_distance FROM lyapunov WHERE job = '{}'"
-    orbit(*command, "--job", "once", "--features", "--boundary")
+    columns = "log_growth, features[3], boundary_distance, entropy, stable_rank, density[-1].count"
+    sql = f"SELECT {columns} FROM lyapunov WHERE job = '{{}}'"
+    orbit(*command, "--job", "once", "--features", "--boundary", "--entropy")
     truth = orbit.query(out, sql.format("once") + " ORDER BY path")
-    for flags in ([], ["--features"], ["--features", "--boundary"]):
+    for flags in ([], ["--features"], ["--features", "--boundary", "--entropy"]):
         orbit(*command, "--job", "steps", *flags)
     assert orbit.last_run(out) == (9, 0, 9, 0)
     found = orbit.query(out, sql.format("steps") + " ORDER BY path")
     assert found == [pytest.approx(row, abs=1e-3) for row in truth]
+    assert None not in found[0]
+    means = "SELECT avg({}) FROM {} WHERE job = 'steps' GROUP BY label ORDER BY label"
+    by_class = orbit.query(out, means.format("mean_entropy", "lyapunov_classes"))
+    assert by_class == list(
+        map(pytest.approx, orbit.query(out, means.format("entropy", "lyapunov")))
+    )
     orbit(*command, "--job", "steps")
-    assert orbit.query(out, sql.format("steps"))[0][1:] == (None, None)
+    assert orbit.query(out, sql.format("steps"))[0][1:] == (None,) * 5
 
 
 def test_a_missing_source_of_a_job_that_has_run_is_recorded(orbit, small, tmp_path):

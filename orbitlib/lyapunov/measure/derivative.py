@@ -46,7 +46,7 @@ def require_derivatives(network: Network, example: Tensor, options: Options) -> 
     """Refuse a network for which a derivative that `options` need is not its own."""
     if not isinstance(network, GeneralNetwork):  # a frozen ResNet's every part is known
         return
-    needed = {False} if options.top_k else set()
+    needed = {False} if options.top_k or options.entropy else set()
     needed |= {True} if options.boundary and network.has_logits else set()
     for to_logits in needed - _checked.setdefault(network, set()):
         own = replace(network, at="logits", to_last_block=False) if to_logits else network

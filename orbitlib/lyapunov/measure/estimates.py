@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,11 +16,10 @@ from orbitlib.lyapunov.jacobians.lanczos import (
     top_singular_values,
 )
 from orbitlib.lyapunov.jacobians.operators import Jacobian, Lineariser, Network, Trajectory, norms
+from orbitlib.lyapunov.measure.optional import OPTIONAL, Columns, Linearised
 from orbitlib.lyapunov.measure.options import Options
 from orbitlib.lyapunov.perturbation import Directions, finite_growth
 
-Columns = dict[str, Tensor]
-_RIVALS = 5
 _REDUCED = {"float32": None, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _LOG_RANGE = {torch.float32: 35.0, torch.float64: 650.0}
 """Growth by more than e to this power, either way, leaves too little room in the float type."""
@@ -74,8 +73,9 @@ def estimate(
         "layer_noise_growth": growth[:, :-1],
         **_prediction(trajectory),
     }
+    linearised = Linearised(network, inputs, trajectory, jacobian, options.seed, rounding)
     for name in options.columns:
-        columns[name] = OPTIONAL[name](network, inputs, trajectory, jacobian)
+        columns |= OPTIONAL[name](linearised)
     if options.direction:
         columns["direction"] = jacobian.unflatten(found.vectors[:, 0]).contiguous()
     return {name: column.cpu() for name, column in columns.items()}
@@ -100,59 +100,20 @@ def _is_really_zero(jacobian: Jacobian, v: Tensor, output: Tensor) -> Tensor:
 
 
 def estimate_only(
-    network: Network, lineariser: Lineariser, names: Sequence[str], inputs: Tensor
+    network: Network,
+    lineariser: Lineariser,
+    names: Sequence[str],
+    seed: int,
+    rounding: float,
+    inputs: Tensor,
 ) -> Columns:
     """The prediction, and the optional columns among `names`, without the exponents."""
     inputs = inputs.to(network.device, network.dtype)
     trajectory, jacobian = lineariser.linearise(inputs)
     columns = _prediction(trajectory)
     for name in OPTIONAL.keys() & names:
-        columns[name] = OPTIONAL[name](network, inputs, trajectory, jacobian)
+        columns |= OPTIONAL[name](Linearised(network, inputs, trajectory, jacobian, seed, rounding))
     return {name: column.cpu() for name, column in columns.items()}
-
-
-def _boundary_distance(
-    network: Network, inputs: Tensor, trajectory: Trajectory, jacobian: Jacobian
-) -> Tensor:
-    """The least |f| / ‖∇f‖ over the five f nearest to zero, where f is the largest logit less
-    another, or a logit that decides a label alone. The gradient is taken before the input was
-    divided by its deviations."""
-    logits = require_logits(trajectory, "--boundary")
-    count = logits.shape[1]
-    are_alone = trajectory.is_multi_label or count == 1
-    if are_alone:
-        nearest = logits.abs().topk(min(_RIVALS, count), largest=False).indices
-    else:
-        nearest = logits.topk(min(1 + _RIVALS, count)).indices
-    units = torch.nn.functional.one_hot(nearest, count).to(logits.dtype)
-    scale = inputs.new_tensor(network.deviations or 1.0).view(-1, *[1] * (inputs.ndim - 2))
-    distances = []
-    for u in (units if are_alone else units[:, :1] - units[:, 1:]).unbind(1):
-        gradient = jacobian.unflatten(jacobian.pull_logits(u)) / scale
-        gap = torch.where(u == 0, 0.0, u * logits).sum(1).abs()
-        distances.append(gap / norms(gradient, torch.float64))
-    return torch.stack(distances).amin(0)
-
-
-OPTIONAL: dict[str, Callable[[Network, Tensor, Trajectory, Jacobian], Tensor]] = {
-    "features": lambda network, inputs, trajectory, jacobian: require_features(trajectory),
-    "boundary_distance": _boundary_distance,
-}
-
-
-def require_logits(trajectory: Trajectory, setting: str) -> Tensor:
-    if trajectory.logits is None:
-        raise InputError(f"The model has no classifier, and so no logits. Leave out {setting}.")
-    return trajectory.logits
-
-
-def require_features(trajectory: Trajectory) -> Tensor:
-    if trajectory.features is None:
-        raise InputError(
-            "The model pools its state into no vector. Leave out --features, or give --model a "
-            "factory that pools it."
-        )
-    return trajectory.features
 
 
 def check_rank(top_k: int, inputs: Tensor, trajectory: Trajectory) -> None:

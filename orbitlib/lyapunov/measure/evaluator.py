@@ -26,7 +26,8 @@ from orbitlib.lyapunov.jacobians.backends import (
 )
 from orbitlib.lyapunov.jacobians.operators import Lineariser, Network, Unsupported
 from orbitlib.lyapunov.measure.batches import batch_size, in_batches
-from orbitlib.lyapunov.measure.estimates import OPTIONAL, Columns, estimate, estimate_only
+from orbitlib.lyapunov.measure.estimates import estimate, estimate_only
+from orbitlib.lyapunov.measure.optional import OPTIONAL, Columns
 from orbitlib.lyapunov.measure.options import Options
 
 EQUAL_WITHIN = 5e-3
@@ -129,27 +130,30 @@ class Evaluator:
             )
             for name, column in self._compute(self.network, batch[unsure], only).items():
                 columns[name][unsure] = column
-        if "spectrum" in columns and self.network.dtype != torch.float64:
-            self._resolve_in_float64(batch, columns)
+        for name in ("spectrum", "entropy"):
+            if name in columns and self.network.dtype != torch.float64:
+                self._resolve_in_float64(batch, columns, name)
         return columns
 
-    def _resolve_in_float64(self, batch: Tensor, columns: Columns) -> None:
-        """Compute again the rows that float32 could not resolve. They stay NaN for a model that
-        cannot run in float64."""
+    def _resolve_in_float64(self, batch: Tensor, columns: Columns, lost: str) -> None:
+        """Compute again the rows whose column `lost` float32 could not resolve. They stay NaN for
+        a model that cannot run in float64."""
         is_finite = batch.reshape(len(batch), -1).isfinite().all(1).cpu()
-        if not len(rows := (columns["spectrum"].isnan().any(1) & is_finite).nonzero()[:, 0]):
+        is_lost = columns[lost].reshape(len(batch), -1).isnan().any(1)
+        if not len(rows := (is_lost & is_finite).nonzero()[:, 0]):
             return
         try:
             self._exact = self._exact or Evaluator(
                 self.network.to(self.network.device, torch.float64),
                 replace(self.options, backend="torch"),
             )
-            found = self._exact(batch[rows])
+            found = self._exact(batch[rows], None if lost == "spectrum" else [lost])
         except (RuntimeError, TypeError) as error:
             if is_device_fault(error):
                 raise
             return
-        found["iterations"] += columns["iterations"][rows]
+        if lost == "spectrum":
+            found["iterations"] += columns["iterations"][rows]
         for name, column in found.items():
             columns[name][rows] = column.to(columns[name].dtype)
 
@@ -209,7 +213,8 @@ class Evaluator:
         rounding = 0.0 if lineariser is self.network else BACKENDS[self.backend].rounding
         compute = partial(estimate, self.network, lineariser, options, rounding)
         if only or not options.top_k:
-            compute = partial(estimate_only, self.network, lineariser, only or options.columns)
+            which = (only or options.columns, options.seed, rounding)
+            compute = partial(estimate_only, self.network, lineariser, *which)
         with exact_float32():
             parts = in_batches(compute, batch, size)
         if (fitted := len(next(iter(parts[0].values())))) < size:

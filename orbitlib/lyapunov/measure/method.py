@@ -15,12 +15,8 @@ from orbitlib.lyapunov import METHOD_VERSION
 from orbitlib.lyapunov.jacobians.frozen import FrozenResNet
 from orbitlib.lyapunov.jacobians.operators import Network, Trajectory
 from orbitlib.lyapunov.measure.derivative import require_derivatives
-from orbitlib.lyapunov.measure.estimates import (
-    Columns,
-    check_rank,
-    require_features,
-    require_logits,
-)
+from orbitlib.lyapunov.measure.estimates import check_rank
+from orbitlib.lyapunov.measure.optional import Columns, require_features, require_logits
 from orbitlib.lyapunov.measure.options import Options
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 
@@ -78,7 +74,7 @@ class Method:
                 )
         if self.options.features:
             require_features(trajectory)
-        elif not self.options.top_k:
+        elif not (self.options.top_k or self.options.entropy):
             require_logits(trajectory, "--top-k 0, which would store nothing")
         return trajectory
 
@@ -100,6 +96,10 @@ class Method:
 
 def _nullable(column: np.ndarray) -> pa.Array:
     """With null for NaN, which is a number that was not resolved."""
+    if column.ndim == 3:  # a density, without its empty bins
+        is_filled = column[:, :, 1] > 0
+        pairs = pa.StructArray.from_arrays(list(column[is_filled].T), ["ln_sigma", "count"])
+        return pa.ListArray.from_arrays(np.append(0, is_filled.sum(1).cumsum()), pairs)
     return (
         list_column(column, nan_is_null=True)
         if column.ndim == 2

@@ -43,6 +43,9 @@ class Options:
     boundary: bool = setting(
         Effect.COLUMNS, "store the distance to a decision boundary", False, adds="boundary_distance"
     )
+    entropy: bool = setting(
+        Effect.COLUMNS, "store the entropy and the density of all exponents", False, adds="entropy"
+    )
 
     def __post_init__(self) -> None:
         """A job's limits are narrower than a Python caller's."""

@@ -23,7 +23,7 @@ from orbitlib.readers.images.entries import ENTRIES, EntryTable
 from orbitlib.store.parts import read_part
 from orbitlib.store.query import database
 from orbitlib.store.reuse.known import DIGITS, EXPONENTS, SHARD_SCHEMA, Known, LabelOutputs
-from orbitlib.store.schemas import Origin, conform, names_of
+from orbitlib.store.schemas import COMPUTED_WITH, Origin, conform, names_of
 
 _BY_LABEL = ("label_outputs", "label_probability")
 _NAMES = pa.schema(map(SHARD_SCHEMA.field, ("path", "stamp", "sha256", "reason", *_BY_LABEL)))
@@ -32,6 +32,10 @@ _PER_PART = 2**32
 """A row's address is its part's number times this, plus its own number."""
 
 _log = logging.getLogger("orbitlib")
+
+
+def _group(name: str) -> tuple[str, ...]:
+    return (name, *COMPUTED_WITH.get(name, ()))
 
 
 class Ledger:
@@ -112,8 +116,11 @@ class Ledger:
         seen = conform(part.select([n for n in _NAMES.names if n in part.column_names]), _NAMES)
         addresses = number * _PER_PART + np.arange(len(part))
         for name in self._wanted:
-            lacks = part[name].is_null() if name in part.column_names else np.ones(len(part), bool)
-            seen = seen.append_column(name, pa.array(addresses, mask=np.asarray(lacks)))
+            # An entropy that was not resolved is null, but its density is then an empty list.
+            lacks = np.ones(len(part), bool)
+            for column in set(_group(name)).intersection(part.column_names):
+                lacks &= np.asarray(part[column].is_null())
+            seen = seen.append_column(name, pa.array(addresses, mask=lacks))
         return seen
 
     def known(self) -> Known:
@@ -168,7 +175,9 @@ class Ledger:
                 own, (partition, source) = table[start:end], keys[start].tolist()
                 rows = gathered(own[EXPONENTS], computed)
                 for name in self._wanted[1:]:
-                    rows = rows.append_column(name, gathered(own[name], (name,))[name])
+                    added = gathered(own[name], _group(name))
+                    for column in added.column_names:
+                        rows = rows.append_column(column, added[column])
                 for name in (*listed, *_BY_LABEL):
                     rows = rows.append_column(name, own[name])
                 yield partition, source, rows
