@@ -6,7 +6,7 @@ from benchmarks import startup
 from benchmarks.lyapunov import fragility, misses
 from benchmarks.lyapunov import speed as lyapunov_speed
 from benchmarks.manifold import accuracy as manifold_accuracy
-from benchmarks.manifold import atlas, change, ground
+from benchmarks.manifold import atlas, change, dimension, ground
 from benchmarks.manifold import speed as manifold_speed
 from benchmarks.table import print_table
 
@@ -16,6 +16,7 @@ PARTS = {
     "fragility": fragility.rows,
     "flows": manifold_speed.rows,
     "fits": manifold_accuracy.rows,
+    "dimension": dimension.rows,
     "atlases": atlas.rows,
     "terrain": ground.rows,
     "change": change.rows,

@@ -4,6 +4,7 @@ from .lyapunov.exponents import LyapunovResult, lyapunov_exponents
 from .lyapunov.models import load_model
 from .lyapunov.models.preprocessing import prepare_images
 from .manifold import OrbitAtlas, OrbitManifold
+from .manifold.dimension import intrinsic_dimension
 from .readers.clouds import read_cloud
 from .readers.images.decoding import read_image
 
@@ -14,6 +15,7 @@ __all__ = [
     "OrbitError",
     "OrbitManifold",
     "compare_surfaces",
+    "intrinsic_dimension",
     "load_model",
     "lyapunov_exponents",
     "prepare_images",

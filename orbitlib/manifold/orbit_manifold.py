@@ -51,7 +51,7 @@ class OrbitManifold(ManifoldEstimator):
             with the "mlp" encoder does, if that lowers its validation error by a twentieth.
         integrator: "rk4", with steps checked against torchdiffeq, or torchdiffeq's "dopri5".
         max_steps: A limit on optimiser steps; by default the validation error ends the fit.
-        threshold: The relative validation error that satisfies `dim="auto"`.
+        threshold: The relative validation error at which `dim="auto"` is content with fewer flows.
         random_state: Seeds the splits and the fit.
         device: "cpu", "cuda" or "auto".
     """

@@ -43,6 +43,11 @@ def split_of(points: np.ndarray, seed: int) -> np.ndarray:
     return np.maximum(tenths.astype(np.int8) - 7, 0)
 
 
+def distinct_rows(points: np.ndarray) -> np.ndarray:
+    """One row's index for each distinct point, in a random order that only the points decide."""
+    return np.unique(point_hashes(points, 0), return_index=True)[1]
+
+
 def point_hashes(points: np.ndarray, seed: int) -> np.ndarray:
     """64 bits for each point, from the seed and its coordinates."""
     count, columns = points.shape

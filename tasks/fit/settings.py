@@ -72,7 +72,9 @@ class FitJob(GuardedJob):
         "improve each point's times by Gauss–Newton (default: where that lowers the error)"
     )
     integrator: Literal["rk4", "dopri5"] = _numbers("how flows are solved", "rk4")
-    threshold: Positive | None = _numbers("the relative error that satisfies --dim auto")
+    threshold: Positive | None = _numbers(
+        "the relative error at which --dim auto takes fewer flows"
+    )
     max_steps: Count | None = _numbers("a limit on optimiser steps")
     starts: Count | None = _numbers("independent starts of each fit (default: one per worker)")
     points: Literal["full", "errors", "none"] = setting(

@@ -1,12 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from scipy.stats import ortho_group
 
 from benchmarks.manifold.clouds import cloud
 from orbitlib.errors import InputError
 from orbitlib.manifold import OrbitManifold, lie_bracket, orbit_dimension
-from orbitlib.manifold.orbit.fit.phases import choose_dimension
 from tests.manifold.cases import noise, random_field, rotation, saddle
 
 
@@ -90,34 +88,3 @@ def test_the_steering_path_runs_along_the_sphere_from_the_origin_to_the_point(sp
     np.testing.assert_allclose(np.linalg.norm(path.legs, axis=2), 1, atol=2e-3)
     assert path.miss == pytest.approx(np.linalg.norm(path.legs[1, -1] - target))
     assert path.miss < 0.01
-
-
-@pytest.mark.parametrize("deviation", [0.0, 0.02])
-@pytest.mark.parametrize(("name", "dim"), [("helix", 1), ("Swiss roll", 2)])
-def test_auto_finds_the_dimension_in_ten_columns(name, dim, deviation):
-    points = cloud(name, 0, 2000) @ ortho_group.rvs(10, random_state=0)[:3]
-    points += deviation * np.sqrt(points.var(axis=0).sum()) * noise(2000, 10).numpy()
-    orbit = OrbitManifold("auto", max_steps=80).fit(points)
-    assert orbit.dim_ == dim
-    assert orbit.dim_errors_[dim] == orbit.validation_error_
-
-
-@pytest.mark.parametrize(
-    ("errors", "span", "chosen"),
-    [
-        ([0.5, 0.3, 0.01, 0.001], 10, 3),
-        ([0.5, 0.1, 0.092, 0.085], 10, 2),
-        ([0.5, 0.4, 0.3, 0.2], 10, 4),
-        ([0.5, 0.05, 0.001], 3, 2),
-        ([0.5, 0.2, 0.001], 3, 3),
-    ],
-    ids=["threshold", "elbow", "no elbow", "noisy hypersurface", "solid"],
-)
-def test_the_rule_for_the_dimension(errors, span, chosen):
-    assert choose_dimension(lambda dim: errors[dim - 1], len(errors), span, 0.02) == chosen
-
-
-def test_auto_keeps_a_flat_cloud_that_fills_its_plane():
-    orbit = OrbitManifold("auto", max_steps=20).fit(np.c_[noise(400, 2), np.zeros(400)])
-    assert (orbit.dim_, list(orbit.dim_errors_)) == (2, [1, 2])
-    assert orbit.test_error_ < 1e-5

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import exp, lgamma
 
 import numpy as np
 import torch
 
 from orbitlib.errors import InputError
+from orbitlib.manifold.dimension import choose_dimension
 from orbitlib.manifold.frame import Frame, distances
 from orbitlib.manifold.options import FitOptions
 from orbitlib.manifold.orbit.fit.initialise import initialise
@@ -24,12 +23,6 @@ from orbitlib.manifold.orbit.model.reconstruction import Model
 from orbitlib.manifold.splits import METHOD_VERSION, minimum_points
 from orbitlib.manifold.stream import PointStream, SavedState
 
-_MOST_AUTOMATIC = 16
-_WORTHWHILE = 0.88
-"""One more flow must leave less than this share of the error that it would leave in pure noise."""
-
-_THICK = 0.1
-"""A cloud this far, relative to its radius, from a hypersurface fills the space that it spans."""
 _FLOW_TOLERANCE = 2e-4
 _WORTH_REFINING = 0.05
 """The share of the error that refining must remove, since it encodes about eight times slower."""
@@ -77,9 +70,8 @@ def fit_stream(
 
     dim = options.dim
     if dim is None:
-        most = min(columns - 1, _MOST_AUTOMATIC, max(1, (stream.moments.count - 10) // 2))
-        span = len(TrainingSet.of(stream, options, 1).frame.basis)
-        dim = choose_dimension(relative_error, most, span, options.threshold)
+        points = stream.shard(0) / stream.moments.scale(options.standardize)
+        dim = choose_dimension(points, relative_error, options.threshold)
     relative_error(dim)
     return fits[dim], {tried: fit.validation_error for tried, fit in fits.items()}
 
@@ -91,30 +83,6 @@ def _identity(stream: PointStream, options: FitOptions, start: int) -> str:
     # Merging the same parts in another order may move the moments' last digits.
     digest.update(np.array([moments.mean, moments.deviations], dtype=np.float32).tobytes())
     return digest.hexdigest()
-
-
-def choose_dimension(error: Callable[[int], float], most: int, span: int, threshold: float) -> int:
-    """The smallest m with `error(m)` at most `threshold`, else the elbow; at most `most`.
-
-    `error` gives the relative validation error, and `span` is the dimension that the points span.
-    The elbow is the first m after which another flow does little but absorb one direction of noise.
-    """
-    dim, current = 1, error(1)
-    while current > threshold and dim < most:
-        normals = span - dim
-        if normals <= 1:
-            return dim + 1 if current > _THICK else dim
-        following = error(dim + 1)
-        in_noise = current * _noise_length(normals - 1) / _noise_length(normals)
-        if following > max(_WORTHWHILE * in_noise, threshold):
-            break
-        dim, current = dim + 1, following
-    return dim
-
-
-def _noise_length(directions: int) -> float:
-    """The mean length of a standard Gaussian vector, over √2."""
-    return exp(lgamma((directions + 1) / 2) - lgamma(directions / 2))
 
 
 @dataclass(frozen=True, eq=False)
