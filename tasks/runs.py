@@ -66,6 +66,7 @@ class ActiveRun:
             "backend": _listed(name for each in usage for name in each.backends),
             "nodes": len({node for node, _ in workers}),
             "workers": len(workers),
+            "lost_nodes": sorted(self.compute.lost.values()),
         }
 
 

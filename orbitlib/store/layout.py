@@ -59,6 +59,7 @@ class Run:
     input_stamp: str | None = None
     tiles: int | None = None
     blocks: list[str] | None = None
+    lost_nodes: list[str] | None = None
     release: str | None = None
     checkpoint: str | None = None
     effects: dict[str, str] | None = None

@@ -64,6 +64,7 @@ COLUMNS = {
         Column("losses", _TEXT, "JSON: what it lacks of the past week's fuller runs"),
         Column("tiles", _INT, "The files of a fit's cloud"),
         Column("blocks", pa.list_(_TEXT), "The network's blocks, in the order of `layer_growth`"),
+        Column("lost_nodes", pa.list_(_TEXT), "Those that it lost or dropped, and why"),
     ],
     "lyapunov": [
         Column("path", _TEXT, "Below IMAGES; `shard.tar#name` or `file.parquet#row`", _INPUT),

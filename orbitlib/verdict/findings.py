@@ -29,6 +29,9 @@ _CLASSES = {"lyapunov": "lyapunov_classes", "fit": "point_classes"}
 def findings_of(store: Store, run: Run, before: Run | None) -> Iterator[Finding]:
     """All but the checks. Of one level, those that come first here are shown first."""
     yield from _losses(run.missing)
+    if nodes := run.lost_nodes:
+        headline = f"The run lost {many(len(nodes), 'node')}, and others did the work"
+        yield Finding("nodes", Level.CHANGED, headline, sentences(few(nodes)), {"nodes": nodes})
     with database("1GB") as connection:
         tables = RunTables(connection, store, run)
         try:

@@ -31,6 +31,7 @@ _brokers: dict[str, Any] = {}
 class Heartbeat:
     worker: str
     node: str
+    host: str
     pid: int
     gpu: str | None
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import socket
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -83,8 +85,33 @@ def fetch(reference: Any) -> Any:
     return reference.future().result()
 
 
-def unreadable_on_node(what: Location, host: str | None = None) -> OrbitError:
-    return OrbitError(
-        f"{what} cannot be read from node {host or socket.gethostname()}. Mount it at the "
-        "same path on every node, or put it on S3-compatible storage."
-    )
+class UnreadableOnNode(OrbitError):
+    """A worker does not find `what`. With an `error`, it could not even ask the storage."""
+
+    def __init__(self, what: Location, host: str | None = None, error: str | None = None) -> None:
+        self.what, self.host, self.error = what, host or socket.gethostname(), error
+        super().__init__(what, self.host, error)  # these are what is pickled
+
+    def __str__(self) -> str:
+        if self.error:
+            return f"{self.what} cannot be reached from node {self.host}: {self.error}"
+        return (
+            f"{self.what} cannot be read from node {self.host}. Mount it at the same path on "
+            "every node, or put it on S3-compatible storage."
+        )
+
+
+def exists_within(place: Location, seconds: float) -> bool:
+    """Raises `OSError` if the storage fails, or is silent that long, as a mount can be for ever."""
+    answer: Future[bool] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(place.exists())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    if not wait([answer], seconds).done:
+        raise TimeoutError(f"no answer in {seconds:.0f} s")
+    return answer.result()

@@ -6,6 +6,7 @@ its decisions to them, and tells it how each ended.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import time
@@ -17,11 +18,11 @@ import ray
 
 from orbitlib.errors import OrbitError
 from orbitlib.files.locations import Location
-from tasks.cluster.broker import HEARTBEAT_SECONDS, GpuFault, Results
+from tasks.cluster.broker import HEARTBEAT_SECONDS, GpuFault, Heartbeat, Results
 from tasks.cluster.connection import is_private
-from tasks.cluster.context import Context
+from tasks.cluster.context import Context, UnreadableOnNode, exists_within
 from tasks.cluster.failures import Failures
-from tasks.cluster.placement import Placement, place
+from tasks.cluster.placement import Placement, living_nodes, place
 from tasks.cluster.policy import Policy
 from tasks.cluster.pool import Pool
 from tasks.cluster.progress import Meter
@@ -31,6 +32,8 @@ from tasks.cluster.workload import Item, Outcome, Workload
 NODE_WAIT_SECONDS = 1200.0
 _STARTING_SECONDS = 10
 _STOPPING_SECONDS = 10
+_PROBE_SECONDS = 2
+_DEAD = "left the cluster or stopped answering"
 _log = logging.getLogger("orbitlib")
 
 
@@ -43,6 +46,12 @@ def run_shards(
     """`attempt` is the run's file in the store, which every worker must be able to see."""
     with Meter(f"{workload.title} on {placement.device}", len(items), workload.unit) as meter:
         return _Dispatcher(workload, items, placement, attempt).run(meter)
+
+
+def _in_use() -> dict[str, float]:
+    """Ray does not say by whom, so this is of other work only before a stage's workers start."""
+    free = ray.available_resources()
+    return {kind: count - free.get(kind, 0) for kind, count in ray.cluster_resources().items()}
 
 
 class _Dispatcher(Generic[Item]):
@@ -63,8 +72,10 @@ class _Dispatcher(Generic[Item]):
         self._pool = Pool(Work(function, workload.shared), patience)
         self._capacity, self._counted = 0, -math.inf
         self._failed_nodes: set[str] = set()
+        self._living: set[str] = set()
         self._empty_since: float | None = None
         self._served, self._is_queueing = time.monotonic(), False
+        self._held_by_others = _in_use()
         self._warned: set[str] = set()
 
     def run(self, meter: Meter) -> Outcome[Item]:
@@ -77,11 +88,8 @@ class _Dispatcher(Generic[Item]):
                 self._scale()
                 ended = pool.ended()  # noted first, so that their last messages are read
                 self._receive(0 if ended else 0.25)
-                for name in pool.workers.keys() & ended:
-                    try:
-                        ray.get(pool.workers.pop(name).task)
-                    except ray.exceptions.RayError as error:
-                        self._failures.handle(name, error)
+                for name in ended:
+                    self._note_ending(name)
                 self._end_frozen_workers()
                 meter.show(len(self._items) - self._policy.remaining)
             self._hand_out()
@@ -94,6 +102,7 @@ class _Dispatcher(Generic[Item]):
     def _count_places(self) -> None:
         now = time.monotonic()
         if now - self._counted > 2:
+            self._leave_dead_nodes()
             if self._placement.gpus_are_spent():
                 self._move_to_cpus()
             self._capacity, self._counted = self._placement.capacity(), now
@@ -107,10 +116,56 @@ class _Dispatcher(Generic[Item]):
             self._empty_since = now
             _log.warning("Waiting up to %.0f s for a node with %s to join Ray.", wait, kind)
         elif now - self._empty_since > wait:
+            lost = "".join(f"Node {each}. " for each in list(self._compute.lost.values())[-3:])
             raise OrbitError(
-                f"No node with {kind} joined Ray in {wait:.0f} s. Check the autoscaler and "
+                f"{lost}No node with {kind} joined Ray in {wait:.0f} s. Check the autoscaler and "
                 "its quota, or allow longer with --node-wait."
             )
+
+    def _leave_dead_nodes(self) -> None:
+        """If a link is cut, Ray fails the tasks behind it minutes after it gives their node up."""
+        before, self._living = self._living, living_nodes()
+        for name, beat in self._pool.joined().items():
+            if beat.node not in self._living:
+                self._lose(beat, _DEAD)
+                self._policy.release(name)
+                self._pool.forget(name)
+        if before - self._living:  # a worker that has not joined may have been sent there
+            self._cancel(*self._pool.waiting())
+
+    def _drop_if_at_fault(self, beat: Heartbeat, error: UnreadableOnNode) -> bool:
+        """A node is, if the driver can see at once what it cannot. The last one is not dropped."""
+        is_seen = False
+        with contextlib.suppress(OSError):
+            is_seen = exists_within(error.what, _PROBE_SECONDS)
+        if not (is_seen and self._placement.places().keys() - {beat.node}):
+            return False
+        why = f" ({error.error})" if error.error else ""
+        self._lose(beat, f"cannot read {error.what}{why}")
+        there = [name for name, each in self._pool.joined().items() if each.node == beat.node]
+        self._cancel(*there, *self._pool.waiting())
+        return True
+
+    def _lose(self, beat: Heartbeat, cause: str) -> None:
+        if beat.node not in self._compute.lost:
+            self._compute.lost[beat.node] = news = f"{beat.host} {cause}"
+            _log.warning("Node %s. Its work goes to other nodes.", news)
+        self._counted = -math.inf
+
+    def _note_ending(self, name: str) -> None:
+        if not (worker := self._pool.workers.get(name)):  # it was cancelled meanwhile
+            return
+        try:
+            ray.get(worker.task)
+        except ray.exceptions.RayError as error:
+            beat, cause = worker.heartbeat, getattr(error, "cause", None)
+            if beat and isinstance(cause, UnreadableOnNode) and self._drop_if_at_fault(beat, cause):
+                return
+            if beat and isinstance(error, ray.exceptions.NodeDiedError):
+                self._lose(beat, _DEAD)
+            self._failures.handle(name, error)
+        finally:
+            self._pool.workers.pop(name, None)
 
     def _await_a_place(self) -> None:
         """A cluster's nodes may all be held by other work, which Ray would wait for in silence."""
@@ -123,11 +178,9 @@ class _Dispatcher(Generic[Item]):
         kind = "GPU" if self._placement.device == "cuda" else "CPU"
         if not self._is_queueing:
             self._is_queueing = True
-            in_use = ray.cluster_resources().get(kind, 0) - ray.available_resources().get(kind, 0)
-            _log.warning(
-                "Waiting up to %.0f s for Ray to give this job a %s; %g are in use.",
-                *(wait, kind, in_use),
-            )
+            held = self._held_by_others.get(kind)
+            why = f"other work holds {held:g}" if held else "its workers are still starting"
+            _log.warning("Waiting up to %.0f s for Ray to give this job a %s; %s.", wait, kind, why)
         if now - self._served > wait:
             raise OrbitError(
                 f"Ray gave this job no {kind} in {wait:.0f} s. See what holds them with ray "
@@ -190,6 +243,8 @@ class _Dispatcher(Generic[Item]):
             self._cancel(*self._pool.workers)
             return
         for message in messages:
+            if message.worker not in self._pool.workers:  # an earlier message had it cancelled
+                continue
             if isinstance(message, Results):
                 self._accept(message)
             else:
@@ -198,11 +253,15 @@ class _Dispatcher(Generic[Item]):
     def _accept(self, results: Results) -> None:
         outcome, beat = self._outcome, self._pool.workers[results.worker].heartbeat
         assert beat
-        done = self._policy.finish(results.worker, len(results.values), results.seconds)
-        for index, value in zip(done, results.values, strict=True):
-            if value is not None:
-                item = self._items[index]
-                outcome.results.append((item, self._workload.review(item, value)))
+        values = enumerate(results.values, self._policy.holds(results.worker)[0].start)
+        given = [(self._items[index], value) for index, value in values if value is not None]
+        try:
+            outcome.results += [(item, self._workload.review(item, value)) for item, value in given]
+        except UnreadableOnNode as error:
+            if self._drop_if_at_fault(beat, error):
+                return
+            raise
+        self._policy.finish(results.worker, len(results.values), results.seconds)
         outcome.workers.add((beat.node, beat.pid))
         outcome.usage[results.worker] = results.usage
         outcome.devices.add(self._placement.device)

@@ -12,6 +12,7 @@ from typing import Generic
 from ray import exceptions
 
 from orbitlib.errors import OrbitError, first_line
+from tasks.cluster.context import UnreadableOnNode
 from tasks.cluster.policy import STRIKES, Policy
 from tasks.cluster.workload import Item, Outcome, Workload
 
@@ -33,12 +34,15 @@ class Failures(Generic[Item]):
     def handle(self, worker: str, error: Exception) -> None:
         """An exception in the work that is no storage error fails the run."""
         if isinstance(error, exceptions.RayTaskError):
-            is_full = getattr(error.cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            if isinstance(error.cause, OrbitError) or is_full:
-                raise error.cause from None
-            if not isinstance(error.cause, OSError | exceptions.RayError):
+            cause = error.cause
+            if isinstance(cause, UnreadableOnNode) and cause.error:
+                cause = OSError(str(cause))
+            is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            if isinstance(cause, OrbitError) or is_full:
+                raise cause from None
+            if not isinstance(cause, OSError | exceptions.RayError):
                 raise error
-            self._retry(worker, error.cause)
+            self._retry(worker, cause)
         elif isinstance(error, exceptions.WorkerCrashedError | exceptions.OutOfMemoryError):
             self.crash(worker, error)
         else:  # such as a lost node

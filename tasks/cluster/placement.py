@@ -33,24 +33,29 @@ class Placement:
 
     def task_options(self) -> dict[str, Any]:
         """What a worker's task asks Ray for."""
+        avoided = ",".join(sorted(self.compute.lost.keys() | self.failed_nodes()))
+        selector = {"ray.io/node-id": f"!in({avoided})"} if avoided else {}
         if self.device == "cpu":
-            return {"num_cpus": self.threads, "label_selector": {GPU_WORK_ONLY: "!true"}}
-        failed = ",".join(sorted(self.failed_nodes()))
-        selector = {"ray.io/node-id": f"!in({failed})"} if failed else None
+            return {"num_cpus": self.threads, "label_selector": selector | {GPU_WORK_ONLY: "!true"}}
         # A GPU worker reserves no CPU, so that a node's CPUs never leave one of its GPUs idle.
         return {"num_gpus": 1, "num_cpus": 0, "label_selector": selector}
 
-    def capacity(self) -> int:
-        """How many workers the nodes that are alive now can hold."""
+    def places(self) -> dict[str, int]:
+        """How many workers each node can hold, of those that are alive now and hold any."""
         if self.device == "cuda":
-            slots = sum(self._sound_gpus().values())
+            slots = self._sound_gpus()
         else:
-            slots = sum(int(node["CPU"] // self.threads) for node in _cpu_nodes())
+            slots = {node: int(has["CPU"] // self.threads) for node, has in _cpu_nodes().items()}
+        return {node: n for node, n in slots.items() if n and node not in self.compute.lost}
+
+    def capacity(self) -> int:
+        slots = sum(self.places().values())
         return min(slots, self.compute.workers or slots)
 
     def failed_nodes(self) -> set[str]:
         """Those whose GPUs are all retired."""
-        return {node for node, count in self._sound_gpus().items() if not count}
+        gpus = self._sound_gpus() if self.device == "cuda" else {}
+        return {node for node, count in gpus.items() if not count}
 
     def gpus_are_spent(self) -> bool:
         """Whether every GPU is retired, and the autoscaler has no better ones to give."""
@@ -69,10 +74,14 @@ def _nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def _cpu_nodes() -> list[dict[str, float]]:
+def living_nodes() -> set[str]:
+    return {node["NodeID"] for node in _nodes()}
+
+
+def _cpu_nodes() -> dict[str, dict[str, float]]:
     """The resources of the nodes that CPU workers may use."""
     allowed = (node for node in _nodes() if node["Labels"].get(GPU_WORK_ONLY) != "true")
-    return [node["Resources"] for node in allowed if node["Resources"].get("CPU", 0) >= 1]
+    return {n["NodeID"]: n["Resources"] for n in allowed if n["Resources"].get("CPU", 0) >= 1}
 
 
 def _scales_gpus() -> bool:
@@ -104,7 +113,7 @@ def place(compute: Compute, tasks: int | None = None) -> Placement:
         )
     if compute.device == "auto" and not (is_private() or compute.faults.last):
         _log.warning("%s: using its CPUs.", no_gpu)
-    if not (nodes := _cpu_nodes()):
+    if not (nodes := _cpu_nodes().values()):
         return Placement(compute, "cpu", 1)
     cores = [int(node["CPU"]) for node in nodes]
     # One thread to a worker is fastest, as long as the node has the memory for that many.

@@ -68,6 +68,11 @@ class Pool:
             ray.cancel(self.workers[name].task, force=True)
         self.stop(name, EXIT)
 
+    def forget(self, name: str) -> None:
+        """Its node is dead, so there is no process to wait for."""
+        self._outgoing.append((name, EXIT))
+        del self.workers[name]
+
     def exchange(self, seconds: float) -> list[Results | GpuFault]:
         """Send what waits, and receive. Raises a `RayError` if the broker died and was replaced."""
         outgoing, self._outgoing = self._outgoing, []

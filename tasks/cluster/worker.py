@@ -22,9 +22,17 @@ import ray
 from orbitlib.errors import OrbitError, described, first_line, own_place
 from orbitlib.files.locations import Location
 from tasks.cluster.broker import EXIT, HEARTBEAT_SECONDS, GpuFault, Heartbeat, Results
-from tasks.cluster.context import USER_HOME, Context, UnusableGpu, fetch, unreadable_on_node
+from tasks.cluster.context import (
+    USER_HOME,
+    Context,
+    UnreadableOnNode,
+    UnusableGpu,
+    exists_within,
+    fetch,
+)
 
 _STARTING_SECONDS = 300
+_LOOKING_SECONDS = 60
 _first_gpus: list[Any] = []
 _log = logging.getLogger("orbitlib")
 
@@ -66,6 +74,9 @@ def serve(name: str, driver: str, broker: Any, context: Context, work: list[Any]
         faulthandler.cancel_dump_traceback_later()
         for results in loaded.function(channel.shards(), context, *loaded.shared):
             channel.report(results)
+    except UnreadableOnNode:
+        channel.send(channel.heartbeat)  # it names the node, and the first may still be on its way
+        raise
     except Exception as error:
         if context.device == "cuda":
             _exit_if_gpu_failed(error, channel)
@@ -88,7 +99,7 @@ class _Channel(logging.Handler):
         self._held, self._since, self._is_open = 0, 0.0, True
         self._counting = threading.Lock()
         node, gpu = ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
-        heartbeat = self.heartbeat = Heartbeat(worker, node, os.getpid(), gpu)
+        heartbeat = self.heartbeat = Heartbeat(worker, node, socket.gethostname(), os.getpid(), gpu)
         threading.Thread(target=self._listen, args=(heartbeat,), daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -155,7 +166,7 @@ def _exit_if_gpu_failed(error: Exception, channel: _Channel) -> None:
     from orbitlib.lyapunov.jacobians.backends import is_cuda_fault
 
     if (is_permanent := isinstance(error, UnusableGpu)) or is_cuda_fault(error):
-        card = f"GPU {channel.heartbeat.gpu} of node {socket.gethostname()}"
+        card = f"GPU {channel.heartbeat.gpu} of node {channel.heartbeat.host}"
         description = f"{card} failed ({first_line(error)})"
         channel.send(channel.heartbeat)  # the driver may not have had the first one yet
         channel.send(GpuFault(channel.heartbeat.worker, description, is_permanent))
@@ -179,9 +190,13 @@ def _cpus_for_each_gpu() -> int:
 
 
 def _look_for(attempt: Location) -> None:
+    store = attempt.at(attempt.path.rpartition("/_work/")[0])
     # A network file system may take a moment to show a new file.
     for pause in (0, 1, 2, 4):
         time.sleep(pause)
-        if attempt.exists():
-            return
-    raise unreadable_on_node(attempt.at(attempt.path.rpartition("/_work/")[0]))
+        try:
+            if exists_within(attempt, _LOOKING_SECONDS):
+                return
+        except OSError as error:
+            raise UnreadableOnNode(store, error=first_line(error)) from None
+    raise UnreadableOnNode(store)

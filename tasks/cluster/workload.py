@@ -36,7 +36,8 @@ class GpuFaults:
 
 @dataclass(frozen=True)
 class Compute:
-    """What the user asked for, and the `faults` that the run's GPUs have had so far."""
+    """What the user asked for, and what has befallen the run so far: its GPUs' `faults`, and the
+    nodes that it has `lost`, by their ids, each with its name and the cause."""
 
     address: str = "local"
     device: Device = "auto"
@@ -44,6 +45,7 @@ class Compute:
     shard_timeout: float = 600.0
     node_wait: float | None = None
     faults: GpuFaults = field(default_factory=GpuFaults)
+    lost: dict[str, str] = field(default_factory=dict)
 
     def on(self, device: Device) -> Compute:
         return replace(self, device=device)
@@ -65,7 +67,8 @@ class Workload(Generic[Item]):
     gpu_sizing: Sizing | None = None
     name_of: Callable[[Item], str] = str
     review: Callable[[Item, Any], Any] = lambda item, result: result
-    """Runs on the driver as each result arrives, and may end the work by raising."""
+    """Runs on the driver as each result arrives, and may end the work by raising. An
+    `UnreadableOnNode` only sends the shard to another node."""
     may_reject: bool = False
 
 

@@ -24,7 +24,7 @@ from orbitlib.readers.clouds import Chunk, Piece, read_piece
 from orbitlib.readers.clouds.table import DISOWNED
 from orbitlib.store.parts import write_part
 from orbitlib.store.schemas import SCHEMAS, conform
-from tasks.cluster.context import Context, unreadable_on_node
+from tasks.cluster.context import Context, UnreadableOnNode
 
 _SEGMENT_POINTS = 500_000
 _SEGMENT_VALUES = 4_000_000
@@ -74,7 +74,7 @@ def read_pieces(
 ) -> list[None]:
     for number, piece in pieces:
         if not piece.file.location.exists():
-            raise unreadable_on_node(piece.file.location)
+            raise UnreadableOnNode(piece.file.location)
         groups: list[Group] = []
         rejected, left_out, disowned = {}, 0, dict.fromkeys(DISOWNED, 0)
         for index, chunks in enumerate(_bundled(read_piece(piece), context)):

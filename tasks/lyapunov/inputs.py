@@ -26,7 +26,7 @@ from orbitlib.store.notes import as_last_seen
 from orbitlib.store.parts import write_part
 from orbitlib.store.reuse.image_index import Index, Partition, partition
 from orbitlib.store.reuse.image_rows import ImageRows, reject_rows
-from tasks.cluster.context import Context, unreadable_on_node
+from tasks.cluster.context import Context, UnreadableOnNode
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Workload
 from tasks.job import Inputs
@@ -219,7 +219,7 @@ def index_archives(
         try:
             members = read_members(archive, index.label_column, context.alive)
         except FileNotFoundError:
-            raise unreadable_on_node(archive.file) from None
+            raise UnreadableOnNode(archive.file) from None
         except PermissionError:
             results.append(Reject(archive.path, "unreadable: Permission denied"))
         else:

@@ -16,7 +16,7 @@ from orbitlib.store.reuse.image_index import Partition
 from orbitlib.store.reuse.image_rows import ImageRows, reject_rows, vanished_images
 from orbitlib.store.summaries import summarise_images, summarise_rejects
 from tasks.cluster.connection import connect
-from tasks.cluster.context import Usage, unreadable_on_node
+from tasks.cluster.context import UnreadableOnNode, Usage
 from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Workload
 from tasks.lyapunov.feeding import READERS
@@ -145,7 +145,7 @@ def _reject_unreadable(entry: Entry, host: str) -> Reject:
                 "mounted, and run again to resume."
             ) from None
         return Reject(entry.path, "missing: deleted during the run")
-    raise unreadable_on_node(entry.file, host)
+    raise UnreadableOnNode(entry.file, host)
 
 
 @stage

@@ -386,7 +386,7 @@ def test_a_cluster_that_others_hold_is_awaited_aloud_and_not_for_ever(project, c
         for group in others:
             ray.util.remove_placement_group(group)
     assert "Ray gave this job no CPU in 10 s" in news["sweep"]
-    assert "Waiting up to 10 s for Ray to give this job a CPU" in project.log.read_text()
+    assert "10 s for Ray to give this job a CPU; other work holds 2." in project.log.read_text()
 
 
 def family_of(process, name=""):

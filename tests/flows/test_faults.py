@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -84,17 +85,35 @@ def test_a_kill_costs_only_the_shards_in_flight(
     with ThreadPoolExecutor(1) as pool:
         disturbance = pool.submit(disturb)
         try:
-            orbit("lyapunov", images, *small, "--out", out, "--batch-size", 1)
+            ending = orbit("lyapunov", images, *small, "--out", out, "--batch-size", 1)
         finally:
             over.set()
     assert 0 < disturbance.result() < COUNT
     assert rows(orbit, out) == undisturbed
     assert orbit.last_run(out) == (COUNT, COUNT, 0, 0)
     assert orbit.last_run(out, "nodes")[0] >= 2
+    assert ("The run lost 1 node" in ending.out) == (victim == "node")
     # Only a shard that was written, but not yet reported, can have been written twice.
     written = list(writes.values())
     assert len({path for paths in written for path in paths}) == COUNT
     assert sum(map(len, written)) - COUNT <= max(map(len, written))
+
+
+def test_nodes_that_lack_a_mount_are_dropped(orbit, cluster, small, tmp_path, monkeypatch):
+    """This path leads to the data only for the driver, and for a node that is started here."""
+    mount, images = Path("/proc/self/cwd"), write_folders(tmp_path / "in", samples(40))
+    monkeypatch.chdir(tmp_path)
+    node = cluster.add()
+    try:
+        for source, out in ((mount / "in", tmp_path / "a"), (images, mount / "b")):
+            ending = orbit("lyapunov", source, *small, "--out", out, "--batch-size", 1)
+            assert orbit.last_run(out, "computed, rejected, nodes") == (40, 0, 1)
+            assert orbit.query(out, "SELECT count(DISTINCT path) FROM lyapunov") == [(40,)]
+            verdict = " ".join(ending.out.split())
+            assert "The run lost 2 nodes" in verdict
+            assert f"{socket.gethostname()} cannot read {mount}/" in verdict
+    finally:
+        cluster.kill(node)
 
 
 def test_a_rerun_resumes_after_the_driver_was_killed(

@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -49,6 +50,34 @@ def test_a_frozen_worker_is_ended_and_one_on_a_long_shard_is_not(tmp_path, monke
     wait_for(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), 60)
 
 
+def test_a_dead_nodes_shards_are_dealt_again_before_ray_fails_its_tasks(cluster, tmp_path):
+    """A frozen worker neither ends nor closes its connections, as one behind a cut link does not.
+    Its node is the only one with a GPU until it has died."""
+    nodes, compute = [cluster.add(num_gpus=1, num_cpus=0)], Compute(device="cuda")
+
+    def cut():
+        frozen = psutil.Process(int(wait_for(lambda: works.frozen_pid(tmp_path))))
+        try:
+            frozen.parent().kill()  # the node's raylet
+            nodes.append(cluster.add(num_gpus=1, num_cpus=0))
+            wait_for(lambda: works.attempts(tmp_path, "frozen") == 2, 120)
+            return frozen.status()
+        finally:
+            frozen.kill()
+
+    workload = Workload("Squaring", "items", works.freeze_past_its_node, (tmp_path,))
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            cutting = pool.submit(cut)
+            outcome = run_shards(workload, ["frozen", 3], place(compute))
+    finally:
+        for node in nodes:
+            cluster.kill(node)
+        wait_for(lambda: not Placement(Compute(), "cuda", 1).capacity())
+    assert cutting.result() == psutil.STATUS_STOPPED
+    assert (outcome.results, list(compute.lost)) == ([(3, 9)], [nodes[0].node_id])
+
+
 def test_a_worker_that_freezes_after_its_last_shard_is_ended_too(tmp_path, monkeypatch):
     monkeypatch.setattr("tasks.cluster.dispatcher._STOPPING_SECONDS", 1)
     sizing = Sizing(reads_ahead=True)
@@ -94,6 +123,13 @@ def test_a_full_disk_ends_the_run_at_once(tmp_path):
     with pytest.raises(OSError) as caught:
         squares(tmp_path, ["full"])
     assert (caught.value.errno, works.attempts(tmp_path, "full")) == (errno.ENOSPC, 1)
+
+
+def test_workers_that_start_slowly_are_not_taken_for_other_work(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("tasks.cluster.dispatcher._STARTING_SECONDS", 0)
+    wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+    squares(tmp_path, [1])
+    assert "a CPU; its workers are still starting." in caplog.text
 
 
 def test_a_store_that_workers_cannot_see_is_named(tmp_path):

@@ -1,5 +1,6 @@
 """Work for Ray's workers, which notes each attempt in a folder."""
 
+import ctypes
 import errno
 import os
 import signal
@@ -13,6 +14,7 @@ import ray
 from tasks.cluster import worker
 
 Use = namedtuple("Use", "node pid gpu waited")
+_PR_SET_PDEATHSIG = 1
 
 
 def attempts(folder, item):
@@ -42,6 +44,19 @@ def square(items, context, folder):
 def freeze(folder):
     Path(folder, "pid").write_text(str(os.getpid()))
     os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def freeze_past_its_node(items, context, folder):
+    """The kernel would end it with its raylet: by request, and as a stopped group's orphan."""
+    if not attempts(folder, "frozen"):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
+        os.setpgid(0, os.getpgid(os.getppid()))
+    return square(items, context, folder)
+
+
+def frozen_pid(folder):
+    file = Path(folder, "pid")
+    return file.exists() and file.read_text()
 
 
 def freeze_on_leaving(shards, context, folder):
