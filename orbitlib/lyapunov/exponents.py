@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 
 from orbitlib.errors import InputError
 from orbitlib.lyapunov import DEFAULT_TOLERANCE
+from orbitlib.lyapunov.jacobians.general import GeneralNetwork
+from orbitlib.lyapunov.jacobians.modes import evaluating
 from orbitlib.lyapunov.jacobians.operators import Network
 from orbitlib.lyapunov.measure.batches import sent_ahead
 from orbitlib.lyapunov.measure.derivative import require_derivatives
 from orbitlib.lyapunov.measure.evaluator import Evaluator, exact_float32, joined
+from orbitlib.lyapunov.measure.optional import Columns
 from orbitlib.lyapunov.measure.options import BackendName, Options, Precision
 from orbitlib.lyapunov.models.networks import as_network
 
@@ -95,6 +99,7 @@ def lyapunov_exponents(
     logits: int | str | None = None,
     std: float | Sequence[float] | None = None,
     entropy: bool = False,
+    mask: Tensor | None = None,
 ) -> LyapunovResult:
     """The top `top_k` exponents of `model` at each input of `batch`, which may be of any length.
 
@@ -104,6 +109,9 @@ def lyapunov_exponents(
     that returns several outputs. `std` is what each channel was divided by, so that
     `boundary_distance` is in pixels. By default it is that of the model's recipe, if it has one.
     `entropy` adds the sums over the whole spectrum, at about ten times the cost.
+
+    For padded sequences, `mask` is (inputs, positions), and is zero or false at the padding. Each
+    input is then measured without its padding, where its `direction` is zero.
 
     The work is done on the model's device and in its float type, and the model is left as it
     was. `at`, `depth` and `std` are for a module; a network from `as_network` has its own.
@@ -119,7 +127,8 @@ def lyapunov_exponents(
     if batch.ndim < 2 or not batch.numel() or not batch.is_floating_point():
         raise InputError(
             f"The batch is {batch.dtype} of shape {tuple(batch.shape)}. It must hold floats, one "
-            "input to a row; prepare_images makes one from images."
+            "input to a row; prepare_images makes one from images. For text, give the "
+            "tokens' embeddings."
         )
     if top_k < 1:
         raise InputError(f"top_k={top_k}: it must be above zero.")
@@ -128,29 +137,76 @@ def lyapunov_exponents(
         *(features, direction, batch_size, backend, boundary, entropy),
     )
 
+    if not isinstance(model, nn.Module) and std is not None:
+        raise InputError("This network is prepared already. Give std= to as_network.")
+    batch = batch.detach()
+    kept = None if mask is None else _kept_positions(mask, batch)
+    example = batch[:1] if kept is None else batch[:1, kept[0]]
+    with exact_float32(), _left_as_it_was(model):
+        network = model
+        if isinstance(network, nn.Module):
+            network = as_network(
+                network, at, depth, dtype=batch.dtype, example=example, logits=logits, std=std
+            )
+        require_derivatives(network, example, options)
+        evaluator = Evaluator(network, options)
+        columns = _measured(evaluator, batch) if kept is None else _unpadded(evaluator, batch, kept)
+        blocks = network.block_names(example)
+    return LyapunovResult(depth=network.depth, blocks=blocks, backend=evaluator.backend, **columns)
+
+
+@contextmanager
+def _left_as_it_was(model: nn.Module | Network) -> Iterator[None]:
+    """A training run must go on as it would have without the call. Some models draw random numbers
+    even in evaluation mode."""
+    module = model.model if isinstance(model, GeneralNetwork) else model
+    if not isinstance(module, nn.Module):
+        yield
+        return
+    devices = {weight.device for weight in module.parameters() if weight.is_cuda}
+    with torch.random.fork_rng(devices), evaluating(module):
+        yield
+
+
+def _measured(evaluator: Evaluator, batch: Tensor) -> Columns:
+    network = evaluator.network
+
     def send(chunk: Tensor, device: torch.device) -> Tensor:
         if device.type == "cuda" and chunk.is_cpu:
             chunk = chunk.pin_memory()
         is_async = device.type == "cuda"
         return chunk.to(device, network.dtype, is_async, copy=True)
 
-    with exact_float32():
-        if isinstance(model, nn.Module):
-            network = as_network(
-                model, at, depth, dtype=batch.dtype, example=batch, logits=logits, std=std
-            )
-        elif std is None:
-            network = model
-        else:
-            raise InputError("This network is prepared already. Give std= to as_network.")
-        require_derivatives(network, batch, options)
-        evaluator = Evaluator(network, options)
-        chunks = batch.detach().split(evaluator.batch_size(batch[0].numel()))
-        parts = [
-            evaluator(each, backlog=len(batch) - number * len(chunks[0]))
-            for number, each in enumerate(sent_ahead(send, chunks, network.device))
-        ]
-        blocks = network.block_names(batch.detach())
-    return LyapunovResult(
-        depth=network.depth, blocks=blocks, backend=evaluator.backend, **joined(parts)
-    )
+    chunks = batch.split(evaluator.batch_size(batch[0].numel()))
+    parts = [
+        evaluator(each, backlog=len(batch) - number * len(chunks[0]))
+        for number, each in enumerate(sent_ahead(send, chunks, network.device))
+    ]
+    return joined(parts)
+
+
+def _kept_positions(mask: Tensor, batch: Tensor) -> Tensor:
+    mask = torch.as_tensor(mask).cpu()
+    if mask.shape != batch.shape[:2]:
+        raise InputError(
+            f"The mask has shape {tuple(mask.shape)}. It must be {tuple(batch.shape[:2])}: one "
+            "entry for each position of each input."
+        )
+    if not (((mask == 0) | (mask == 1)).all() and mask.bool().any(1).all()):
+        raise InputError(
+            "The mask must be 0 at the padding and 1 elsewhere, with a 1 in each input."
+        )
+    return mask.bool()
+
+
+def _unpadded(evaluator: Evaluator, batch: Tensor, kept: Tensor) -> Columns:
+    """Inputs of one length are measured together, so the model needs no mask of its own."""
+    lengths, parts = kept.sum(1), []
+    for length in lengths.unique().tolist():
+        own, positions = batch[lengths == length], kept[lengths == length]
+        parts.append(found := _measured(evaluator, own[positions].unflatten(0, (-1, length))))
+        if (direction := found.get("direction")) is not None:
+            found["direction"] = direction.new_zeros(own.shape)
+            found["direction"][positions] = direction.flatten(0, 1)
+    places = lengths.argsort(stable=True).argsort()
+    return {name: column[places] for name, column in joined(parts).items()}

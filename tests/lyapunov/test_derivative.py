@@ -128,11 +128,10 @@ def test_the_depth_of_a_loop_is_asked_for(kind, part):
     model, batch = kind(part), noise(1, 10, 4)
     with pytest.raises(InputError, match=r"loop.*depth="):
         lyapunov_exponents(model, batch, at="logits")
-    if part is not torchdiffeq.odeint_adjoint:
-        result = lyapunov_exponents(model, batch, at="logits", depth=10)
-        jacobian = torch.autograd.functional.jacobian(model, batch).reshape(-1, 40)
-        truth = torch.linalg.matrix_norm(jacobian, 2).log().item()
-        assert result.exponent.item() == pytest.approx(truth / 10, abs=1e-4)
+    result = lyapunov_exponents(model, batch, at="logits", depth=10)
+    jacobian = torch.autograd.functional.jacobian(model, batch).reshape(-1, 40)
+    truth = torch.linalg.matrix_norm(jacobian, 2).log().item()
+    assert result.exponent.item() == pytest.approx(truth / 10, abs=1e-4)
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

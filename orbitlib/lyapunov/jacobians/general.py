@@ -7,9 +7,8 @@ over it, recorded once too, gives J·v. No product repeats the network's own ari
 from __future__ import annotations
 
 import contextlib
-import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,13 +16,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import CheckpointFunction
 
-from orbitlib.errors import InputError
+from orbitlib.errors import InputError, first_line
 from orbitlib.lyapunov.jacobians import outputs, taps
 from orbitlib.lyapunov.jacobians.backends import is_device_fault
 from orbitlib.lyapunov.jacobians.linear_layers import LinearLayers, Packed, has_foreign_backward
+from orbitlib.lyapunov.jacobians.modes import copied, differentiable
 from orbitlib.lyapunov.jacobians.operators import Trajectory, norms
 
 _State = tuple[str, Tensor]
@@ -36,37 +34,10 @@ class WrongDerivative(InputError):
     def __init__(self, model: nn.Module, fault: str) -> None:
         super().__init__(
             f"{type(model).__name__}'s derivative by autograd {fault}. The likely causes: it "
-            "detaches its state, runs a part under no_grad, has quantised layers, or has a "
-            "hand-written backward pass. Use the float model, without those in its forward."
+            "detaches its state, runs a part under no_grad, has quantised layers, a "
+            "hand-written backward pass, or an ODE solver whose tolerance is loose. Use the float "
+            "model, without those in its forward."
         )
-
-
-def set_evaluating(model: nn.Module) -> None:
-    with contextlib.suppress(NotImplementedError):  # an exported program has one mode
-        model.eval()
-    for part in model.modules():
-        part.training = False
-
-
-@contextlib.contextmanager
-def _differentiable(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, without fused attention or TorchScript's fusions, which have no second
-    derivative, and without reentrant checkpointing, whose backward pass cannot be recorded."""
-    checkpointing: Any = CheckpointFunction
-    modes = {part: getattr(part, "training", False) for part in model.modules()}
-    fused = torch.backends.mha.get_fastpath_enabled()
-    try:
-        set_evaluating(model)
-        checkpointing.apply = staticmethod(lambda block, keeps_seed, *inputs: block(*inputs))
-        torch.backends.mha.set_fastpath_enabled(False)
-        with sdpa_kernel(SDPBackend.MATH), torch.jit.optimized_execution(False):
-            yield
-    finally:
-        with contextlib.suppress(AttributeError):  # another thread has restored it
-            del checkpointing.apply
-        torch.backends.mha.set_fastpath_enabled(fused)
-        for part, training in modes.items():
-            part.training = training
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +68,7 @@ class GeneralNetwork:
     def to(self, device: torch.device, dtype: torch.dtype) -> GeneralNetwork:
         if (device, dtype) == (self.device, self.dtype):
             return self
-        model = copy.deepcopy(self.model).to(device, dtype)
+        model = copied(self.model).to(device, dtype)
         return replace(self, model=model, device=device, dtype=dtype)
 
     def trajectory(self, inputs: Tensor) -> Trajectory:
@@ -123,7 +94,7 @@ class GeneralNetwork:
                 is_pooled = arguments[0].ndim == 1 or outputs.is_vector(arguments[0], len(inputs))
                 calls.extend([(arguments[0], output)] if is_pooled else [])
 
-        with _differentiable(self.model), contextlib.ExitStack() as hooks:
+        with differentiable(self.model), contextlib.ExitStack() as hooks:
             for name in self.blocks:
                 block = self.model.get_submodule(name)
                 hooks.enter_context(taps.on_output(block, partial(note_block, name)))
@@ -142,6 +113,8 @@ class GeneralNetwork:
         result = outputs.chosen_output(self.model, returned, self.logits)
         if result.ndim < 2:  # squeezed, for a single input or a single logit
             result = result.reshape(len(inputs), -1)
+        elif len(inputs) == 1 and len(result) > 1:  # led by time or layers, as a recurrent state is
+            result = result[None]
         is_logits = self.has_logits and result.ndim == 2
         logits, is_multi_label = activation.undone(result) if is_logits else (result, False)
         if before_head and is_logits:  # timm knows where a head of several layers or parts begins
@@ -163,6 +136,7 @@ class GeneralNetwork:
         return Trajectory(
             blocks=[state for _, state in blocks],
             names=tuple(name for name, _ in blocks),
+            returned=result,
             output=output,
             features=outputs.pooled_vector(returned, logits, calls, is_logits),
             logits=logits if is_logits else None,
@@ -278,7 +252,16 @@ class GeneralJacobian:
             trajectory = self._network.trajectory(inputs)
             return [*trajectory.blocks, trajectory.output][which]
 
-        return torch.func.jvp(states, (self._inputs.detach(),), (v.clone(),))[1]
+        try:
+            return torch.func.jvp(states, (self._inputs.detach(),), (v.clone(),))[1]
+        except RuntimeError as error:
+            if is_device_fault(error):
+                raise
+            raise InputError(
+                f"{type(self._network.model).__name__} has an operation that gives J·v neither by "
+                f"a second derivative nor in forward mode ({first_line(error)}). Use torch's own "
+                "operations in its place."
+            ) from None
 
     def _first_tangents(self, v: Tensor) -> Sequence[Tensor] | None:
         """Record the backward pass. None unless ⟨J·v, u⟩ = ⟨v, Jᵀ·u⟩, which a hand-written backward

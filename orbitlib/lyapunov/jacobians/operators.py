@@ -54,7 +54,7 @@ class Trajectory:
     """One forward pass. `output` is the state that the Jacobian leads to.
 
     If it `is_multi_label`, each logit answers a question of its own, and they do not compete.
-    `names` are those of the `blocks`.
+    `names` are those of the `blocks`, and `returned` is where the whole pass ended.
     """
 
     blocks: list[Tensor]
@@ -63,6 +63,7 @@ class Trajectory:
     logits: Tensor | None
     is_multi_label: bool = False
     names: tuple[str, ...] = ()
+    returned: Tensor | None = None
 
     @classmethod
     def joined(cls, parts: list[Trajectory]) -> Trajectory:

@@ -63,14 +63,16 @@ def takes_hooks(layer: nn.Module) -> bool:
 
 
 def watched_call(model: nn.Module, inputs: Tensor, watchers: Sequence[Any]) -> Any:
-    """The model's output, computed within these hooks and modes."""
+    """The model's output, computed within these hooks and modes. Tokens have no derivative, so a
+    text model from transformers takes the inputs as their embeddings."""
     modes = [each for each in watchers if isinstance(each, TorchFunctionMode)]
     if not all(map(takes_hooks, model.modules())):
         watchers = [*(each for each in watchers if each not in modes), _ScriptedOperations(modes)]
     with ExitStack() as stack:
         for watcher in watchers:
             stack.enter_context(watcher)
-        return model(inputs)
+        takes_text = getattr(model, "main_input_name", None) == "input_ids"
+        return model(inputs_embeds=inputs) if takes_text else model(inputs)
 
 
 class _ScriptedOperations(TorchDispatchMode):

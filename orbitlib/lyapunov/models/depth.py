@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from orbitlib.errors import InputError
 from orbitlib.lyapunov.jacobians.general import GeneralNetwork, WrongDerivative
+from orbitlib.lyapunov.jacobians.operators import Trajectory
 from orbitlib.lyapunov.jacobians.taps import NoHiddenState
 
 _Path = tuple[Hashable, ...]
@@ -36,22 +37,42 @@ def counted_depth(network: GeneralNetwork, example: Tensor) -> int | None:
                 hooks.enter_context(part.register_forward_pre_hook(note))
         inputs = example[:1].detach().to(network.device, network.dtype, copy=True).requires_grad_()
         try:
-            output = network.trajectory(inputs).output
+            found = network.trajectory(inputs)
         except InputError:
             raise
         except (AssertionError, ValueError, IndexError, TypeError, AttributeError) as error:
             raise RuntimeError(str(error) or type(error).__name__) from error
-    if max(unrecorded.values(), default=0) > 1:
-        return None
     try:
-        path = _longest_path(inputs, output)
+        if max(unrecorded.values(), default=0) > 1:
+            raise _Loop
+        path = _longest_path(inputs, found.output)
     except _Loop:
+        # A solver's sum over its stages looks like pooling, but the state goes round it.
+        if network.at == "hidden" and _has_bypass(inputs, found):
+            raise NoHiddenState(network.model) from None
         return None
     if path is None:
         raise WrongDerivative(network.model, "is missing")
     if network.at == "hidden" and not path:  # only the input was flattened
         raise NoHiddenState(network.model)
     return len(path)
+
+
+def _has_bypass(start: Tensor, found: Trajectory) -> bool:
+    """Whether a path from `start` to the end of the pass avoids the state of which the trajectory's
+    output is a copy."""
+    copy: Any = found.output.grad_fn
+    if found.returned is None or found.returned is found.output or copy is None:
+        return False
+    seen = {None, copy.next_functions[0][0]}
+    unvisited: list[Any] = [found.returned.grad_fn]
+    while unvisited:
+        if (node := unvisited.pop()) not in seen:
+            if getattr(node, "variable", None) is start:
+                return True
+            seen.add(node)
+            unvisited += [source for source, _ in node.next_functions]
+    return False
 
 
 def _longest_path(start: Tensor, end: Tensor) -> _Path | None:

@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from orbitlib.errors import InputError, described, is_own, own_place
-from orbitlib.lyapunov.jacobians.general import set_evaluating
+from orbitlib.lyapunov.jacobians.modes import set_evaluating
 from orbitlib.lyapunov.models import recipes
 from orbitlib.lyapunov.models.selection import head_alone
 from orbitlib.lyapunov.models.weights import WeightsFile, load_weights

@@ -14,7 +14,7 @@ from torch import nn
 
 from orbitlib.errors import InputError
 from orbitlib.files.locations import Location
-from orbitlib.lyapunov.jacobians.general import set_evaluating
+from orbitlib.lyapunov.jacobians.modes import set_evaluating
 from orbitlib.lyapunov.models.factories import load_factory
 from orbitlib.lyapunov.models.hugging_face import load_hugging_face
 from orbitlib.lyapunov.models.libraries import is_timm_folder, load_timm, load_torchvision

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from orbitlib.errors import InputError, check_positive, first_line
 from orbitlib.lyapunov.jacobians.backends import is_device_fault
 from orbitlib.lyapunov.jacobians.general import GeneralNetwork
+from orbitlib.lyapunov.jacobians.modes import unwrapped
 from orbitlib.lyapunov.jacobians.operators import Network
 from orbitlib.lyapunov.jacobians.taps import NoHiddenState, takes_hooks
 from orbitlib.lyapunov.models.depth import counted_depth
@@ -42,6 +43,7 @@ def as_network(
     """
     if depth is not None and depth < 1:
         raise InputError(f"depth={depth}: it counts layers, so it is at least 1.")
+    model = unwrapped(model)
     require_one_input(model)
     has_logits = not _is_headless(model)
     if at == "logits" and not has_logits:
@@ -87,7 +89,7 @@ def as_network(
             return replace(general, depth=depth, at=at)
         raise InputError(
             f"{type(model).__name__} failed on an input of shape {tuple(sample.shape[1:])} "
-            f"({first_line(error)}). {_remedy(error)}"
+            f"({first_line(error)}). {_remedy(error, sample)}"
         ) from error
     except NoHiddenState:
         if at or not depth:
@@ -127,13 +129,15 @@ def _is_headless(model: Any) -> bool:
     return {type(head) for head in heads if isinstance(head, nn.Module)} == {nn.Identity}
 
 
-def _remedy(error: RuntimeError) -> str:
+def _remedy(error: RuntimeError, sample: Tensor) -> str:
     if "more than 1 value per channel" in str(error):
         return "A batch norm without running statistics cannot take one image alone. Give it some."
     if "size()[0]" in str(error):
         return "It was exported for one size of batch. Export it for one image, or for any number."
     if isinstance(error.__cause__, TypeError | AttributeError):
         return "It is called with one batch of images. Wrap it in a module that takes just that."
+    if sample.ndim != 4:
+        return "The batch must have one input to a row, shaped as the model takes it."
     return "Change --image-size."
 
 

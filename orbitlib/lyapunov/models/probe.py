@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +15,7 @@ from torch import Tensor, nn
 from orbitlib.errors import InputError
 from orbitlib.lyapunov.jacobians.backends import is_device_fault
 from orbitlib.lyapunov.jacobians.general import GeneralNetwork
+from orbitlib.lyapunov.jacobians.operators import Trajectory
 from orbitlib.lyapunov.jacobians.taps import takes_hooks
 
 _REPEATS = 30
@@ -36,35 +41,77 @@ def require_one_input(model: nn.Module) -> None:
 def probed(network: GeneralNetwork, example: Tensor) -> GeneralNetwork:
     """Refuse a network that is random. One that mixes a batch will take each input alone."""
     generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(2, *example.shape[1:], generator=generator).to(example.device)
-    pair = example[:1].detach() + torch.stack([noise[0], 2 * noise[1] + 1])
+    noise = torch.randn(3, *example.shape[1:], generator=generator).to(example.device)
+    # The input lies between two others, since a causal model mixes a batch in one direction only.
+    three = example[:1].detach() + torch.stack([2 * noise[1] + 1, noise[0], 2 * noise[2] + 1])
     devices = [network.device] if network.device.type == "cuda" else []
 
     def generators() -> Tensor:
         return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)])
 
     with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
-        before, first = generators(), _first_states(network, pair[:1])
+        before, first = generators(), _run(network, three[1:2])
+        network = _without_looped_blocks(network, first.names)
         for _ in range(1 if torch.equal(before, generators()) else _REPEATS):
-            if _differ(first, _first_states(network, pair[:1])):
+            alone = _run(network, three[1:2])
+            if _differ(_ends(first), _ends(alone)):
                 raise InputError(
                     f"{type(network.model).__name__} gives different results for the same image, "
                     "even in eval mode: dropout or other noise is left on. Switch it off in its "
                     "forward, as with F.dropout(x, training=self.training)."
                 )
         try:
-            is_mixed = _differ(first, _first_states(network, pair))
+            together = _run(network, three)
+            middle = [state.reshape(3, -1)[1] for state in (*together.blocks, *_ends(together))]
+            own = [state.flatten() for state in (*alone.blocks, *_ends(alone))]
+            is_mixed = len(together.output) != 3 or _differ(own, middle)
         except (RuntimeError, ValueError, AssertionError) as error:  # it takes one input at a time
             if is_device_fault(error):
                 raise
             is_mixed = True
+        if is_mixed:
+            _require_batch_first(network, three[1:2])
     return replace(network, takes_each_alone=is_mixed)
 
 
-def _first_states(network: GeneralNetwork, inputs: Tensor) -> list[Tensor]:
+def _without_looped_blocks(network: GeneralNetwork, called: Sequence[str]) -> GeneralNetwork:
+    """A block that runs more often than the model lists it is in a loop, as a solver's field is.
+    Its outputs are no states along the way, and their number may follow the input."""
+    model, calls = network.model, Counter(called)
+    listed = Counter(part for _, part in model.named_modules(remove_duplicate=False))
+    kept = (name for name in network.blocks if calls[name] <= listed[model.get_submodule(name)])
+    return replace(network, blocks=tuple(kept))
+
+
+def _require_batch_first(network: GeneralNetwork, single: Tensor) -> None:
+    """Torch's sequence layers take time first by default. Given one input as it is, they see many
+    sequences of one step, and give a plausible Jacobian of something else."""
+
+    def check(layer: nn.Module, arguments: Sequence[Any]) -> None:
+        shape = getattr(arguments[0], "shape", ()) if arguments else ()
+        if len(shape) == 3 and shape[0] == 1 < shape[1]:
+            raise InputError(
+                f"{type(network.model).__name__}'s {type(layer).__name__} takes the batch for "
+                "time. Give that layer batch_first=True, or transpose its input."
+            )
+
+    with contextlib.ExitStack() as hooks:
+        for part in filter(takes_hooks, network.model.modules()):
+            if getattr(part, "batch_first", None) is False:
+                hooks.enter_context(part.register_forward_pre_hook(check))
+        _run(network, single)
+
+
+def _run(network: GeneralNetwork, inputs: Tensor) -> Trajectory:
+    """Without the graph, which would keep several passes' memory."""
     found = network.trajectory(inputs.to(network.device, network.dtype, copy=True).requires_grad_())
-    states = (found.output, found.logits)
-    return [state.detach().reshape(len(inputs), -1)[0] for state in states if state is not None]
+    logits = None if found.logits is None else found.logits.detach()
+    blocks = [state.detach() for state in found.blocks]
+    return Trajectory(blocks, found.output.detach(), None, logits, names=found.names)
+
+
+def _ends(found: Trajectory) -> list[Tensor]:
+    return [state for state in (found.output, found.logits) if state is not None]
 
 
 def _differ(first: list[Tensor], second: list[Tensor]) -> bool:
