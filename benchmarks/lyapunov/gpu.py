@@ -82,7 +82,7 @@ def _images(count: int, device: str) -> tuple[Tensor, str]:
 
 
 def _rate(network: Network, batch: Tensor, **options: Any) -> float:
-    """Images a second, from prepared inputs in the host's memory, once the kernels are tuned."""
+    """Images a second, from prepared inputs in the host's memory, once the kernels are compiled."""
     solve = partial(orbitlib.lyapunov_exponents, network, batch, **options)
     assert solve().backend == options["backend"]
     return len(batch) / timed(solve)
@@ -93,16 +93,16 @@ def speed_rows(device: str) -> Iterator[Row]:
     model = seeded_resnet101(batch[:: max(len(batch) // 8, 1)])
     network = as_network(model.to(device))
     rate = _rate(network, batch, backend="triton")
-    work = f"λ₁ on Triton, seeded ResNet-101, {source}: {rate:,.3g}/s"
+    work = f"λ₁ on Triton, seeded ResNet-101, {source}: {rate:,.0f}/s"
     peers = {
-        f"torch, {precision}": _rate(network, batch, backend="torch", precision=precision)
+        f"torch, {precision}": _rate(network, batch[:512], backend="torch", precision=precision)
         for precision in ("float32", "float16")
     }
     half = copy.deepcopy(model).to(device, torch.float16, memory_format=torch.channels_last)
     some = batch[:256].to(device, torch.float16, memory_format=torch.channels_last)
     peers["plain float16 inference"] = len(some) / fastest([lambda: half(some)], 5)[0]
     for name, theirs in peers.items():
-        yield Row(work, f"{name}: {theirs:,.3g}/s", f"{rate / theirs:.3g}×", "")
+        yield Row(work, f"{name}: {theirs:,.0f}/s", f"{rate / theirs:.3g}×", "")
     yield _feeding_row(network, device)
 
 
@@ -120,8 +120,8 @@ def _feeding_row(network: Network, device: str) -> Row:
         rate = count / timed(lambda: runs.append(run_worker(stored, many, device, "triton", size)))
     waited = ", ".join(f"{s:.1f} s for {name}" for name, s in runs[-1][1].waiting.items())
     return Row(
-        f"A worker, from {count:,} JPEG files to rows: {rate:,.3g}/s",
-        f"the bare kernel: {bare:,.3g}/s",
+        f"A worker, from {count:,} JPEG files to rows: {rate:,.0f}/s",
+        f"the bare kernel: {bare:,.0f}/s",
         f"{rate / bare:.0%}",
         f"it waited {waited}",
     )

@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+import textwrap
 from dataclasses import replace
 
 import pytest
@@ -241,6 +242,20 @@ def test_a_cuda_fault_on_trial_is_not_taken_for_a_fault_of_the_back_end(monkeypa
     evaluator = Evaluator(as_network(narrow_resnet().to(DEVICE)), Options())
     with pytest.raises(torch.AcceleratorError):
         evaluator.try_backend("candidate", noise(2, 3, 8, 8))
+
+
+@pytest.mark.cuda
+def test_a_real_cuda_fault_is_told_from_other_errors():
+    script = """
+        import torch
+        from orbitlib.lyapunov.jacobians.backends import is_cuda_fault
+        ones = torch.ones(1, device="cuda")
+        assert not is_cuda_fault(RuntimeError())
+        ones[torch.tensor([5], device="cuda")]
+        print(is_cuda_fault(RuntimeError()))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    assert subprocess.run(command, capture_output=True, text=True).stdout.split() == ["True"]
 
 
 def test_tiles_are_tuned_only_for_a_backlog_that_repays_it(monkeypatch, tmp_path):

@@ -12,10 +12,25 @@ import triton.language as tl
 _SIZES = ["pixels", "height", "width", "out_height", "out_width"]
 _GEOMETRY = ["taps_down", "taps_across", "stride_down", "stride_across", "top", "left", "dilation"]
 _PLACEMENT = ["y_height", "y_width", "step", "first_row", "first_column"]
+_RECIPROCALS = ["by_area", "by_width", "by_channels", "by_taps", "by_tiles"]
 _SHUT = tl.constexpr(9)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, *_GEOMETRY, *_PLACEMENT, "pitch"])
+def reciprocal(divisor: int) -> int:
+    """A multiplier in the low word and a shift in the high one, which divide any number below 2³¹
+    (Granlund and Montgomery, 1994). A GPU has no integer division, and in software the divisions
+    of a tile's addresses take as long as its arithmetic."""
+    shift = 31 + (divisor - 1).bit_length()
+    return shift << 32 | -(-(2**shift) // divisor)
+
+
+@triton.jit
+def _quotient(number: tl.tensor, by: tl.tensor) -> tl.tensor:
+    product = number.to(tl.uint32).to(tl.uint64) * by.to(tl.uint32).to(tl.uint64)
+    return (product >> (by >> 32).to(tl.uint64)).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=[*_SIZES, *_GEOMETRY, *_PLACEMENT, *_RECIPROCALS, "pitch"])
 def convolve(
     x: tl.tensor,
     y: tl.tensor,
@@ -48,6 +63,11 @@ def convolve(
     step: tl.tensor,
     first_row: tl.tensor,
     first_column: tl.tensor,
+    by_area: tl.tensor,
+    by_width: tl.tensor,
+    by_channels: tl.tensor,
+    by_taps: tl.tensor,
+    by_tiles: tl.tensor,
     POINTWISE: tl.constexpr,
     PIXELS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -57,22 +77,33 @@ def convolve(
 
     The weights are `high` + `low`, shaped (outputs, taps down, taps across, channels). Result pixel
     (i, j) goes to y[first_row + i · step, first_column + j · step]. `peaks` holds each image's
-    largest |x|, and is given for the trajectory alone.
+    largest |x|, and is given for the trajectory alone. A `POINTWISE` filter takes each pixel of y
+    from the same pixel of x.
     """
     # Neighbouring programs share their pixels of x, which then come from the L2 cache.
-    tiles_across = outputs // OUTPUTS
-    pixel = tl.program_id(0) // tiles_across * PIXELS + tl.arange(0, PIXELS)
-    first_output = tl.program_id(0) % tiles_across * OUTPUTS
+    band = _quotient(tl.program_id(0), by_tiles)
+    pixel = band * PIXELS + tl.arange(0, PIXELS)
+    first_output = (tl.program_id(0) - band * (outputs // OUTPUTS)) * OUTPUTS
     output, channel = first_output + tl.arange(0, OUTPUTS), tl.arange(0, CHANNELS)
     live = (pixel < pixels)[:, None]
     pixel = tl.minimum(pixel, pixels - 1)
-    image = (pixel // (out_height * out_width)).to(tl.int64)
-    i, j = pixel // out_width % out_height, pixel % out_width
-    row, column = i * stride_down - top, j * stride_across - left
-    corner = tl.multiple_of(((image * height + row) * width + column) * pitch, 8)
-    window = x + corner[:, None] + channel[None, :]
+    image = _quotient(pixel, by_area)
+    place, source, target = pixel - image * (out_height * out_width), pixel, pixel
+    if not POINTWISE:
+        i = _quotient(place, by_width)
+        j = place - i * out_width
+        row, column = i * stride_down - top, j * stride_across - left
+        source = (image * height + row) * width + column
+        place = (i * step + first_row) * y_width + j * step + first_column
+        target = image * (y_height * y_width) + place
+    window = x + tl.multiple_of(source.to(tl.int64) * pitch, 8)[:, None] + channel[None, :]
     length = taps_down * taps_across * channels
     taps = tl.multiple_of(output * length, 16)[None, :] + channel[:, None]
+    if bits is not None:
+        first_word = (tl.load(rows + image) * (y_height * y_width) + place) * (outputs // 32)
+        words = bits + (first_word + first_output // 32)[:, None] + tl.arange(0, OUTPUTS // 32)
+        if peaks is None:
+            mask = tl.load(words)  # it arrives while the products run
     if peaks is not None:
         # The power of two that brings an image's peak to 2¹⁴, near the top of float16's range.
         exponent = tl.maximum(tl.load(peaks + image).to(tl.int32, bitcast=True) >> 23, 15) & 255
@@ -84,10 +115,12 @@ def convolve(
         if POINTWISE:
             values = tl.load(window + at)
         else:
-            tap = at // channels
-            down, across = tap // taps_across * dilation, tap % taps_across * dilation
-            inside = (row + down >= 0) & (row + down < height)
-            inside &= (column + across >= 0) & (column + across < width)
+            tap = _quotient(at, by_channels)
+            tap_row = _quotient(tap, by_taps)
+            down, across = tap_row * dilation, (tap - tap_row * taps_across) * dilation
+            # Without its sign, a negative number is beyond the far edge.
+            inside = (row + down).to(tl.uint32) < height
+            inside &= (column + across).to(tl.uint32) < width
             shift = tl.multiple_of((down * width + across) * pitch + at - tap * channels, 8)
             values = tl.load(window + shift, inside[:, None], 0.0)
         weights = tl.load(high + taps + at)
@@ -103,8 +136,7 @@ def convolve(
             # Without the product, the compiler would move the sum back in.
             total += tl.dot(upper, weights, part) * scale
 
-    place = (i * step + first_row) * y_width + j * step + first_column
-    entry = ((image * y_height * y_width + place) * outputs)[:, None] + output[None, :]
+    entry = (target.to(tl.int64) * outputs)[:, None] + output[None, :]
     if peaks is None:
         total *= scale
     else:
@@ -112,10 +144,8 @@ def convolve(
     if onto is not None:
         total += tl.load(onto + entry).to(tl.float32) * onto_scale
     if bits is not None:
-        first_word = (tl.load(rows + image) * y_height * y_width + place) * (outputs // 32)
-        words = bits + (first_word + first_output // 32)[:, None] + tl.arange(0, OUTPUTS // 32)
         if peaks is None:
-            ones = (tl.load(words)[:, :, None] >> tl.arange(0, 32)[None, None, :]) & 1
+            ones = mask[:, :, None] & (1 << tl.arange(0, 32))[None, None, :]
             total = tl.where(tl.reshape(ones, (PIXELS, OUTPUTS)) != 0, total, 0.0)
         else:
             ones = tl.reshape((total > 0).to(tl.int32), (PIXELS, OUTPUTS // 32, 32))

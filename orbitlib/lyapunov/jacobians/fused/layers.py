@@ -110,8 +110,8 @@ class Filter:
         outputs, down, across, channels = self.high.shape
         extent = self._extent(y)
         pixels = len(x.rows) * math.prod(extent)
-        reaches = zip(extent, self.stride, x.size, strict=True)
-        stays_inside = self.padding == (0, 0) and all((n - 1) * s < m for n, s, m in reaches)
+        keeps_places = self.stride == (1, 1) and self.padding == (0, 0) and self.step == 1
+        divisors = (math.prod(extent), extent[1], channels, across, outputs // tile.outputs)
         peaks = None
         if x.is_trajectory:
             peaks = torch.linalg.vector_norm(x.values.flatten(1), math.inf, 1)
@@ -121,7 +121,9 @@ class Filter:
             *(self.unit * y.gain / x.gain, y.gain / onto.gain if onto else 1.0),
             *(pixels, *x.values.shape[1:], *extent, *y.size, channels, outputs, down, across),
             *(*self.stride, *self.padding, self.dilation, self.step, *self.phase),
-            *(down * across == 1 and stays_inside, tile.pixels, tile.outputs, tile.channels),
+            *map(kernels.reciprocal, divisors),
+            down * across == 1 and keeps_places and x.size == y.size,
+            *(tile.pixels, tile.outputs, tile.channels),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
