@@ -110,11 +110,14 @@ def rule(colour: str = GREY, *, x: float | None = None, y: float | None = None) 
     return {"type": "line", "line": {"color": colour, "width": 1.5, "dash": "dash"}, **ends}
 
 
+def both_ends(rows: list[Row], most: int) -> list[Row]:
+    half = most // 2
+    return rows if len(rows) <= most else rows[:half] + rows[-half:]
+
+
 def class_intervals(rows: Sequence[Row], measure: str, overall: float) -> Row:
     """Each row's `measure` with its 95% interval. Of many classes, both ends are drawn."""
-    rows = [row for row in rows if row[measure] is not None]
-    half = _CHARTED_CLASSES // 2
-    rows = rows if len(rows) <= _CHARTED_CLASSES else rows[:half] + rows[-half:]
+    rows = both_ends([row for row in rows if row[measure] is not None], _CHARTED_CLASSES)
     values, labels = [row[measure] for row in rows], [row["Class"] for row in rows]
     below, above = (
         [None if row[end] is None else abs(row[end] - row[measure]) for row in rows]

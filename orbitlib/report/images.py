@@ -6,16 +6,19 @@ Statistics are over finite, converged exponents.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from orbitlib.report.cards import (
     BLUE,
     CLASS,
+    GREEN,
     GREY,
     ORANGE,
     Limits,
     axis,
+    both_ends,
     card,
     chart,
     class_intervals,
@@ -30,6 +33,7 @@ from orbitlib.report.cards import (
     table,
 )
 from orbitlib.report.galleries import gallery_cards
+from orbitlib.report.spectra import spectrum_cards
 from orbitlib.verdict.comparison import MEAN_MEASURE, MEASURE
 from orbitlib.verdict.images import load_images
 from orbitlib.verdict.run_tables import Row, RunTables
@@ -44,8 +48,15 @@ _TRAINING = {
         "median boundary_distance",
         "median(boundary_distance) FILTER (NOT isnan(boundary_distance))",
     ),
+    "Entropy": ("mean entropy, bits a layer", "avg(entropy)"),
+    "Stable rank": ("mean stable_rank", "avg(stable_rank)"),
 }
 """By a curve's title, that of its axis and its SQL."""
+_DIRECTIONS = (
+    ("Leading direction", "exponent", "exponent", BLUE),
+    ("Random direction", "perturbation_exponent", "perturbation", GREY),
+)
+"""A title, the store's column, its name in `usable`, and a colour."""
 
 
 def image_cards(tables: RunTables, findings: Sequence[Finding], limits: Limits) -> Iterator[Row]:
@@ -67,8 +78,10 @@ def image_cards(tables: RunTables, findings: Sequence[Finding], limits: Limits) 
     if overall["Mean exponent"] is not None:
         yield from _classes(tables, numbers_of(findings, "sensitivity"), limits)
         yield from _histograms(tables)
+        yield from _class_planes(tables, limits)
         yield from _growth(tables)
         yield from _against_boundary(tables, limits)
+    yield from spectrum_cards(tables, limits)
     yield from gallery_cards(tables, limits)
 
 
@@ -143,9 +156,8 @@ def _classes(tables: RunTables, standouts: Row, limits: Limits) -> Iterator[Row]
         ON label IS NOT DISTINCT FROM own ORDER BY mean DESC NULLS LAST, label
         """
     )
-    mean, variance = tables.row("SELECT avg(exponent), var_samp(exponent) FROM usable").values()
-    total, half = len(rows), limits.rows // 2
-    rows = rows if total <= limits.rows else rows[:half] + rows[-half:]
+    mean = tables.row("SELECT avg(exponent) AS mean FROM usable")["mean"]
+    total, rows = len(rows), both_ends(rows, limits.rows)
     yield card(
         "Sensitivity by class",
         "The exponent ranks one model's images; compare models on relative log growth. The dashes "
@@ -154,22 +166,34 @@ def _classes(tables: RunTables, standouts: Row, limits: Limits) -> Iterator[Row]
         table(mark_standouts(rows, standouts), total),
         wide=True,
     )
-    if spread := [row for row in rows if row["Variance"] is not None]:
-        x, y, labels = ([r[key] for r in spread] for key in ("Mean exponent", "Variance", "Class"))
-        overall = [rule(x=mean), rule(y=variance)]
+
+
+def _class_planes(tables: RunTables, limits: Limits) -> Iterator[Row]:
+    for title, column, held_as, colour in _DIRECTIONS:
+        moments = f"avg({held_as}) AS mean, var_samp({held_as}) AS variance"
+        rows = tables.rows(
+            f"SELECT {CLASS}, {moments} FROM usable GROUP BY label "
+            "HAVING variance IS NOT NULL ORDER BY mean DESC, label"
+        )
+        if not (rows := both_ends(rows, limits.rows)):
+            continue
+        x, y, labels = ([row[key] for row in rows] for key in ("mean", "variance", "Class"))
+        mean, variance = tables.row(f"SELECT {moments} FROM usable").values()
+        classes, overall = (
+            dots("class", x, y, colour, text=labels),
+            [rule(x=mean), rule(y=variance)],
+        )
+        paper = "" if column == "exponent" else "As in the paper's Fig. 9. "
         yield card(
-            "Classes by mean and variance",
-            "The dashes mark the mean and the variance of all images.",
-            chart([dots("class", x, y, text=labels)], "mean exponent", "variance", shapes=overall),
+            f"{title}: classes by mean and variance",
+            f"{paper}The dashes mark all images.",
+            chart([classes], f"mean {column}", "variance", shapes=overall),
         )
 
 
 def _histograms(tables: RunTables) -> Iterator[Row]:
-    for title, column, colour, caption in (
-        ("Leading direction", "exponent", BLUE, "Growth of the perturbation that grows most."),
-        ("Random direction", "perturbation", GREY, "Growth of a random perturbation."),
-    ):
-        values = f"(SELECT {column} AS x FROM usable WHERE x IS NOT NULL)"
+    for title, column, held_as, colour in _DIRECTIONS:
+        values = f"(SELECT {held_as} AS x FROM usable WHERE x IS NOT NULL)"
         sql = f"SELECT count(x), min(x), max(x), avg(x) FROM {values}"
         count, low, high, mean = tables.row(sql).values()
         if not count:
@@ -188,18 +212,57 @@ def _histograms(tables: RunTables) -> Iterator[Row]:
         )
         bars: Row = {"type": "bar", "name": "images", "x": counts["middle"], "y": counts["images"]}
         bars |= {"width": 0.92 * step, "marker": {"color": colour}}
-        histogram = chart([bars], "exponent", "images", shapes=[rule(ORANGE, x=mean)])
+        histogram = chart([bars], column, "images", shapes=[rule(ORANGE, x=mean)])
+        caption = "Growth of the perturbation that grows most."
+        if column != "exponent":
+            caption = "Growth of noise, as in the paper's Fig. 7."
         yield card(title, f"{caption} The dashes mark the mean.", histogram)
 
 
 def _growth(tables: RunTables) -> Iterator[Row]:
-    """Quantiles, block by block, of the leading direction's ln norm, over a sample of images."""
     sql = "SELECT count(*), arg_max(path, exponent), arg_min(path, exponent) FROM usable"
     count, most, least = tables.row(sql).values()
-    found = tables.columns(
-        """
+    every = math.ceil(count / _PROFILES)
+    leading, noise = (
+        _profile(tables, column, every, most, least)
+        for column in ("layer_growth", "layer_noise_growth")
+    )
+    if len(leading["block"]) < 2:
+        return
+    names = _block_labels(tables.run.blocks or [], max(leading["block"]))
+    lines = []
+    for title, found, colour in (("leading", leading, BLUE), ("random", noise, GREY)):
+        if len(found["block"]) > 1:  # earlier releases stored no random direction
+            x = [names[block] for block in found["block"]]
+            band: Row = {"showlegend": False, "fillcolor": f"{colour}33", "legendgroup": title}
+            lines += [
+                line(f"{title}, 5% of images", x, found["low"], colour, 0, **band),
+                line(
+                    f"{title}, 95% of images", x, found["high"], colour, 0, fill="tonexty", **band
+                ),
+                line(f"{title} direction", x, found["median"], colour, 3, legendgroup=title),
+            ]
+    x = [names[block] for block in leading["block"]]
+    lines += [
+        line("most sensitive image", x, leading["most"], ORANGE, 1),
+        line("least sensitive image", x, leading["least"], GREEN, 1),
+    ]
+    across = axis("after block", type="category", categoryarray=names)
+    yield card(
+        "Growth along depth",
+        "Medians, with bands that hold 90% of the images. The leading direction is the one that "
+        "has grown most at the end. A block's own exponent may be higher, and --at gives it.",
+        chart(lines, across, "ln growth", height=380),
+        wide=True,
+    )
+
+
+def _profile(tables: RunTables, column: str, every: int, most: str, least: str) -> Row:
+    """Block by block, quantiles over a sample of the images, and the values of two."""
+    return tables.columns(
+        f"""
         WITH chosen AS (
-            SELECT path, list_prepend(0, layer_growth) AS growth, hash(path) % $every = 0 AS drawn
+            SELECT path, list_prepend(0, {column}) AS growth, hash(path) % $every = 0 AS drawn
             FROM lyapunov
             WHERE converged AND isfinite(exponent) AND (drawn OR path IN ($most, $least))),
         steps AS (
@@ -210,23 +273,20 @@ def _growth(tables: RunTables) -> Iterator[Row]:
                max(x) FILTER (path = $most) AS most, max(x) FILTER (path = $least) AS least
         FROM steps WHERE isfinite(x) GROUP BY block ORDER BY block
         """,
-        every=math.ceil(count / _PROFILES),
+        every=every,
         most=most,
         least=least,
     )
-    if len(blocks := found["block"]) < 2:
-        return
-    band: Row = {"showlegend": False, "fillcolor": f"{BLUE}33"}
-    lines = [
-        line("5% of images", blocks, found["low"], BLUE, 0, **band),
-        line("95% of images", blocks, found["high"], BLUE, 0, fill="tonexty", **band),
-        line("median", blocks, found["median"], BLUE),
-        line("most sensitive", blocks, found["most"], ORANGE),
-        line("least sensitive", blocks, found["least"], GREY),
-    ]
-    across = axis("block (0 is the input)", dtick=math.ceil(len(blocks) / 10))
-    caption = "The leading perturbation after each block. The band holds 90% of the images."
-    yield card("Growth along depth", caption, chart(lines, across, "ln growth"))
+
+
+def _block_labels(names: list[str], count: int) -> list[str]:
+    """The input's and each block's. A block that runs again needs a place of its own on the axis,
+    and the blocks of a run that stored no names are numbered."""
+    labels, calls = [], Counter[str]()
+    for name in ["input", *names, *map(str, range(len(names) + 1, count + 1))]:
+        calls[name] += 1
+        labels.append(name if calls[name] == 1 else f"{name} ({calls[name]})")
+    return labels
 
 
 def _against_boundary(tables: RunTables, limits: Limits) -> Iterator[Row]:

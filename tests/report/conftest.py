@@ -7,12 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
 
 from flows.cli import main
+from orbitlib.files.locations import Location
+from orbitlib.store.layout import Store
+from orbitlib.store.publishing import open_run
+from orbitlib.store.summaries import summarise_images
 from tests.manifold.cases import CORNER, terrain
 
 LINK = """<a href="https://example.invalid">x</a><img src=x onerror="ran=1"></script><b>&lt; '$a`"""
@@ -52,6 +57,13 @@ kind = "lyapunov"
 images = "numbered"
 weights = "epoch-*.safetensors"
 classes = "numbers.txt"
+
+[jobs.spectra]
+kind = "lyapunov"
+images = "numbered"
+weights = "epoch-?.safetensors"
+top_k = 0
+entropy = true
 
 [jobs.gate]
 kind = "lyapunov"
@@ -198,6 +210,23 @@ def store(cluster, tmp_path_factory):
 def copy(store, tmp_path):
     """For a test that changes the store."""
     return Path(shutil.copytree(store, tmp_path / "store"))
+
+
+def write_images(folder, count, classes, blocks):
+    """A store of made-up numbers, of any size, without the pipeline."""
+    rng = np.random.default_rng(0)
+    numbers = ("exponent", "perturbation_exponent", "relative_log_growth", "margin", "entropy")
+    rows = {name: rng.random(count) for name in numbers}
+    rows |= {"path": np.arange(count), "label": np.arange(count) % classes}
+    rows |= {"depth": np.full(count, 9), "converged": np.ones(count, bool)}
+    for name in ("layer_growth", "layer_noise_growth"):
+        rows[name] = list(rng.random((count, len(blocks))))
+    rows["density"] = [[{"ln_sigma": x, "count": 1.0}] for x in rng.normal(size=count)]
+    with open_run(Store(Location.of(folder)), "made", "lyapunov") as draft:
+        draft.write("lyapunov", pa.table(rows))
+        draft.write("lyapunov_classes", summarise_images(draft.parts("lyapunov")))
+        draft.publish(settings="{}", rows=count, blocks=blocks)
+    return folder
 
 
 class Report:

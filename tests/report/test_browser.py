@@ -12,7 +12,7 @@ from PIL import Image
 
 from orbitlib.store.layout import Store
 from orbitlib.store.notes import Due, note_due
-from tests.report.conftest import FILLERS, LINK, Report
+from tests.report.conftest import FILLERS, LINK, Report, write_images
 
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 VIEW = "The cloud and its fit"
@@ -73,7 +73,7 @@ def test_a_label_that_holds_a_link_stays_text(page):
     runs = page.card("photos", "Classes across runs")
     runs.locator("select").select_option(LINK)
     runs.locator(".legendtext", has_text=LINK).wait_for()
-    plane = page.card("photos", "Classes by mean and variance")
+    plane = page.card("photos", "Leading direction: classes by mean and variance")
     plane.locator(".point").first.hover(force=True)
     assert LINK in plane.locator(".hovertext").text_content()
     view = page.card("curves", VIEW)
@@ -81,6 +81,19 @@ def test_a_label_that_holds_a_link_stays_text(page):
 
     assert page.locator(".plot a, main b, img[src=x], [href*=invalid]").count() == 0
     assert page.evaluate("window.ran") is None
+
+
+def test_thumbnails_are_decoded_and_fill_their_places(page):
+    thumbnails = page.card("photos", "Most sensitive images").locator("img")
+    widths = thumbnails.evaluate_all("all => all.map(each => [each.naturalWidth, each.width > 99])")
+    assert widths == [[8, True]] * 8
+
+
+def test_a_blocks_name_stays_text_and_has_a_place_for_each_call(visit, tmp_path):
+    store = write_images(tmp_path / "store", 4, 2, ["007", LINK, "007"])
+    card = visit(Report(store).file).card("made", "Growth along depth")
+    assert card.locator(".xtick").all_text_contents() == ["input", "007", LINK, "007 (2)"]
+    assert card.locator("a").count() == 0
 
 
 def test_no_button_sends_a_chart_away(page):

@@ -7,6 +7,7 @@ import numpy as np
 import plotly.graph_objects as go
 import pytest
 from PIL import Image
+from plotly.offline import get_plotlyjs
 from scipy import stats
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
@@ -14,7 +15,7 @@ from scipy.spatial.distance import pdist
 from orbitlib.report import clouds
 from orbitlib.report.cards import Limits
 from tests.manifold.cases import CORNER, hills
-from tests.report.conftest import LINK, PILES, Report
+from tests.report.conftest import LINK, PILES, Report, write_images
 
 
 def near(values):
@@ -55,16 +56,55 @@ def test_plotly_knows_every_attribute(report):
         go.Figure(figure)
 
 
-def test_histograms_and_growth(report, stored):
+def test_histograms_class_planes_and_growth(report, stored):
     images = stored("lyapunov", "photos")
     for title, column in (("Leading", "exponent"), ("Random", "perturbation_exponent")):
         bars = report.traces("photos", f"{title} direction")["images"]
         counts, edges = np.histogram(images[column], 22)
         assert bars["y"] == list(counts[counts > 0])
         assert bars["x"] == near(((edges[1:] + edges[:-1]) / 2)[counts > 0])
-    lines, profiles = report.traces("photos", "Growth along depth"), np.stack(images.layer_growth)
-    assert lines["95% of images"]["y"] == near([0, *np.quantile(profiles, 0.95, axis=0)])
-    assert lines["most sensitive"]["y"] == near([0, *profiles[images.exponent.argmax()]])
+        plane = report.traces("photos", f"{title} direction: classes by mean and variance")["class"]
+        classes = images.groupby("label")[column].agg(["mean", "var"]).dropna()
+        assert sorted(plane["text"]) == list(classes.index)
+        assert plane["x"] == near(classes["mean"][plane["text"]])
+        assert plane["y"] == near(classes["var"][plane["text"]])
+    lines = report.traces("photos", "Growth along depth")
+    for name, column in (("random", "layer_noise_growth"), ("leading", "layer_growth")):
+        profiles = np.stack(images[column])
+        assert lines[f"{name} direction"]["x"] == ["input", "0", "1"]
+        assert lines[f"{name} direction"]["y"] == near([0, *np.median(profiles, axis=0)])
+        assert lines[f"{name}, 95% of images"]["y"] == near([0, *np.quantile(profiles, 0.95, 0)])
+    assert lines["most sensitive image"]["y"] == near([0, *profiles[images.exponent.argmax()]])
+
+
+def test_the_whole_spectrum_is_that_of_the_pixels(report, store):
+    """Under tanh(gain · x), each pixel has the singular value gain / cosh²(gain · x)."""
+    files = sorted((store.parent / "numbered").rglob("*.png"))
+    pixels = np.stack([np.ravel(Image.open(file)) for file in files]) / 255
+    densities, entropies = report.traces("spectra", "Density of the spectrum"), []
+    for name, gain in (("epoch-1.safetensors", 0.5), ("epoch-5.safetensors", 2)):
+        logs = np.log(gain / np.cosh(gain * pixels) ** 2)
+        entropies.append(logs.clip(0).sum(1) / np.log(2))
+        x, y = (np.array(densities[name][key], float) for key in "xy")
+        counts = np.nan_to_num(y) * (x[1] - x[0])
+        assert counts.sum() == pytest.approx(192, rel=1e-3)
+        assert counts @ x / 192 == pytest.approx(logs.mean(), abs=1e-3)
+        assert np.cov(x, aweights=counts, ddof=0) == pytest.approx(logs.var(), abs=0.01)
+    curve = report.traces("spectra", "Entropy over training")["all classes"]
+    assert (curve["x"], curve["y"]) == ([1, 5], pytest.approx(np.mean(entropies, 1), rel=1e-3))
+    classes = report.table("spectra", "Entropy by class").set_index("Class")
+    assert sorted(classes.index) == ["007", "1-2", "2020"]
+    for label, row in classes.iterrows():
+        own = entropies[1][[file.parent.name == label for file in files]]
+        truth = [own.mean(), *stats.ttest_1samp(own, 0).confidence_interval()]
+        shown = row[["Entropy, bits a layer", "95% from", "95% to"]]
+        assert list(shown) == pytest.approx(truth, rel=1e-3)
+
+
+def test_a_page_stays_small_however_large_the_store(report, tmp_path):
+    large = Report(write_images(tmp_path / "store", 20_000, 10_000, list("abcd")))
+    sizes = [each.file.stat().st_size - len(get_plotlyjs().encode()) for each in (report, large)]
+    assert max(sizes) < 1_000_000
 
 
 def test_accuracy_by_class_has_wilsons_intervals(report, stored):
