@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest soak lint bench bench-pipeline gpu
+.PHONY: demo test test-lowest test-image soak lint bench bench-pipeline gpu
 
 demo: .venv/installed
 	$(BIN)/orbit demo
@@ -14,6 +14,10 @@ LOWEST ?= .venv/lowest
 test-lowest: .venv/installed-test
 	$(BIN)/python tests/lowest.py $(LOWEST)
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST)/bin/python -m pytest -p xdist -p pytest_timeout -n 2 --dist loadgroup $(TESTS)
+
+# The Dockerfile's steps in a minimal Debian, and then the demo there. It needs root, but no Docker.
+test-image:
+	$(PYTHON) -m tests.infra.image
 
 SEED ?= 1
 FAULTS ?= 1000

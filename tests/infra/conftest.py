@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.infra.image import instructions
+
 
 @pytest.fixture(scope="session")
 def root():
@@ -15,10 +17,8 @@ def load(root):
 
 
 @pytest.fixture(scope="session")
-def dockerfile(root):
-    """Its instructions in order, as (keyword, arguments)."""
-    lines = (root / "infra/Dockerfile").read_text().replace("\\\n", " ").splitlines()
-    return [tuple(line.split(maxsplit=1)) for line in lines if line and not line.startswith("#")]
+def dockerfile():
+    return instructions()
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +28,7 @@ def installed(dockerfile):
     def packages(installer):
         steps = [step for key, text in dockerfile if key == "RUN" for step in text.split("&&")]
         asked = [step.partition(f"{installer} install")[2] for step in steps]
-        return [word.strip('"') for text in asked for word in text.split() if word[0] not in "-/"]
+        words = [word.strip('"') for text in asked for word in text.split()]
+        return [word for word in words if word[0] not in "-/"]
 
     return packages

@@ -34,6 +34,11 @@ def test_the_pins_satisfy_the_project(installed, project, dockerfile):
     assert python in Requirement("python" + project["project"]["requires-python"]).specifier
 
 
+def test_it_has_every_extra_that_is_for_users(project, dockerfile):
+    extras = sorted(project["project"]["optional-dependencies"].keys() - {"test", "lint"})
+    assert any(text.endswith(f'"/source[{",".join(extras)}]"') for _, text in dockerfile)
+
+
 def test_the_cpu_kernel_can_be_compiled(installed, dockerfile):
     assert {"gcc", "libc6-dev"} <= set(installed("apt-get"))
     assert [key for key, _ in dockerfile].count("FROM") == 1
