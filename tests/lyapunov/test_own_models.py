@@ -14,6 +14,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from orbitlib import InputError, load_model, lyapunov_exponents, prepare_images
+from orbitlib.files.locations import Location
 from orbitlib.lyapunov.models.networks import as_network
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 from tests.networks import narrow_resnet, noise, randomised
@@ -189,6 +190,27 @@ def test_a_factorys_code_travels_with_its_model_and_decides_its_hash(code):
     sent = pytest.importorskip("ray").cloudpickle.dumps(first)
     (code / "layers.py").unlink()
     assert torch.equal(pickle.loads(sent)(x), first(x))
+
+
+@pytest.mark.parametrize("package", ["", "zoo/"])
+def test_code_in_a_bucket_gives_the_model_and_hash_that_it_gives_on_a_disk(
+    tmp_path, bucket, package
+):
+    files = {f"{package}net.py": FACTORY.replace("layers", "parts.layers")}
+    files |= {"parts/layers.py": LAYERS, "zoo/__init__.py": "", "unused.py": "raise KeyError"}
+    hashes = set()
+    for folder in (Location.of(tmp_path), Location.of(f"{bucket}/lab")):
+        for name, text in files.items():
+            (folder / name).write(text.encode())
+        by_file = load_model(f"{folder}/{package}net.py:build", "random")
+        module = f"{package.replace('/', '.')}net:build"
+        by_module = load_model(module, "random", folder=str(folder))
+        hashes.add((by_file.code_hash, by_module.code_hash))
+    assert len(hashes) == 1
+    (folder / "parts/layers.py").write(LAYERS.replace("sin", "cos").encode())
+    assert load_model(module, "random", folder=str(folder)).code_hash not in hashes.pop()
+    with pytest.raises(InputError, match=f"{bucket}/absent.py: no such file"):
+        load_model(f"{bucket}/absent.py:build")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from orbitlib.errors import InputError, described, is_own, own_place
+from orbitlib.files.locations import Location
+from orbitlib.files.scratch import scratch_folder
 from orbitlib.lyapunov.jacobians.modes import set_evaluating
 from orbitlib.lyapunov.models import recipes
 from orbitlib.lyapunov.models.selection import head_alone
@@ -85,13 +87,16 @@ def _with_own_code(
     for a worker takes its classes along instead of their names.
     """
     source, _, attribute = name.rpartition(":")
-    file = Path(source).expanduser().absolute() if source.endswith(".py") else None
-    if file and not file.is_file():
+    file = Location.of(source) if source.endswith(".py") or "://" in source else None
+    if file and not file.info().is_file:
         raise InputError(f"{file}: no such file. Give FILE.py:NAME.")
-    root, module = _import_root(file) if file else (Path(folder or Path.cwd()), source)
-    with _own_modules(root, module.partition(".")[0], file) as imported:
+    root, module = _import_root(file) if file else (Location.of(folder or Path.cwd()), source)
+    with (
+        _importable(root) as local,
+        _own_modules(local, module.partition(".")[0], file) as imported,
+    ):
         try:
-            code = _run_file(file, module) if file else importlib.import_module(module)
+            code = _run_file(file, module, local) if file else importlib.import_module(module)
             made = make(functools.reduce(getattr, attribute.split("."), code))
         except (Exception, SystemExit) as error:
             raise InputError(f"{name} failed{own_place(error)}: {described(error)}") from error
@@ -103,24 +108,67 @@ def _seeded(factory: Any, arguments: Mapping[str, Any], seed: int) -> Any:
     return factory(**arguments)
 
 
-def _import_root(file: Path) -> tuple[Path, str]:
+def _import_root(file: Location) -> tuple[Location, str]:
     """The folder that a file is imported from, which is above its packages, and its name there."""
-    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-    return root, ".".join(file.relative_to(root).with_suffix("").parts)
+    root, name = file.parent, Path(file.name).stem
+    while root != root.bucket and (root / "__init__.py").exists():
+        root, name = root.parent, f"{root.name}.{name}"
+    return root, name
 
 
-def _run_file(file: Path, name: str) -> ModuleType:
+def _run_file(file: Location, name: str, root: Path) -> ModuleType:
+    """`root` is the folder on this machine that the file is imported from."""
     if "." in name and name.partition(".")[0] not in _LIBRARIES:
         return importlib.import_module(name)
-    spec = importlib.util.spec_from_file_location(f"_own_{file.stem}", file)
+    path = Path(file.path) if file.is_local else root / file.name
+    if not file.is_local:
+        path.write_bytes(file.read())
+    spec = importlib.util.spec_from_file_location(f"_own_{path.stem}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
+class _Fetcher:
+    """Copies each module that Python is about to look for out of a bucket, and leaves the finding
+    to Python. The folder cannot be copied whole, since it may hold the images too."""
+
+    def __init__(self, remote: Location, local: Path) -> None:
+        self._remote, self._local, self._is_busy = remote, local, False
+
+    def find_spec(self, name: str, *_: object) -> None:
+        place = name.replace(".", "/")
+        if self._is_busy or not (self._local / place).parent.is_dir():
+            return
+        self._is_busy = True  # the storage's client may import too
+        try:
+            if (self._remote / place).is_folder():
+                (self._local / place).mkdir(exist_ok=True)
+            for file in (f"{place}.py", f"{place}/__init__.py"):
+                if (self._local / file).parent.is_dir() and (self._remote / file).exists():
+                    (self._local / file).write_bytes((self._remote / file).read())
+            importlib.invalidate_caches()
+        finally:
+            self._is_busy = False
+
+
 @contextlib.contextmanager
-def _own_modules(root: Path, package: str, file: Path | None) -> Iterator[dict[str, str]]:
+def _importable(root: Location) -> Iterator[Path]:
+    """The folder itself, or one on this machine that stands for it."""
+    if root.is_local:
+        yield Path(root.path)
+        return
+    with scratch_folder() as folder:
+        sys.meta_path.insert(0, fetcher := _Fetcher(root, Path(folder)))
+        try:
+            yield Path(folder)
+        finally:
+            sys.meta_path.remove(fetcher)
+
+
+@contextlib.contextmanager
+def _own_modules(root: Path, package: str, file: Location | None) -> Iterator[dict[str, str]]:
     """Import from `root`, and give the text of the user's own modules once the block has ended."""
 
     def is_of_package(name: str) -> bool:
