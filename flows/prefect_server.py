@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import fcntl
+import os
 import socket
 import threading
 import time
+import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +20,7 @@ from orbitlib.errors import OrbitError
 
 def has_server() -> bool:
     """Whether one is configured. If so, it must answer."""
+    _bypass_proxy_for_loopback()
     if not prefect.settings.get_current_settings().api.url:
         return False
     from prefect.client.orchestration import get_client
@@ -29,6 +32,15 @@ def has_server() -> bool:
                 "server, or unset PREFECT_API_URL to run without one."
             )
     return True
+
+
+def _bypass_proxy_for_loopback() -> None:
+    """Prefect's clients would ask `http_proxy` for a server on this machine, which it cannot reach.
+    The runs that a schedule starts inherit the variable."""
+    proxies = urllib.request.getproxies()
+    exempt = proxies.pop("no", "")
+    if proxies and exempt != "*":
+        os.environ["no_proxy"] = f"127.0.0.1,localhost,{exempt}".rstrip(",")
 
 
 @contextlib.contextmanager

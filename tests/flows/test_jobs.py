@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import socket
 import urllib.request
 
 import pytest
@@ -85,10 +86,18 @@ def test_a_cron_schedule_fires_twice_by_itself(spawn, cluster, prefect_api, weig
     assert (tmp_path / "morning.html").exists()
 
 
-def test_without_a_server_the_schedule_starts_one_with_a_ui(spawn, tmp_path):
+@pytest.fixture
+def refusing_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+def test_the_schedule_starts_a_server_with_a_ui_and_needs_no_proxy(spawn, tmp_path, refusing_port):
     file = jobs_file(tmp_path, SWEEP, top='schedule = { cron = "0 2 29 2 *" }')
     home = str(tmp_path / "prefect")
-    scheduler = spawn("schedule", file, "--port", "0", PREFECT_HOME=home)
+    proxy = {"http_proxy": f"http://127.0.0.1:{refusing_port}", "no_proxy": "lab.internal"}
+    scheduler = spawn("schedule", file, "--port", "0", PREFECT_HOME=home, **proxy)
     wait_for(lambda: "Serving" in scheduler.log.read_text() or scheduler.poll() is not None)
     (address,) = re.findall(r"UI is at (http://127\.0\.0\.1:\d+)", scheduler.log.read_text())
 
