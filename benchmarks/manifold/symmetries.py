@@ -66,3 +66,10 @@ def gait(phases: np.ndarray, joints: int = 30, seed: int = 0) -> np.ndarray:
     peaks, sharpness = generator.uniform(0, 2 * np.pi, joints), generator.uniform(0.5, 6, joints)
     hurried = phases + 0.6 * np.sin(phases)
     return np.exp(sharpness * (np.cos(hurried[:, None] - peaks) - 1))
+
+
+def angle_errors(turns: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    """How many degrees `turns` are from the truth, in their better direction and from any start."""
+    gaps = [np.exp(2j * np.pi * (turns + sign * degrees / 360)) for sign in (1, -1)]
+    best = max(gaps, key=lambda each: abs(each.mean()))
+    return np.abs(np.angle(best / best.mean(), deg=True))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-FORMAT_VERSION = 2
-"""The newest that is read. Only an atlas of splines needs it, and all else is written as 1."""
+FORMAT_VERSION = 3
+"""The newest that is read. An affine orbit needs 3, an atlas of splines 2, and all else is 1."""
 
 
 def pack(

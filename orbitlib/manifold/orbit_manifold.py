@@ -19,7 +19,8 @@ from orbitlib.files.locations import Location
 from orbitlib.manifold.estimator import File, ManifoldEstimator
 from orbitlib.manifold.options import FitOptions, device_of
 from orbitlib.manifold.orbit.fit.phases import fit_stream
-from orbitlib.manifold.orbit.model.reconstruction import Model
+from orbitlib.manifold.orbit.model.reconstruction import Reconstruction
+from orbitlib.manifold.orbit.model.waves import AffineModel, model_of
 from orbitlib.manifold.orbit.orbit import Orbit
 from orbitlib.manifold.sides import has_one_height
 from orbitlib.manifold.stream import ArrayStream, PointStream, SavedState
@@ -115,7 +116,7 @@ class OrbitManifold(ManifoldEstimator):
         return self._orbit
 
     @property
-    def _model(self) -> Model:
+    def _model(self) -> Reconstruction:
         return self.manifold_.model
 
     @property
@@ -128,8 +129,13 @@ class OrbitManifold(ManifoldEstimator):
         """T₀ and T₁ of each flow, of shape (2, m)."""
         return torch.stack(self._model.limits).double().cpu().numpy()
 
+    @property
+    def periods_(self) -> np.ndarray:
+        """The time (m,) in which each flow carries the cloud once round; NaN if it does not."""
+        return self._model.periods
+
     def inverse_transform(self, X: ArrayLike) -> np.ndarray:
-        """The points (n, d) at times (n, m), which are first clamped to `time_range_`."""
+        """The points (n, d) at times (n, m). A flow without a period stops at `time_range_`."""
         return self.manifold_.decode(self._checked_times(X))
 
     def tangents(self, times: ArrayLike) -> np.ndarray:
@@ -183,6 +189,7 @@ class OrbitManifold(ManifoldEstimator):
     def _content(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         errors = list(self.dim_errors_.items())
         header = {"history": self.history_, "dim_errors": errors, "is_terrain": self.is_terrain}
+        header |= {"format_version": 3} if isinstance(self._model, AffineModel) else {}
         return header, self._model.arrays() | {"times": self._orbit.times}
 
     @classmethod
@@ -202,7 +209,7 @@ class OrbitManifold(ManifoldEstimator):
             raise InputError(f"{file}: it has its own {family} fields. Load it without fields.")
         family = "constant" if orbit.status_ == "pca_fallback" else family
         try:
-            model = Model.from_arrays(arrays, family, fields, where)
+            model = model_of(arrays, family, fields, where)
         except RuntimeError:
             raise InputError(
                 f"{file}: its weights do not fit these fields. Pass the same modules."

@@ -152,6 +152,7 @@ COLUMNS = {
         Column(
             "disagreement", _TEXT, "Where two files give the ground different heights", _OPTIONAL
         ),
+        Column("periods", _REALS, "Of a closed orbit: each flow's period, or null", _OPTIONAL),
     ],
     "points": [
         Column("fit_id", _TEXT, "Its manifold"),

@@ -118,6 +118,8 @@ def describe(fit: ManifoldEstimator) -> dict[str, Any]:
             dict(zip(("step", "train", "validation"), r, strict=True)) for r in fit.history_
         ],
     }
+    if isinstance(fit, OrbitManifold) and np.isfinite(fit.periods_).any():
+        row["periods"] = [None if np.isnan(each) else each for each in fit.periods_.tolist()]
     return row if fit.is_terrain else row | {"vertical_rmse": None}
 
 

@@ -71,3 +71,14 @@ def gaussian(count=2000, seed=0):
 
 def relative_error(orbit):
     return orbit.test_error_ / orbit.radius_
+
+
+class Slot:
+    def __init__(self, content=None):
+        self.saved = [content]
+
+    def load(self):
+        return self.saved[0]
+
+    def save(self, content):
+        self.saved.append(content)

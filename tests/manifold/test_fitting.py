@@ -14,7 +14,7 @@ from orbitlib.manifold import OrbitManifold, PcaFallbackWarning, split_of
 from orbitlib.manifold.orbit.model.decoder import Decoder
 from orbitlib.manifold.orbit.model.fields import CONTRACTION
 from orbitlib.manifold.stream import ArrayStream
-from tests.manifold.cases import arc, gaussian, noise, relative_error, saddle
+from tests.manifold.cases import Slot, arc, gaussian, noise, relative_error, saddle
 
 
 def test_a_helix_and_a_sphere_are_found_all_but_exactly(helix, sphere):
@@ -167,17 +167,6 @@ def test_standardize_makes_a_columns_unit_irrelevant():
     orbit = OrbitManifold(1, standardize=True, fields="affine").fit(arc() * [1e4, 1])
     rebuilt = orbit.inverse_transform(orbit.transform(arc(seed=1) * [1e4, 1]))
     assert np.abs(rebuilt / [1e4, 1] - arc(seed=1)).mean() < 1e-3
-
-
-class Slot:
-    def __init__(self, content=None):
-        self.saved = [content]
-
-    def load(self):
-        return self.saved[0]
-
-    def save(self, content):
-        self.saved.append(content)
 
 
 def test_a_fit_repeats_by_seed_and_resumes_from_any_checkpoint():

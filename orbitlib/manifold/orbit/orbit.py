@@ -9,7 +9,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from orbitlib.manifold.fitted import MeshGrid
-from orbitlib.manifold.orbit.model.reconstruction import Model
+from orbitlib.manifold.orbit.model.reconstruction import Reconstruction
 from orbitlib.manifold.sides import Unblended
 
 _MESHED_POINTS = 20_000
@@ -19,7 +19,7 @@ _MESHED_POINTS = 20_000
 class Orbit(Unblended):
     """A model with the `times` of some training points, and the options for applying it."""
 
-    model: Model
+    model: Reconstruction
     times: np.ndarray
     refine: bool | None
     integrator: str

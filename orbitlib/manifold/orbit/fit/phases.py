@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from orbitlib.errors import InputError
 from orbitlib.manifold.dimension import choose_dimension
 from orbitlib.manifold.frame import Frame, distances
 from orbitlib.manifold.options import FitOptions
+from orbitlib.manifold.orbit.fit.affine import affine_orbit, is_final
 from orbitlib.manifold.orbit.fit.initialise import initialise
 from orbitlib.manifold.orbit.fit.polish import flat_model, polish
 from orbitlib.manifold.orbit.fit.refine import refine
@@ -19,10 +21,12 @@ from orbitlib.manifold.orbit.fit.training import FinishedRounds, Training, Train
 from orbitlib.manifold.orbit.model.decoder import Decoder
 from orbitlib.manifold.orbit.model.encoder import Encoder
 from orbitlib.manifold.orbit.model.fields import Field
-from orbitlib.manifold.orbit.model.reconstruction import Model
+from orbitlib.manifold.orbit.model.reconstruction import Model, Reconstruction
 from orbitlib.manifold.splits import METHOD_VERSION, minimum_points
 from orbitlib.manifold.stream import PointStream, SavedState
 
+_CLEARLY = 0.9
+"""Learnt fields must leave less than this share of a closed orbit's error."""
 _FLOW_TOLERANCE = 2e-4
 _WORTH_REFINING = 0.05
 """The share of the error that refining must remove, since it encodes about eight times slower."""
@@ -31,11 +35,25 @@ _ROUNDING = 1e-6
 
 
 def fit_orbit(training: Training) -> FittedOrbit:
+    """An affine orbit if that leaves nothing to find, and else the best of it and learnt fields."""
+    affine = training.result(0, partial(affine_orbit, training))
+    if affine is None:
+        return verify(training, _learnt(training))
+    train, validation = training.errors(affine)
+    if not is_final(training, affine):
+        learnt = _learnt(training)
+        # A period is worth a little error, which in noise a wandering curve would always save.
+        share = _CLEARLY if np.isfinite(affine.periods).any() else 1
+        if training.errors(learnt)[1] < share * validation:
+            return verify(training, learnt)
+    training.history.append((training.budget.taken, train, validation))
+    return verify(training, affine)
+
+
+def _learnt(training: Training) -> Model:
     if (model := initialise(training)) is None:
-        return verify(training, flat_model(training, np.random.default_rng(training.seed)))
-    model = refine(training, model)
-    model = polish(training, model)
-    return verify(training, model)
+        return flat_model(training, np.random.default_rng(training.seed))
+    return polish(training, refine(training, model))
 
 
 def check_size(dim: int | None, count: int, columns: int) -> None:
@@ -89,7 +107,7 @@ def _identity(stream: PointStream, options: FitOptions, start: int) -> str:
 class FittedOrbit:
     """A fit's result, with errors in the input's units and the `times` of some training points."""
 
-    model: Model
+    model: Reconstruction
     pca: Frame
     times: np.ndarray
     status: str
@@ -99,7 +117,7 @@ class FittedOrbit:
     history: list[tuple[int, float, float]]
 
 
-def verify(training: Training, model: Model) -> FittedOrbit:
+def verify(training: Training, model: Reconstruction) -> FittedOrbit:
     """The last phase: hold the model against torchdiffeq, and against PCA."""
     cloud, options = training.data, training.options
 
@@ -107,7 +125,7 @@ def verify(training: Training, model: Model) -> FittedOrbit:
         return float(model.errors(points, options.refine, options.integrator).mean())
 
     model, flow_error = _with_accurate_flows(model, cloud, options)
-    if options.encoder == "mlp" and options.family != "constant":
+    if isinstance(model, Model) and options.encoder == "mlp" and options.family != "constant":
         model = model.with_landmarks(cloud.frame.lift(cloud.points.double().cpu().numpy()))
         plain, refined = (model.errors(cloud.validation, each).mean() for each in (False, True))
         model = replace(model, refines=bool(refined < (1 - _WORTH_REFINING) * plain))
@@ -128,15 +146,15 @@ def verify(training: Training, model: Model) -> FittedOrbit:
 
 
 def _with_accurate_flows(
-    model: Model, cloud: TrainingSet, options: FitOptions
-) -> tuple[Model, float]:
+    model: Reconstruction, cloud: TrainingSet, options: FitOptions
+) -> tuple[Reconstruction, float]:
     """Shorten the strides until the decoder agrees with torchdiffeq; return the largest gap."""
     times = model.encode(cloud.train)
     extremes = np.concatenate([times.argmin(axis=0), times.argmax(axis=0)])
-    times = np.concatenate([times[:512], times[extremes]])
+    times = np.concatenate([times[: 512 if isinstance(model, Model) else 16], times[extremes]])
     truth = model.reference(times)
 
-    def gap(candidate: Model, integrator: str = "rk4") -> float:
+    def gap(candidate: Reconstruction, integrator: str = "rk4") -> float:
         return float(distances(candidate.decode(times, integrator), truth).max())
 
     error = float(model.errors(cloud.train[:512]).mean())

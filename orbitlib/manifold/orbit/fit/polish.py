@@ -67,7 +67,7 @@ def _best_allowed(
     kept = [model] if options.encoder == "mlp" else []
     for shaped in (*kept, with_encoder(data, model, options.encoder, generator)):
         candidates.append(_to_model(data, options, *within_bounds(shaped, options), tolerance))
-    return min(candidates, key=lambda candidate: training.score(candidate).validation)
+    return min(candidates, key=lambda candidate: training.errors(candidate)[1])
 
 
 def risk(

@@ -30,12 +30,12 @@ class LeadingAxes:
     def __init__(self, training: Training) -> None:
         self._data, self._dim, family = training.data, training.dim, training.options.family
         size, variances = self._data.points.shape[1], self._data.points.var(dim=0, correction=0)
-        self.count = size
+        self.count = wide = size
         if size > self._dim + 2:
             # Axes no wider than the narrowest ones hold noise, which has no shape to find.
             wide = int((variances > 2 * variances[-2]).sum()) if variances[-2] < 0.02 else size
             self.count = int(np.clip(wide, self._dim + 2, _MOST_AXES))
-        self.are_all = self.count == size
+        self.are_all, self.hold_the_shape = self.count == size, wide <= _MOST_AXES
         # Only fields that are linear in their output layer can be extended to further axes.
         extends = family in ("mlp", "affine") or (family == "recurrent" and self.are_all)
         self.are_usable = extends and self._dim <= 3 and not training.options.stable

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,10 +14,16 @@ from torch import Tensor
 from orbitlib.errors import InputError
 from orbitlib.manifold.archive import nested, pack, unpack, within
 from orbitlib.manifold.frame import Frame
+from orbitlib.manifold.local_pca import local_pca_errors
 from orbitlib.manifold.options import FitOptions
 from orbitlib.manifold.orbit.fit.sketch import StepBudget
-from orbitlib.manifold.orbit.model.reconstruction import Model
+from orbitlib.manifold.orbit.model.reconstruction import Model, Reconstruction
+from orbitlib.manifold.orbit.model.waves import model_of
 from orbitlib.manifold.stream import PointStream, SavedState
+
+SEARCHED_AXES = 160
+"""Further axes add little to what is known of a cloud's shape, and much to the cost."""
+Kind = TypeVar("Kind", bound=Reconstruction)
 
 _POOL_POINTS = 131_072
 _POOL_VALUES = 16_000_000
@@ -121,13 +128,14 @@ class FinishedRounds:
         if header["identity"] == identity:
             self.steps, self.arrays = header["steps"], arrays
 
-    def add(self, name: str, steps: int, model: Model | None) -> None:
+    def add(self, name: str, steps: int, model: Reconstruction | None, frame: Frame) -> None:
         if self._state is None:
             return
         self.steps[name] = steps
         arrays = model.arrays() if model else {}
-        # The frame is the training set's, and can be larger than all the rest.
-        self.arrays |= nested(name, {k: v for k, v in arrays.items() if not k.startswith("frame.")})
+        if model and model.frame is frame:  # the training set's can be larger than all the rest
+            arrays = {key: array for key, array in arrays.items() if not key.startswith("frame.")}
+        self.arrays |= nested(name, arrays)
         header: dict[str, Any] = {"identity": self._identity, "steps": self.steps}
         self._state.save(pack(_KIND, header, self.arrays))
 
@@ -145,35 +153,51 @@ class Training:
         self.budget = StepBudget(0, options.max_steps or np.inf)
         self.history: list[tuple[int, float, float]] = []
 
-    def round(
-        self, number: int, work: Callable[[np.random.Generator], Model | None]
-    ) -> Scored | None:
-        """Do the work, unless its result was saved, and put it on the learning curve.
+    def result(
+        self, number: int, work: Callable[[np.random.Generator], Kind | None]
+    ) -> Kind | None:
+        """Do the work, unless its result was saved.
 
         Each round draws from its own seed, so a fit that resumes ends as an undisturbed one does.
         """
-        name, options = f"{self.dim}.{number}", self.options
+        name, options, frame = f"{self.dim}.{number}", self.options, self.data.frame
         if name not in self._rounds.steps:
             model = work(np.random.default_rng([*self.seed, number]))
-            self._rounds.add(name, self.budget.taken, model)
-        elif arrays := within(name, self._rounds.arrays):
-            arrays |= nested("frame", vars(self.data.frame))
-            model = Model.from_arrays(arrays, options.family, options.modules, options.device)
-        else:
-            model = None
-        self.budget.taken = self._rounds.steps.get(name, self.budget.taken)
-        if model is None:
+            self._rounds.add(name, self.budget.taken, model, frame)
+            return model
+        self.budget.taken = self._rounds.steps[name]
+        if not (arrays := within(name, self._rounds.arrays)):
             return None
-        scored = self.score(model)
+        arrays = nested("frame", vars(frame)) | arrays
+        return cast(Kind, model_of(arrays, options.family, options.modules, options.device))
+
+    def round(
+        self, number: int, work: Callable[[np.random.Generator], Model | None]
+    ) -> Scored | None:
+        """Put the `result` of the work on the learning curve."""
+        if (model := self.result(number, work)) is None:
+            return None
+        scored = Scored(model, *self.errors(model))
         if not self.history or scored.validation < self.best.validation:
             self.best = scored
         self.history.append((self.budget.taken, scored.train, scored.validation))
         return scored
 
-    def score(self, model: Model) -> Scored:
-        """The model's errors, with steps so short that the integrator's own is negligible."""
-        fine, points = model.shortened(0.4), (self.data.train[:2048], self.data.validation)
-        return Scored(model, *(float(fine.errors(rows).mean()) for rows in points))
+    def errors(self, model: Reconstruction) -> tuple[float, float]:
+        """Those of training and validation, with steps so short that their own is negligible."""
+        fine, data = model.shortened(0.4), self.data
+        train, validation = (fine.errors(rows) for rows in (data.train[:2048], data.validation))
+        return float(train.mean()), float(validation.mean())
+
+    @cached_property
+    def planes(self) -> tuple[float, float]:
+        """The validation errors of one plane, and of local PCA at its best, in working units."""
+        data, frame = self.data, self.data.frame.leading(SEARCHED_AXES)
+        points = data.points[:8192, :SEARCHED_AXES].double().cpu().numpy()
+        held_out, heights = frame.lower(data.validation), frame.height(data.validation)
+        errors = (local_pca_errors(points, held_out, self.dim, n) for n in (1, 4, 32, 256))
+        means = [float(np.hypot(each, heights).mean()) for each in errors]
+        return means[0], min(means)
 
     @property
     def relative_error(self) -> float:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -30,8 +32,99 @@ _ADAPTIVE_TOLERANCE = 1e-7
 _REFERENCE_TOLERANCE = 1e-9
 
 
+class Reconstruction(ABC):
+    """A decoder in a frame, with some way to find a point's times."""
+
+    frame: Frame
+    decoder: Decoder
+    landmarks: np.ndarray | None
+
+    @property
+    @abstractmethod
+    def limits(self) -> tuple[Tensor, Tensor]:
+        """T₀ and T₁ of each flow: they hold zero and every time that the encoder can return."""
+
+    @property
+    def periods(self) -> np.ndarray:
+        """The time in which each flow carries the cloud once round, or NaN."""
+        return np.full(len(self.decoder.fields), np.nan)
+
+    @abstractmethod
+    def encode(self, points: np.ndarray, refine: bool | None = False) -> np.ndarray:
+        """The times of points."""
+
+    @abstractmethod
+    def flows(self, times: Tensor) -> Tensor:
+        """Working points at times within the limits."""
+
+    @abstractmethod
+    def arrays(self) -> dict[str, np.ndarray]:
+        """What is saved of it."""
+
+    def shortened(self, share: float) -> Self:
+        """The same model, integrated with this share of its strides, if it has any."""
+        return self
+
+    @cached_property
+    def precise(self) -> Decoder:
+        """The decoder in float64."""
+        return copy.deepcopy(self.decoder).double().requires_grad_(False)
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.decoder.origin.device)
+
+    def allowed(self, times: np.ndarray) -> Tensor:
+        """The nearest times within the limits."""
+        return self.tensor(times).clamp(*self.limits)
+
+    @torch.no_grad()
+    def decode(self, times: np.ndarray, integrator: str = "rk4") -> np.ndarray:
+        def batch(rows: np.ndarray) -> np.ndarray:
+            clamped = self.allowed(rows)
+            if integrator == "dopri5":
+                working = self.precise.adaptive(clamped.double(), _ADAPTIVE_TOLERANCE)
+            else:
+                working = self.flows(clamped)
+            return self.frame.lift(working.double().cpu().numpy())
+
+        return self._in_batches(batch, times)
+
+    def errors(
+        self, points: np.ndarray, refine: bool | None = False, integrator: str = "rk4"
+    ) -> np.ndarray:
+        """|x − G(x)| for each point."""
+        return self._in_batches(
+            lambda rows: distances(rows, self.decode(self.encode(rows, refine), integrator)), points
+        )
+
+    def tangents(self, times: np.ndarray) -> np.ndarray:
+        """∂g/∂t (n, m, k), in working coordinates."""
+
+        def batch(rows: np.ndarray) -> np.ndarray:
+            clamped = self.allowed(rows).double()
+            return self.precise.linearise(clamped)[1].nan_to_num(0.0, 0.0, 0.0).cpu().numpy()
+
+        return self._in_batches(batch, times)
+
+    def rough_tangents(self, times: np.ndarray) -> np.ndarray:
+        """The same to three digits, where that is quicker."""
+        return self.tangents(times)
+
+    @torch.no_grad()
+    def reference(self, times: np.ndarray) -> np.ndarray:
+        """`decode` by a tight float64 torchdiffeq solve."""
+        working = self.precise.adaptive(self.tensor(times).double(), _REFERENCE_TOLERANCE)
+        return self.frame.lift(working.cpu().numpy())
+
+    def _in_batches(
+        self, function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
+    ) -> np.ndarray:
+        size = max(1, min(_BATCH_POINTS, _BATCH_VALUES // len(self.frame.centre)))
+        return in_batches(function, size, rows)
+
+
 @dataclass(frozen=True, eq=False)
-class Model:
+class Model(Reconstruction):
     """A frame, an encoder and a decoder, none of which changes once it is in a model."""
 
     frame: Frame
@@ -52,12 +145,10 @@ class Model:
         return cls(frame, encoder, decoder, strides)
 
     def shortened(self, share: float) -> Model:
-        """The same model, integrated with this share of its strides."""
         return replace(self, strides=tuple(share * stride for stride in self.strides))
 
     @cached_property
     def limits(self) -> tuple[Tensor, Tensor]:
-        """T₀ and T₁ of each flow: they hold zero and every time that the encoder can return."""
         low, high = self.encoder.low.amin(dim=0), self.encoder.high.amax(dim=0)
         return low.clamp(max=0), high.clamp(min=0)
 
@@ -71,15 +162,12 @@ class Model:
     @cached_property
     def precise(self) -> Decoder:
         """The decoder in float64, with steps enough for any times within the limits."""
-        decoder = copy.deepcopy(self.decoder).double().requires_grad_(False)
+        decoder = super().precise
         reaches = torch.maximum(-self.limits[0], self.limits[1]).tolist()
         decoder.steps = [
             1 + int(reach / stride) for reach, stride in zip(reaches, self.strides, strict=True)
         ]
         return decoder
-
-    def tensor(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self.decoder.origin.device)
 
     @cached_property
     def _landmarks(self) -> tuple[Tensor, Tensor, KDTree]:
@@ -130,49 +218,12 @@ class Model:
         return found
 
     @torch.no_grad()
-    def decode(self, times: np.ndarray, integrator: str = "rk4") -> np.ndarray:
-        def batch(rows: np.ndarray) -> np.ndarray:
-            clamped = self.tensor(rows).clamp(*self.limits)
-            if integrator == "dopri5":
-                working = self.precise.adaptive(clamped.double(), _ADAPTIVE_TOLERANCE)
-            else:
-                working = self.flows(clamped)
-            return self.frame.lift(working.double().cpu().numpy())
-
-        return self._in_batches(batch, times)
-
-    def errors(
-        self, points: np.ndarray, refine: bool | None = False, integrator: str = "rk4"
-    ) -> np.ndarray:
-        """|x − G(x)| for each point."""
-        return self._in_batches(
-            lambda rows: distances(rows, self.decode(self.encode(rows, refine), integrator)), points
-        )
-
-    def tangents(self, times: np.ndarray) -> np.ndarray:
-        """∂g/∂t (n, m, k), in working coordinates."""
-
-        def batch(rows: np.ndarray) -> np.ndarray:
-            clamped = self.tensor(rows).clamp(*self.limits).double()
-            return self.precise.linearise(clamped)[1].nan_to_num(0.0, 0.0, 0.0).cpu().numpy()
-
-        return self._in_batches(batch, times)
-
-    @torch.no_grad()
     def rough_tangents(self, times: np.ndarray) -> np.ndarray:
-        """The same to three digits, in a small part of the time."""
-
         def batch(rows: np.ndarray) -> np.ndarray:
-            clamped = self.tensor(rows).clamp(*self.limits)
+            clamped = self.allowed(rows)
             return self.decoder.linearise(clamped, self._first_flow(clamped[:, 0]))[1].cpu().numpy()
 
         return self._in_batches(batch, times)
-
-    @torch.no_grad()
-    def reference(self, times: np.ndarray) -> np.ndarray:
-        """`decode` by a tight float64 torchdiffeq solve."""
-        working = self.precise.adaptive(self.tensor(times).double(), _REFERENCE_TOLERANCE)
-        return self.frame.lift(working.cpu().numpy())
 
     def flows(self, times: Tensor) -> Tensor:
         """Working points at times within the limits, each taking only the steps that it needs."""
@@ -182,12 +233,6 @@ class Model:
             here = flow_by_stride(field, here, times[:, index], self.strides[index])
         # Far from the data a field may grow exponentially, past what float32 holds.
         return here.nan_to_num(_FARTHEST).clamp(-_FARTHEST, _FARTHEST)
-
-    def _in_batches(
-        self, function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
-    ) -> np.ndarray:
-        size = max(1, min(_BATCH_POINTS, _BATCH_VALUES // len(self.frame.centre)))
-        return in_batches(function, size, rows)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Everything that `from_arrays` needs, but the fields' family."""
