@@ -7,7 +7,6 @@ side's vectors are stored and orthogonalised, which is enough for the coefficien
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,11 +24,11 @@ MOST_TAKEN = 512
 _STRIDE = 8
 _LEAST_ROUNDS = 16
 _SHARES = (0.0075, 0.15)
-_FLOORS = (1e-3, 1e-3)
-"""A probe ends once the half-widths of the entropy and the count are that share of them, or less
-than these floors. A hidden value has so little weight under one start in 25."""
-_MISFIT = 0.25
-"""A triple is taken out if its misfit is under this share of its value's distance from 0 and 1."""
+_FLOOR = 1e-3
+"""A long probe ends once the half-widths of the entropy and the count are those shares of them, or
+are under the floor."""
+_COUPLING = 0.01
+"""A triple is taken out if ignoring its misfit costs at most this share of its own logarithm."""
 
 
 @dataclass(frozen=True)
@@ -110,90 +109,95 @@ def _new_part(vectors: Tensor, *bases: Tensor) -> tuple[Tensor, Tensor]:
     return twice * is_new, lengths * left * is_new
 
 
-class Probe(NamedTuple):
-    """The spectrum of what had not been taken out, as `values` and `counts` (batch, nodes).
+def _coupling(values: Tensor, misfits: Tensor) -> Tensor:
+    """To second order, the most that a triple's misfit changes the entropy."""
+    return misfits / values * misfits / (values - 1).abs() / 2
 
-    `middles` and `halves` (batch, 2) bracket what it would give, after endless rounds, for the sums
-    of ln σ and of 1 over σ > 1.
+
+class Probe(NamedTuple):
+    """The spectrum of what was left once `taken` values were out, as a `Rule`'s `values` and their
+    `counts`. A row that was not probed has no `rounds`.
+
+    `middles` and `halves` (batch, 2) bracket what endless rounds would give for the sums of ln σ and
+    of 1 over σ > 1. `reach` is about the largest value that it did not find.
     """
 
     values: Tensor
     counts: Tensor
     middles: Tensor
     halves: Tensor
+    reach: Tensor
     rounds: Tensor
-
-    @classmethod
-    def empty(cls, batch: int) -> Probe:
-        shapes = [(2 * MOST_ROUNDS + 2,)] * 2 + [(2,), (2,), ()]
-        return cls(*(torch.zeros(batch, *shape, dtype=torch.float64) for shape in shapes))
+    taken: Tensor
+    is_long: Tensor
 
 
 class Deflated:
     """A packed operator, less the triples that were taken out of it.
 
     Those have J·v = θu, so the operator is block triangular, with the `values` θ on its diagonal
-    and the `misfits` beside them. Both are (batch, MOST_TAKEN), and zero past a row's `taken`.
+    and the `misfits` beside them. Both are (batch, count), and zero past a row's `taken`.
+    A value counts as above 1 if it is above the `threshold`.
     """
 
     def __init__(self, packed: Packed, dtype: torch.dtype, threshold: float) -> None:
-        """A value counts as above 1 if it is above the `threshold`."""
         batch, width = packed.entries.shape
-        self.packed, self._threshold = packed, threshold
-        self.values, self.misfits = torch.zeros(2, batch, MOST_TAKEN, dtype=torch.float64)
+        self.packed, self.threshold = packed, threshold
+        self.values, self.misfits = torch.zeros(2, batch, 0, dtype=torch.float64)
         self.taken = torch.zeros(batch, dtype=torch.int64)
         self._vectors = packed.entries.new_zeros(batch, 0, width, dtype=dtype)
 
     @property
-    def sizes(self) -> Tensor:
-        return self.packed.sizes - self.taken
+    def couplings(self) -> Tensor:
+        return torch.where(self.values > self.threshold, _coupling(self.values, self.misfits), 0.0)
 
-    def squares(self, random: Tensor) -> Tensor:
-        """An unbiased estimate of the root of the sum of the squared values that are left."""
-        u = _new_part(self.packed.pack(random), self._vectors)[0]
-        return norms(self.packed.transpose(u), torch.float64).cpu() * self.sizes.sqrt()
+    def probe(self, rows: Tensor, is_long: Tensor, random: Tensor) -> Probe:
+        """Probe those rows from `random` (batch, at least outputs), and take out what is found.
 
-    def probe(self, rows: Tensor, random: Tensor, known: Tensor) -> Probe:
-        """Probe those rows from `random` (batch, ≥ outputs). `known` (batch, 2) are the two sums
-        over the values that were taken out."""
-        found, sizes = Probe.empty(len(known)), self.sizes[:, None]
+        A row that `is_long` goes on until its bracket is narrow, and any other ends at once.
+        """
+        shapes = [(2 * MOST_ROUNDS + 2,)] * 2 + [(2,), (2,), (), ()]
+        blanks = (self.values.new_zeros(len(is_long), *shape) for shape in shapes)
+        found = Probe._make([*blanks, self.taken.clone(), is_long])
+        sizes, is_above = (self.packed.sizes - self.taken)[:, None], self.values > self.threshold
+        known = torch.stack([self.values.clamp(min=1).log().sum(1), is_above.sum(1)], 1)
         on_device = rows.to(random.device)
         run = _Recurrence(self.packed.select(rows), self._vectors[on_device], random[on_device])
-        new = torch.cat([run.coefficients, run.advance(_LEAST_ROUNDS)], 1)
-        bracket = Bracket(len(rows), self._threshold, float(new.nan_to_num(0, 0).max()))
+        new = torch.cat([run.coefficients, run.advance(_STRIDE)], 1)
+        bracket = Bracket(len(rows), self.threshold, float(new.nan_to_num(0, 0).max()))
         while True:
             bracket.extend(new)
             middles, halves = (sums * sizes[rows] for sums in bracket.sums())
-            allowed = (known[rows] + middles) * halves.new_tensor(_SHARES)
-            is_open = (halves > allowed.maximum(halves.new_tensor(_FLOORS))).any(1)
-            is_open &= run.rounds < MOST_ROUNDS
+            allowed = ((known[rows] + middles) * halves.new_tensor(_SHARES)).clamp(min=_FLOOR)
+            is_open = (halves > allowed).any(1) | (run.rounds < _LEAST_ROUNDS)
+            is_open &= is_long[rows] & (run.rounds < MOST_ROUNDS)
             if len(ending := (~is_open).nonzero()[:, 0]):
                 own, coefficients = rows[ending], run.coefficients[ending]
-                rule = Rule.of(coefficients.nan_to_num(0, 0))
+                rule = Rule.of(coefficients.nan_to_num(0, 0) * coefficients.isfinite().all(1, True))
                 self._take_out(own, rule, run.basis[ending.to(random.device)])
                 nodes = rule.values.shape[1]
-                is_sound = coefficients.isfinite().all(1, keepdim=True)
-                found.values[own, :nodes] = torch.where(is_sound, rule.values, math.nan)
+                found.values[own, :nodes] = rule.values
                 found.counts[own, :nodes] = rule.weights * sizes[own]
                 found.middles[own], found.halves[own] = middles[ending], halves[ending]
-                found.rounds[own] = run.rounds
+                found.reach[own], found.rounds[own] = coefficients[:, -2:].sum(1), run.rounds
                 if not len(rows := rows[is_open]):
-                    return found
+                    values, counts = found.values[:, :nodes], found.counts[:, :nodes]
+                    return found._replace(values=values.clone(), counts=counts.clone())
                 bracket.keep(is_open)
                 run.keep(is_open.nonzero()[:, 0])
             new = run.advance(_STRIDE)
 
     def _take_out(self, rows: Tensor, rule: Rule, basis: Tensor) -> None:
-        values = rule.values[:, : rule.misfits.shape[1]]
-        is_found = rule.misfits < _MISFIT * values.minimum((values - 1).abs())
-        places = self.taken[rows, None] + torch.arange(values.shape[1])
+        is_found = _coupling(rule.triples, rule.misfits) < _COUPLING * rule.triples.log().abs()
+        places = self.taken[rows, None] + torch.arange(is_found.shape[1])
         is_taken = is_found.cumprod(1).bool() & (places < MOST_TAKEN)
         self.taken[rows] += is_taken.sum(1)
+        if lacking := int(self.taken.max()) - self.values.shape[1]:
+            self.values, self.misfits = (pad(t, (0, lacking)) for t in (self.values, self.misfits))
+            self._vectors = pad(self._vectors, (0, 0, 0, lacking))
         row, node = is_taken.nonzero().T
         slots = rows[row], places[row, node]
-        self.values[slots], self.misfits[slots] = values[row, node], rule.misfits[row, node]
-        if (lacking := int(self.taken.max()) - self._vectors.shape[1]) > 0:
-            self._vectors = pad(self._vectors, (0, 0, 0, lacking))
+        self.values[slots], self.misfits[slots] = rule.triples[row, node], rule.misfits[row, node]
         self._vectors[slots] = (rule.mixtures.to(basis) @ basis)[row, node]
 
 

@@ -58,27 +58,30 @@ class Bracket:
 
 
 class Rule(NamedTuple):
-    """`values` (batch, nodes) and their `weights`, which add up to 1.
+    """`values` (batch, nodes) and their `weights`, which add up to 1: the mean of Radau's rule with
+    a node at zero, in the even places, and of Gauss's. Their nodes interlace, so that most of their
+    errors cancel.
 
-    The first k values are those of triples with J·v = θu, descending. `mixtures` (batch, k, k + 1)
-    has each u in terms of the recurrence's vectors, and `misfits` (batch, k) is ‖Jᵀu − θv‖.
+    `triples` (batch, k) are Radau's other values θ, descending, for which J·v = θu. `mixtures`
+    (batch, k, k + 1) has each u in terms of the recurrence's vectors, and `misfits` is ‖Jᵀu − θv‖.
     """
 
     values: Tensor
     weights: Tensor
+    triples: Tensor
     mixtures: Tensor
     misfits: Tensor
 
     @classmethod
     def of(cls, coefficients: Tensor) -> Rule:
-        """From a₁, b₁, …, bₖ, aₖ₊₁: the mean of Gauss's rule and of Radau's with a node at zero.
-        Their nodes interlace, so that most of their errors cancel."""
+        """From a₁, b₁, …, bₖ, aₖ₊₁."""
         square = coefficients[:, ::2].diag_embed() + coefficients[:, 1::2].diag_embed(-1)
         gauss, radau = torch.linalg.svd(square), torch.linalg.svd(square[:, :, :-1])
         mixtures = radau.U.mT[:, :-1]
         return cls(
-            values=torch.cat([pad(radau.S, (0, 1)), gauss.S], 1),
-            weights=torch.cat([radau.U[:, 0], gauss.U[:, 0]], 1).square() / 2,
+            values=torch.stack([pad(radau.S, (0, 1)), gauss.S], 2).flatten(1),
+            weights=torch.stack([radau.U[:, 0], gauss.U[:, 0]], 2).flatten(1).square() / 2,
+            triples=radau.S,
             mixtures=mixtures,
             misfits=coefficients[:, -1:] * mixtures[:, :, -1].abs(),
         )
