@@ -16,6 +16,7 @@ import torch
 
 from orbitlib.errors import OrbitError
 from orbitlib.files.locations import Location
+from orbitlib.lyapunov.jacobians.packed import on_progress
 from orbitlib.lyapunov.measure.evaluator import Evaluator
 from orbitlib.lyapunov.measure.method import Method
 from orbitlib.readers.images.entries import Entry
@@ -56,6 +57,7 @@ def compute_images(
     only hidden from this node, is for the driver to say.
     """
     device, method = context.torch_device(), work.method
+    on_progress.set(context.alive)
     if context.follows_gpu_fault:  # Triton's kernels are the likeliest cause
         options = replace(method.options, backend="torch")
         work = replace(work, method=replace(method, options=options))

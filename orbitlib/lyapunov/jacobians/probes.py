@@ -7,14 +7,13 @@ side's vectors are stored and orthogonalised, which is enough for the coefficien
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from orbitlib.lyapunov.jacobians.operators import Operator, norms
+from orbitlib.lyapunov.jacobians.packed import Packed, unit
 from orbitlib.lyapunov.jacobians.quadrature import Bracket, Rule
 
 MOST_ROUNDS = 256
@@ -31,80 +30,16 @@ _COUPLING = 0.01
 """A triple is taken out if ignoring its misfit costs at most this share of its own logarithm."""
 
 
-@dataclass(frozen=True)
-class _Transposed:
-    operator: Operator
-
-    def apply(self, v: Tensor) -> Tensor:
-        return self.operator.transpose(v)
-
-    def transpose(self, u: Tensor) -> Tensor:
-        return self.operator.apply(u)
-
-    def select(self, rows: Tensor) -> _Transposed:
-        return _Transposed(self.operator.select(rows))
-
-
-@dataclass(frozen=True)
-class Packed:
-    """J or Jᵀ, whichever has fewer outputs, without the outputs that are always zero.
-
-    `entries` (batch, width) are those that are left, and then padding, which is not `is_active`.
-    """
-
-    operator: Operator
-    outputs: int
-    entries: Tensor
-    is_active: Tensor
-
-    @classmethod
-    def of(cls, operator: Operator, random: Tensor) -> Packed:
-        """`random` (batch, n) is a random input."""
-        product = operator.apply(random)
-        if product.shape[1] > random.shape[1]:
-            operator, product = _Transposed(operator), operator.transpose(_unit(product)[0])
-        is_active, entries = (product != 0).sort(dim=1, descending=True, stable=True)
-        width = max(int(is_active.sum(1).max()), 1)
-        return cls(operator, product.shape[1], entries[:, :width].clone(), is_active[:, :width])
-
-    @property
-    def sizes(self) -> Tensor:
-        return self.is_active.sum(1).cpu()
-
-    def pack(self, outputs: Tensor) -> Tensor:
-        return outputs.gather(1, self.entries) * self.is_active
-
-    def apply(self, v: Tensor) -> Tensor:
-        return self.pack(self.operator.apply(v))
-
-    def transpose(self, u: Tensor) -> Tensor:
-        outputs = u.new_zeros(len(u), self.outputs).scatter_(1, self.entries, u)
-        return self.operator.transpose(outputs)
-
-    def select(self, rows: Tensor) -> Packed:
-        if len(rows) == len(self.entries):
-            return self
-        rows = rows.to(self.entries.device)
-        entries, is_active = self.entries[rows], self.is_active[rows]
-        return Packed(self.operator.select(rows), self.outputs, entries, is_active)
-
-
-def _unit(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """The vectors at length 1, or 0; and their lengths."""
-    lengths = norms(vectors, torch.float64).to(vectors.dtype)[:, None]
-    return vectors / torch.where(lengths == 0, 1.0, lengths), lengths
-
-
 def _new_part(vectors: Tensor, *bases: Tensor) -> tuple[Tensor, Tensor]:
-    """As `_unit`, of the part that is orthogonal to the bases (batch, count, width)."""
+    """As `unit`, of the part that is orthogonal to the bases (batch, count, width)."""
 
     def rest(part: Tensor) -> Tensor:
         for basis in bases:
             part = torch.baddbmm(part[:, None], part[:, None] @ basis.mT, basis, alpha=-1)[:, 0]
         return part
 
-    once, lengths = _unit(rest(vectors))
-    twice, left = _unit(rest(once))
+    once, lengths = unit(rest(vectors))
+    twice, left = unit(rest(once))
     is_new = left > 0.5  # if not, the first pass left only its own rounding
     return twice * is_new, lengths * left * is_new
 
@@ -118,8 +53,8 @@ class Probe(NamedTuple):
     """The spectrum of what was left once `taken` values were out, as a `Rule`'s `values` and their
     `counts`. A row that was not probed has no `rounds`.
 
-    `middles` and `halves` (batch, 2) bracket what endless rounds would give for the sums of ln σ and
-    of 1 over σ > 1. `reach` is about the largest value that it did not find.
+    `middles` and `halves` (batch, 2) bracket what endless rounds would give for the sums of ln σ
+    and of 1 over σ > 1. `reach` is about the largest value that it did not find.
     """
 
     values: Tensor
@@ -210,7 +145,7 @@ class _Recurrence:
     def __init__(self, packed: Packed, taken: Tensor, random: Tensor) -> None:
         self._packed, self._taken = packed, taken
         u = _new_part(packed.pack(random), taken)[0]
-        self._v, a = _unit(packed.transpose(u))
+        self._v, a = unit(packed.transpose(u))
         self.basis, self.coefficients = u[:, None], a.cpu().double()
 
     @property
@@ -224,7 +159,7 @@ class _Recurrence:
         for j in range(first, first + rounds):
             u, b = _new_part(self._packed.apply(self._v), self.basis[:, :j], self._taken)
             self.basis[:, j] = u
-            self._v, a = _unit(self._packed.transpose(u).addcmul(self._v, b, value=-1))
+            self._v, a = unit(self._packed.transpose(u).addcmul(self._v, b, value=-1))
             lengths += [b, a]
         new = torch.cat(lengths, 1).cpu().double()
         self.coefficients = torch.cat([self.coefficients, new], 1)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from orbitlib.lyapunov.jacobians.operators import Operator
+from orbitlib.lyapunov.jacobians.packed import Packed
 from orbitlib.lyapunov.jacobians.pooling import Pooled, growth, pooled
-from orbitlib.lyapunov.jacobians.probes import Deflated, Packed, Probe
+from orbitlib.lyapunov.jacobians.probes import Deflated, Probe
 
 ACCURACY = 0.05
 """The entropy's error, as a share of it, at which probing stops."""
@@ -26,7 +27,7 @@ _COUNT_ACCURACY = 0.1
 _RANK_ACCURACY = 0.06
 _NEGLIGIBLE = 5e-3  # nats
 _SHORT_PROBES_LEAVE = 0.85
-"""Probes are short if endlessly many would leave at most this share of the error that is allowed."""
+"""Probes are short if enough of them would leave this share of the allowed error, or less."""
 _LEAST_MARGIN = 1e-5
 _LOG_DEPTH = 5.0
 """The density ends this far below ln σ₁, or below 0 if that is lower."""
@@ -77,8 +78,10 @@ def _threshold(rounding: float) -> float:
 def _dense(packed: Packed, dtype: torch.dtype, rounding: float) -> WholeSpectrum:
     is_active = packed.is_active
     units = torch.eye(max(int(packed.sizes.max()), 1), is_active.shape[1], dtype=dtype)
-    rows = torch.stack([packed.transpose(u * is_active) for u in units.to(is_active.device)], 1)
-    triangle = torch.linalg.qr(rows.mT, mode="r").R.cpu().double()
+    rows = [packed.transpose(u * is_active) for u in units.to(is_active.device)]
+    # One matrix at a time, since QR copies it. A Gram matrix would square the rounding.
+    triangles = [torch.linalg.qr(torch.stack(own).T, mode="r").R for own in zip(*rows, strict=True)]
+    triangle = torch.stack(triangles).cpu().double()
     values = torch.linalg.svdvals(triangle.nan_to_num(0, 0, 0))
     values[~triangle.isfinite().flatten(1).all(1)] = torch.nan
     stable_rank = (values / values[:, :1]).square().sum(1)
