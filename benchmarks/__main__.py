@@ -3,7 +3,7 @@
 import argparse
 
 from benchmarks import startup
-from benchmarks.lyapunov import fragility, misses
+from benchmarks.lyapunov import entropy, fragility, misses
 from benchmarks.lyapunov import speed as lyapunov_speed
 from benchmarks.manifold import accuracy as manifold_accuracy
 from benchmarks.manifold import atlas, change, dimension, ground
@@ -13,6 +13,7 @@ from benchmarks.table import print_table
 PARTS = {
     "lyapunov": lyapunov_speed.rows,
     "models": lyapunov_speed.general_rows,
+    "entropy": entropy.rows,
     "fragility": fragility.rows,
     "flows": manifold_speed.rows,
     "fits": manifold_accuracy.rows,

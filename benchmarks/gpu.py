@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import orbitlib
+from benchmarks.lyapunov import entropy
 from benchmarks.lyapunov import gpu as lyapunov_gpu
 from benchmarks.lyapunov import speed as lyapunov_speed
 from benchmarks.manifold import speed as manifold_speed
@@ -21,6 +22,7 @@ def rows(device: str, weights: str | None) -> Iterator[Row]:
     if weights:
         model = orbitlib.load_model(lyapunov_speed.MODEL, weights).to(device)
         yield from lyapunov_gpu.pretrained_rows(model, device)
+        yield from entropy.resnet50_rows(model) if device == "cuda" else ()
     yield lyapunov_speed.product_row(device)
     yield from manifold_speed.rows(device, quick=True)
 

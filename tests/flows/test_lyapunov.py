@@ -120,9 +120,23 @@ def test_an_unchanged_night_needs_no_torch_unless_the_weights_were_replaced(
     assert orbit.last_run(out) == (4, 4, 0, 0)
 
 
-def test_optional_columns_are_added_to_stored_numbers(orbit, small, tmp_path):
+EXPANDING = """
+import torch
+from torch import nn
+
+def build():
+    torch.manual_seed(0)
+    body = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    body[0].weight.data *= 4
+    return nn.Sequential(*body, nn.Linear(8, 3))
+"""
+
+
+def test_optional_columns_are_added_to_stored_numbers(orbit, tmp_path):
     images, out = write_folders(tmp_path / "in", samples(9)), tmp_path / "out"
-    command = ["lyapunov", images, *small, "--out", out]
+    (tmp_path / "net.py").write_text(EXPANDING)
+    model = ["--model", f"{tmp_path}/net.py:build", "--image-size", 12, "--mean", 0.5, "--std", 1]
+    command = ["lyapunov", images, *model, "--out", out]
     columns = "log_growth, features[3], boundary_distance, entropy, stable_rank, density[-1].count"
     sql = f"SELECT {columns} FROM lyapunov WHERE job = '{{}}'"
     orbit(*command, "--job", "once", "--features", "--boundary", "--entropy")
@@ -132,7 +146,7 @@ def test_optional_columns_are_added_to_stored_numbers(orbit, small, tmp_path):
     assert orbit.last_run(out) == (9, 0, 9, 0)
     found = orbit.query(out, sql.format("steps") + " ORDER BY path")
     assert found == [pytest.approx(row, abs=1e-3) for row in truth]
-    assert None not in found[0]
+    assert None not in found[0] and found[0][3] > 0
     means = "SELECT avg({}) FROM {} WHERE job = 'steps' GROUP BY label ORDER BY label"
     by_class = orbit.query(out, means.format("mean_entropy", "lyapunov_classes"))
     assert by_class == list(

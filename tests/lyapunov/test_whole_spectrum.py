@@ -43,8 +43,12 @@ def perceptron(activation, *widths, gain):
 
 
 def dense_spectra(function, batch):
-    jacobians = torch.vmap(torch.func.jacrev(lambda x: function(x[None]).flatten()))(batch)
-    return torch.linalg.svdvals(jacobians.detach().flatten(2).double())
+    def spectrum(x):
+        is_active = function(x) != 0
+        rows = torch.func.jacrev(lambda x: function(x)[is_active])(x).detach().flatten(1).double()
+        return torch.linalg.eigvalsh(rows @ rows.T).clamp(min=0).sqrt()
+
+    return nn.utils.rnn.pad_sequence([spectrum(x) for x in batch.split(1)], batch_first=True)
 
 
 def assert_near(result, spectra, misses=0):
@@ -117,13 +121,13 @@ def expanding_resnet():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_resnet_is_near_its_dense_spectrum_in_any_batch(device):
+def test_a_resnet_is_near_its_dense_spectrum_in_any_batch(device, caplog):
     model, batch = expanding_resnet(), noise(3, 3, 33, 33)
     spectra = dense_spectra(model.forward_features, batch)
     for backend in ["torch", "triton"][: 1 + (device == "cuda")]:
         options = {"entropy": True, "backend": backend}
         result = lyapunov_exponents(model.to(device), batch, **options)
-        assert result.backend == backend
+        assert result.backend == backend and "computed again" not in caplog.text
         assert_near(result, spectra)
         alone = lyapunov_exponents(model, batch[1:2], **options)
         for name in COLUMNS[:4]:

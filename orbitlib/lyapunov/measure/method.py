@@ -20,6 +20,9 @@ from orbitlib.lyapunov.measure.optional import Columns, require_features, requir
 from orbitlib.lyapunov.measure.options import Options
 from orbitlib.lyapunov.models.preprocessing import Preprocessing
 
+_NEVER_NULL = ("confidence", "boundary_distance")
+"""These keep a NaN, since the store takes a null in them for work that is still to do."""
+
 
 @dataclass(frozen=True)
 class Method:
@@ -90,7 +93,8 @@ class Method:
         constants = constants if is_whole else {}
         count = len(next(iter(columns.values())))
         return {name: [value] * count for name, value in constants.items()} | {
-            name: _nullable(column.numpy()) for name, column in columns.items()
+            name: column.numpy() if name in _NEVER_NULL else _nullable(column.numpy())
+            for name, column in columns.items()
         }
 
 
