@@ -233,6 +233,14 @@ def test_auto_tries_even_a_batch_of_one_and_says_why_not(make, words, monkeypatc
     assert words in caplog.text
 
 
+def test_the_entropy_alone_has_its_back_end_tried_too(monkeypatch, caplog):
+    monkeypatch.setitem(backends.BACKENDS, "candidate", backends.Backend(f"{__name__}:too_steep"))
+    monkeypatch.setattr("orbitlib.lyapunov.measure.evaluator.candidate", lambda device: "candidate")
+    evaluator = Evaluator(as_network(narrow_resnet().to(DEVICE)), Options(0, entropy=True))
+    assert "spectrum" not in evaluator(noise(1, 3, 8, 8))
+    assert "instead of candidate: its rows differ" in caplog.text
+
+
 def poisoning(network):
     raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 

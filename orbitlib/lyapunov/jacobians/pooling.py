@@ -48,18 +48,20 @@ def growth(values: Tensor, threshold: float) -> Tensor:
 
 
 def pooled(probes: list[Probe], deflated: Deflated) -> Pooled:
-    """Below, the first two axes are the probe and the row, and the last is the sum."""
+    """The first two axes of most tensors here are the probe and the row. The last has four sums:
+    the entropy, the count above 1, the smooth function, and σ² / σ₁². What is `known` was taken
+    out before a probe, and what is its `own` was left."""
     values, counts = (
         pad_sequence([getattr(probe, name).T for probe in probes]).permute(1, 2, 0)
         for name in ("values", "counts")
     )
-    middles, halves, smooth_reach, taken, rounds, is_long = (
+    middles, halves, reach, taken, rounds, is_long = (
         torch.stack([getattr(probe, name) for probe in probes])
         for name in ("middles", "halves", "reach", "taken", "rounds", "is_long")
     )
     is_short = (rounds > 0) & ~is_long
     top = values.amax((0, 2))[:, None]
-    s = (_SMOOTHNESS * _last(smooth_reach, is_long)[:, None]).clamp(min=1)
+    s = (_SMOOTHNESS * _last(reach, is_long)[:, None]).clamp(min=1)
 
     def terms(sigmas: Tensor) -> Tensor:
         logs, smooth = growth(sigmas, deflated.threshold), (sigmas.hypot(s) / s).log()
@@ -91,6 +93,7 @@ def pooled(probes: list[Probe], deflated: Deflated) -> Pooled:
     # Radau's rule is below a logarithm's sum, and Gauss's above it.
     biases[..., _SMOOTH] = (parts[:, :, 1::2] - parts[:, :, ::2])[..., _SMOOTH].sum(2).abs()
 
+    # The entropy is slope × smooth, from all probes, and the rest, from the long ones.
     last = _last(covariances, is_long)[:, _SMOOTH]
     slope = (last[:, _ENTROPY] / last[:, _SMOOTH]).nan_to_num(0, 0, 0).clamp(min=0)
     unit = torch.eye(4, dtype=torch.float64)

@@ -1,8 +1,8 @@
 """Random probes of an operator's whole spectrum, each taking out the leading values that it finds.
 
 A probe is Golub–Kahan–Lanczos from a random unit vector on the operator's shorter side. Only that
-side's vectors are stored and orthogonalised, which is enough for the coefficients (Simon and Zha,
-2000). The device is waited for once in `_STRIDE` rounds.
+side's vectors are stored and orthogonalised, which is enough for the coefficients. The device is
+waited for once in `_STRIDE` rounds.
 """
 
 from __future__ import annotations

@@ -95,7 +95,7 @@ class Evaluator:
         require_backend(options.backend, network.device)
         if options.backend != "auto" or network in _chosen_backends:
             self._use(_chosen_backends[network] if options.backend == "auto" else options.backend)
-        elif options.top_k:  # back ends are tried on their exponents
+        elif options.top_k or options.entropy:  # a prediction alone would not repay the trial
             self._untried = candidate(network.device)
 
     def batch_size(self, values: int) -> int:
@@ -120,7 +120,7 @@ class Evaluator:
             seconds = backlog * min(self._seconds_each) if self._seconds_each[1:] else 0
             self._choose_tiles(tune=seconds > REPAYS_TUNING_SECONDS)
         started = perf_counter()
-        columns = self._compute(self._lineariser, batch, only)
+        columns = self._compute(self._lineariser, self.options, batch, only)
         self._seconds_each = [*self._seconds_each[-1:], (perf_counter() - started) / len(batch)]
         if len(unsure := self._unsure(columns)):
             _log.warning(
@@ -128,7 +128,8 @@ class Evaluator:
                 "torch.",
                 self.backend,
             )
-            for name, column in self._compute(self.network, batch[unsure], only).items():
+            again = self._compute(self.network, self.options, batch[unsure], only)
+            for name, column in again.items():
                 columns[name][unsure] = column
         for name in ("spectrum", "entropy"):
             if name in columns and self.network.dtype != torch.float64:
@@ -171,10 +172,12 @@ class Evaluator:
             self._use("torch")
 
     def _fault(self, sample: Tensor) -> str | None:
+        options = replace(self.options, top_k=max(self.options.top_k, 1), entropy=False)
+
         def timed(lineariser: Lineariser) -> tuple[Columns, float]:
-            self._compute(lineariser, sample)  # the first call compiles
+            self._compute(lineariser, options, sample)  # the first call compiles
             started = perf_counter()
-            return self._compute(lineariser, sample), perf_counter() - started
+            return self._compute(lineariser, options, sample), perf_counter() - started
 
         (found, seconds), (truth, torch_seconds) = timed(self._lineariser), timed(self.network)
         gaps = (found["spectrum"] - truth["spectrum"]).abs() * self.network.depth
@@ -204,9 +207,13 @@ class Evaluator:
         tiles.choose(self.network.device, self._tiles, tune)
 
     def _compute(
-        self, lineariser: Lineariser, batch: Tensor, only: Sequence[str] | None = None
+        self,
+        lineariser: Lineariser,
+        options: Options,
+        batch: Tensor,
+        only: Sequence[str] | None = None,
     ) -> Columns:
-        options, values = self.options, batch[0].numel()
+        values = batch[0].numel()
         most = options.batch_size or batch_size(self.network, values, options.top_k, lineariser)
         most = min(most, self._fitted.get(id(lineariser), most))
         size = math.ceil(len(batch) / math.ceil(len(batch) / most))
