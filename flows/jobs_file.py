@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import graphlib
+import itertools
 import logging
 import posixpath
+import re
+import shlex
 import tomllib
 import zoneinfo
 from collections.abc import Callable, Sequence
@@ -30,6 +33,7 @@ else:
     _AnyJob = Annotated[Union[*KINDS.values()], Field(discriminator="kind")]
 
 _LARGEST = 2**20
+_OWN_KEYS = ("jobs", "schedule", "slurm", "name")
 _USUAL_NIGHT_SECONDS = 3600
 _log = logging.getLogger("orbitlib")
 
@@ -58,12 +62,30 @@ class Schedule(Settings):
         return Due([job.name for job in jobs], start, start + timedelta(seconds=allowed))
 
 
+def slurm_flags(given: object, name: str) -> str | None:
+    """srun would take a word that is no flag, nor a flag's value, for the program to run."""
+    advice = 'Give flags of srun, such as "--nodes=2 --time=1:00:00".'
+    if not isinstance(given, str) or "\0" in given:
+        raise InputError(f"{name}: it should be one text. {advice}")
+    try:
+        words = shlex.split(given)
+    except ValueError as error:
+        raise InputError(f"{name}: {str(error).lower()}. {advice}") from None
+    for before, word in itertools.pairwise(["", *words]):
+        is_value = re.fullmatch(r"-\w|--[\w-]+", before)
+        if not (is_value or re.match(r"--?\w", word)):
+            raise InputError(f'{name}: "{word}" is no flag. {advice}')
+    return given if words else None
+
+
 class JobsFile(Settings):
-    """`jobs` are in an order in which each follows the one that it depends on."""
+    """`jobs` are in an order in which each follows the one that it depends on. With `slurm`, they
+    run in an allocation that has those flags."""
 
     name: str
     jobs: tuple[_AnyJob, ...]
     schedule: Schedule | None = None
+    slurm: str | None = None
 
     def run(self, run_job: Callable[[Job], Verdict]) -> None:
         """The jobs share one Ray. A failure stops only what depends on it, and a failed check
@@ -122,7 +144,7 @@ class JobsFile(Settings):
                 if job is firsts[job.out]:
                     due = self.schedule and self.schedule.due([j for j in jobs if j.out == job.out])
                     supervisor.call(note_next_night, job, self.name, due)
-                is_tried = self.jobs[1:] and not supervisor.is_late(job)
+                is_tried = self.jobs[1:] and not supervisor.passed_limit(job)
                 if is_tried and not supervisor.call(try_model, job):
                     refused.append(job)
             except supervisor.DriverLost as error:
@@ -135,8 +157,8 @@ class JobsFile(Settings):
 def _obstacle(job: Job, failures: dict[str, str]) -> str | None:
     if job.depends_on in failures:
         return f"skipped, because {job.depends_on} failed."
-    if supervisor.is_late(job):
-        return f"skipped, because the deadline of {job.deadline:g} s had passed."
+    if limit := supervisor.passed_limit(job):
+        return f"skipped, because {limit}."
     return None
 
 
@@ -169,9 +191,10 @@ def read_jobs(path: str | Location) -> JobsFile:
     document = _keys(document, f"{file}: ")
     flags = {key for model in KINDS.values() for key in model.model_fields}
     flags -= {"job", "jobs_file"}
-    for key in sorted(document.keys() - flags - {"jobs", "schedule", "name"}):
-        raise unknown_key(key, ["jobs", "schedule", "name", *sorted(flags)], f"{file}: ")
+    for key in sorted(document.keys() - flags - {*_OWN_KEYS}):
+        raise unknown_key(key, [*_OWN_KEYS, *sorted(flags)], f"{file}: ")
     tables, schedule = document.pop("jobs", None), document.pop("schedule", None)
+    slurm = slurm_flags(document.pop("slurm", ""), f"{file}: slurm")
     # A file that moves keeps its jobs. But two teams' jobs.toml must not replace each other's
     # deployment on a shared server.
     document["jobs_file"] = owner = str(document.get("name", posixpath.splitext(file.name)[0]))
@@ -189,7 +212,7 @@ def read_jobs(path: str | Location) -> JobsFile:
     if schedule is not None:
         values = schedule if isinstance(schedule, dict) else {"cron": schedule}
         schedule = parse(Schedule, _keys(values, f"{file}: "), f"{file}: schedule: ")
-    return JobsFile(name=str(name), jobs=_in_order(file, jobs), schedule=schedule)
+    return JobsFile(name=str(name), jobs=_in_order(file, jobs), schedule=schedule, slurm=slurm)
 
 
 def _keys(table: dict[str, Any], where: str) -> dict[str, Any]:
@@ -231,6 +254,8 @@ def _job(
         raise InputError(f"{where}the table's name is the job's name. Remove the key job.")
     if "jobs_file" in own:
         raise InputError(f"{where}the key name, at the top, names the file. Remove jobs_file.")
+    if "slurm" in own:
+        raise InputError(f"{where}the jobs share one allocation. Move slurm to the top.")
     return parse(kind, kind.inherited(shared, own) | own, where, file.parent)
 
 

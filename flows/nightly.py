@@ -3,12 +3,13 @@
 import contextlib
 import logging
 import os
+from pathlib import Path
 
 from prefect import State, flow
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled
 
-from flows import console, recovery
+from flows import allocation, console, recovery
 from flows.jobs_file import JobsFile, read_for_a_night
 from flows.prefect_runs import check_failed, run_in_flow, stopping_on_cancel
 from flows.supervisor import night, supervising
@@ -30,6 +31,10 @@ def jobs_flow(jobs: JobsFile | str) -> State | None:
         return Cancelled(name="Missed", message="A later run stands for it.")
     try:
         file = read_for_a_night(jobs) if isinstance(jobs, str) else jobs
+        if file.slurm:
+            with stopping_on_cancel():  # a scheduler's working directory is not on the nodes
+                allocation.run(file, Path.home() if deployed else None)
+            return None
         is_watched = deployed or any(job.deadline for job in file.jobs)
         watch = supervising() if is_watched else contextlib.nullcontext()
         with stopping_on_cancel(), watch, night(file.jobs):

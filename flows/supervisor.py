@@ -21,12 +21,14 @@ from typing import Any, TypeVar
 
 import psutil
 
-from flows import console, messages
+from flows import console, messages, step
 from flows import job as life
 from flows.driver import STOPPING_SECONDS
 from flows.watchdog import Watchdog
 from orbitlib.errors import OrbitError, cause_of
+from orbitlib.files.scratch import remove_abandoned_folders
 from orbitlib.verdict.verdict import Verdict
+from tasks.cluster import slurm
 from tasks.job import Job
 from tasks.runs import as_task
 
@@ -37,6 +39,10 @@ _PROGRAM = (
     "from flows.driver import serve; serve(int(sys.argv[1]), sys.argv[2] == 'True')"
 )
 _POLL_SECONDS = 0.5
+_SLURM_SECONDS = 20
+"""A night stops this long before Slurm's time limit."""
+_SLURM_STOPPING_SECONDS = 15
+"""Slurm kills a job 30 s after it has told it to stop."""
 _current: ContextVar[_Supervisor | None] = ContextVar("supervisor", default=None)
 _endings: ContextVar[dict[str, str | None] | None] = ContextVar("endings", default=None)
 """Of the night's jobs that have begun, each with the cause of its failure, if it failed."""
@@ -48,12 +54,13 @@ class DriverLost(OrbitError):
 
 
 @contextlib.contextmanager
-def supervising() -> Iterator[None]:
-    """Deadlines count from here. The driver starts at once, while the caller imports Prefect."""
+def supervising(spent: float = 0) -> Iterator[None]:
+    """Deadlines count from here, less the seconds already `spent`. The driver starts at once, while
+    the caller imports Prefect."""
     if _current.get():
         yield
         return
-    token = _current.set(supervisor := _Supervisor())
+    token = _current.set(supervisor := _Supervisor(spent))
     try:
         yield
     finally:
@@ -64,13 +71,17 @@ def supervising() -> Iterator[None]:
 def call(function: Callable[..., _R], job: Job, *others: Any) -> _R:
     """`function(job, *others)`, within the job's time limits."""
     if supervisor := _current.get():
-        return supervisor.call(function, (job, *others), job.shard_timeout, job.deadline)
+        return supervisor.call(function, (job, *others), job)
     return function(job, *others)
 
 
-def is_late(job: Job) -> bool:
-    supervisor = _current.get()
-    return bool(supervisor and supervisor.seconds_left(job.deadline) <= 0)
+def passed_limit(job: Job) -> str | None:
+    """Words for the time limit that the job is beyond, if there is one."""
+    if not (supervisor := _current.get()):
+        return None
+    if supervisor.is_past(job.deadline):
+        return f"the deadline of {job.deadline:g} s had passed"
+    return "Slurm's time limit was near" if supervisor.is_allocation_ending() else None
 
 
 @contextlib.contextmanager
@@ -144,16 +155,17 @@ def _record(failures: Sequence[tuple[Job, str]], since: datetime | None) -> None
 def _call_in_any_case(function: Callable[..., None], *arguments: Any) -> None:
     """Past any deadline, and in a new driver if the last has ended."""
     if supervisor := _current.get():
-        supervisor.call(function, arguments, 0, None)
+        supervisor.call(function, arguments, None)
     else:
         function(*arguments)
 
 
 class _Supervisor:
-    def __init__(self) -> None:
-        self._began = time.monotonic()
-        self._timeout: float = 0
-        self._deadline: float | None = None
+    def __init__(self, spent: float) -> None:
+        self._began = time.monotonic() - spent
+        self._job: Job | None = None
+        self._timeout = self._end_of_allocation = 0.0
+        self._is_allocation_ending = False
         self._start()
 
     def _start(self) -> None:
@@ -164,21 +176,27 @@ class _Supervisor:
             self._driver = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         self._watchdog = Watchdog(psutil.Process(self._driver.pid))
 
-    def seconds_left(self, deadline: float | None) -> float:
-        return (deadline or math.inf) - (time.monotonic() - self._began)
+    def is_past(self, deadline: float | None) -> bool:
+        return time.monotonic() - self._began >= (deadline or math.inf)
 
-    def call(
-        self, function: Callable[..., _R], arguments: Any, timeout: float, deadline: float | None
-    ) -> _R:
+    def is_allocation_ending(self) -> bool:
+        """Slurm is asked first, and again when its answer falls due: the limit may have risen."""
+        if not self._is_allocation_ending and time.time() > self._end_of_allocation:
+            self._end_of_allocation = slurm.end_of_job() - _SLURM_SECONDS
+            self._is_allocation_ending = time.time() > self._end_of_allocation
+        return self._is_allocation_ending
+
+    def call(self, function: Callable[..., _R], arguments: Any, job: Job | None) -> _R:
+        """Within the time limits of the `job`, if there is one."""
         if self._driver.poll() is not None or self._watchdog.is_head_lost:
             self._kill()
             self._start()
-        self._timeout, self._deadline = timeout, deadline
+        self._job, self._timeout = job, job.shard_timeout if job else 0
         self._watchdog.limit(None)
         sys.stdout.flush()
         try:
             with contextlib.suppress(OSError):  # if it has just died, `_follow` says so
-                self._connection.send((function, arguments, timeout))
+                self._connection.send((function, arguments, self._timeout))
             has_returned, value = self._follow()
         except BaseException:  # Prefect must not hear of a signal before the work has stopped
             self.stop()
@@ -203,6 +221,7 @@ class _Supervisor:
                     self._watchdog.limit(what)
                 case "head", head:
                     self._watchdog.follow_head(head)
+                    step.call_nodes(head[0] if head and head[1] else None)
 
     def _follow_stage(self, name: str) -> None:
         """Inside a Prefect flow, the wait is the stage's task."""
@@ -236,19 +255,24 @@ class _Supervisor:
         raise DriverLost(self._watchdog.cause_of_death(self._driver.returncode))
 
     def _overdue(self) -> str | None:
-        if self.seconds_left(self._deadline) > 0:
+        if self._job and self.is_past(self._job.deadline):
+            limit, flag = f"The deadline of {self._job.deadline:g} s has passed", "--deadline"
+        elif self._job and self.is_allocation_ending():
+            limit, flag = "Slurm's time limit is near", "its --time"
+        else:
             return None
         return (
-            f"The deadline of {self._deadline:g} s has passed. The next run takes over the "
-            "finished work; raise --deadline if one night must do it all."
+            f"{limit}. The next run takes over the finished work; raise {flag} if one night must "
+            "do it all."
         )
 
     def stop(self) -> None:
         """A second signal ends the wait."""
         self._connection.close()
+        seconds = _SLURM_STOPPING_SECONDS if slurm.is_on_node() else STOPPING_SECONDS
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._driver.wait(0 if self._watchdog.is_head_lost else STOPPING_SECONDS)
+                self._driver.wait(0 if self._watchdog.is_head_lost else seconds)
         finally:
             self._kill()
 
@@ -260,4 +284,6 @@ class _Supervisor:
         for process in family:
             with contextlib.suppress(psutil.Error):
                 process.kill()
+        step.call_nodes(None)
         self._driver.wait(STOPPING_SECONDS)
+        remove_abandoned_folders()

@@ -22,9 +22,8 @@ def pytest_configure(config):
     home = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     config.add_cleanup(home.cleanup)
     Path(home.name, "ray").mkdir()
-    for name in [
-        name for name in os.environ if name.startswith(("RAY_", "PREFECT_", "AWS_", "ORBIT_NOTIFY"))
-    ]:
+    theirs = ("RAY_", "PREFECT_", "AWS_", "ORBIT_NOTIFY", "SLURM")
+    for name in [name for name in os.environ if name.startswith(theirs)]:
         del os.environ[name]
     os.environ.update(
         loopback.QUIET,

@@ -17,12 +17,14 @@ from tasks.settings import Declared
 _SHARED = ("device", "workers", "ray_address", "seed", "recompute", "dry_run")
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
 _PAIR = re.compile(r"(\w[\w-]*=|\{).*", re.DOTALL)
+_SLURM = 'get an allocation with these flags of srun, such as "--nodes=2 --time=1:00:00"'
 
 
 class _Parser(argparse.ArgumentParser):
     """A flag in `lists` takes its next word, and any further ones that match its pattern.
 
-    argparse's own lists would take the command's input too.
+    argparse's own lists would take the command's input too, and it would take the value of
+    `--slurm` for a flag.
     """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -30,14 +32,15 @@ class _Parser(argparse.ArgumentParser):
         self.lists: dict[str, re.Pattern[str]] = {}
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        return super().parse_known_args(self._joined(args) if self.lists else args, namespace)
+        return super().parse_known_args(self._joined(args) if args else args, namespace)
 
     def _joined(self, words: Sequence[str]) -> list[str]:
         joined: list[str] = []
         for word in words:
             flag, has_value, value = (joined[-1] if joined else "").partition("=")
             is_open = self.lists.get(flag) is _PAIR or "," not in value
-            if flag in self.lists and not has_value and not word.startswith("--"):
+            takes_it = flag == "--slurm" or (flag in self.lists and not word.startswith("--"))
+            if takes_it and not has_value:
                 joined[-1] = f"{flag}={word}"
             elif flag in self.lists and is_open and self.lists[flag].fullmatch(word):
                 joined.append(f"{flag}={word}")
@@ -104,12 +107,15 @@ def build_parser() -> argparse.ArgumentParser:
         _add_flags(added := command(name, model.__doc__), model, names)
         if name in KINDS:
             added.set_defaults(command="job", kind=name)
+            added.add_argument("--slurm", metavar="FLAGS", help=_SLURM)
 
     run = command("run", "Run the jobs of a file.", file="JOBS.toml")
     run.add_argument("--job", action="append", help="run only this job; may be repeated")
     _add_flags(
         run, GuardedJob, [*_SHARED, "max_rejected", "max_vanished", "accept_loss", "deadline"]
     )
+    run.add_argument("--slurm", metavar="FLAGS", help=_SLURM)
+    commands.add_parser("allocated")  # what --slurm runs; without a help, it is not listed
     schedule = command("schedule", "Run a jobs file on its schedule, by Prefect.", file="JOBS.toml")
     schedule.add_argument("--work-pool", default=None, help="register for its workers, and exit")
     schedule.add_argument(

@@ -13,13 +13,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from flows import console, messages, supervisor
+from flows import allocation, console, messages, supervisor
 from flows.job import describe, require_checks_passed, shared_by_jobs
-from flows.jobs_file import JobsFile, read_for_a_night, read_jobs
+from flows.jobs_file import JobsFile, read_for_a_night, read_jobs, slurm_flags
 from orbitlib.errors import CheckFailed, InputError, OrbitError
 from orbitlib.files.locations import Location
 from orbitlib.store.layout import Store
 from orbitlib.verdict.phrases import many
+from tasks.cluster.slurm import is_on_node, lacks_srun
 from tasks.job import Job
 from tasks.kinds import KINDS
 from tasks.lyapunov.settings import ExplainJob
@@ -29,9 +30,12 @@ is_supervised = ContextVar("is_supervised", default=False)
 _log = logging.getLogger("orbitlib")
 
 
-def job(kind: str, **flags: Any) -> None:
+def job(kind: str, slurm: str = "", **flags: Any) -> None:
     """Each kind of job is a command of its own name."""
     chosen = parse(KINDS[kind], flags)
+    if wanted := slurm_flags(slurm, "--slurm"):
+        _run_file(JobsFile(name=chosen.name, jobs=(chosen,), slurm=wanted))
+        return
     if chosen.dry_run:
         print(describe(chosen))
         return
@@ -48,6 +52,11 @@ def job(kind: str, **flags: Any) -> None:
 def _run_file(file: JobsFile) -> None:
     if all(job.dry_run for job in file.jobs):
         print("\n".join(map(describe, file.jobs)))
+        if file.slurm:
+            print(allocation.describe(file))
+        return
+    if file.slurm:
+        _run_in_allocation(file)
         return
     with _night(file.jobs) as has_prefect:
         if has_prefect:
@@ -58,11 +67,35 @@ def _run_file(file: JobsFile) -> None:
             file.run(supervisor.run_job)
 
 
+def _run_in_allocation(file: JobsFile) -> None:
+    from flows.prefect_server import has_server
+
+    try:
+        has_prefect = has_server()
+    except OrbitError:
+        with supervisor.night(file.jobs):  # which tells of it
+            raise
+    if has_prefect:
+        from flows.nightly import jobs_flow
+
+        jobs_flow(file)
+    else:
+        allocation.run(file)
+
+
+def allocated() -> None:
+    if not is_on_node():
+        raise InputError("This command is what --slurm runs in its allocation. Use that flag.")
+    allocation.serve()
+
+
 @contextlib.contextmanager
 def _night(jobs: Sequence[Job]) -> Iterator[bool]:
     """Gives whether there is a Prefect server. Without one nobody would see a flow run, and
     starting one costs ten seconds."""
     _log.info("Starting %s.", ", ".join(job.name for job in jobs))
+    if lacks_srun():
+        _log.warning("This runs on one machine. Put srun before it to use the job's nodes.")
     is_watched = is_supervised.get() or any(job.deadline for job in jobs)
     watch = supervisor.supervising() if is_watched else contextlib.nullcontext()
     with watch, supervisor.night(jobs):
@@ -78,7 +111,7 @@ def demo(out: str, **flags: Any) -> None:
         _run_file(night)
 
 
-def run(file: str, job: list[str] | None = None, **flags: Any) -> None:
+def run(file: str, job: list[str] | None = None, slurm: str | None = None, **flags: Any) -> None:
     jobs = read_jobs(file) if flags.get("dry_run") else read_for_a_night(file)
     names = [each.name for each in jobs.jobs]
     for name in set(job or ()) - set(names):
@@ -91,7 +124,11 @@ def run(file: str, job: list[str] | None = None, **flags: Any) -> None:
         for each in jobs.jobs
         if not job or each.name in job
     ]
-    _run_file(jobs.model_copy(update={"jobs": tuple(chosen)}))
+    if slurm is not None:
+        slurm = slurm_flags(slurm, "--slurm")
+    elif not is_on_node():  # or else it has its allocation
+        slurm = jobs.slurm
+    _run_file(jobs.model_copy(update={"jobs": tuple(chosen), "slurm": slurm}))
 
 
 def schedule(file: str, work_pool: str | None, port: int | None) -> None:
@@ -108,6 +145,8 @@ def schedule(file: str, work_pool: str | None, port: int | None) -> None:
     if work_pool:
         scheduling.register(jobs, jobs.schedule, work_pool)
     else:
+        if jobs.slurm:  # flags that Slurm refuses should not wait for the night
+            allocation.describe(jobs)
         scheduling.serve(jobs, jobs.schedule, port)
 
 

@@ -11,9 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import cast
 
-from flows.cli import commands
-from flows.cli.arguments import build_parser
-from flows.console import log_to_stderr, printable
+from flows import step
 from orbitlib.errors import CheckFailed, InputError, OrbitError
 
 
@@ -24,7 +22,7 @@ def run() -> int:
     gc.set_threshold(100_000)
     cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")  # cron's locale may be ASCII
     try:
-        return main(supervised=True)
+        return step.as_one(lambda: main(supervised=True))
     finally:
         gc.freeze()
 
@@ -35,6 +33,11 @@ def main(arguments: Sequence[str] | None = None, supervised: bool = False) -> in
 
     If `supervised`, or if they have a deadline, jobs run in a process of their own.
     """
+    # Under srun, most tasks never get here, and need none of this in their memory.
+    from flows.cli import commands
+    from flows.cli.arguments import build_parser
+    from flows.console import log_to_stderr
+
     # Prefect's server gets its full log; a terminal gets ours, and one line for a failure.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     log_to_stderr()
@@ -69,5 +72,7 @@ def main(arguments: Sequence[str] | None = None, supervised: bool = False) -> in
 
 
 def _fail(message: str, status: int) -> int:
+    from flows.console import printable
+
     print(f"orbit: {printable(message)}", file=sys.stderr)
     return status

@@ -1,6 +1,7 @@
-"""The driver's connection to Ray: a cluster by its address, or else a private Ray on loopback.
+"""The driver's connection to Ray: a cluster by its address, or else a private Ray.
 
-Ray is imported only when it is needed, which on an unchanged night it is not.
+That is on loopback, unless other tasks of a Slurm step are its nodes. Ray is imported only when
+it is needed, which on an unchanged night it is not.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import secrets
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,13 +25,14 @@ import orbitlib
 import tasks
 from orbitlib.errors import OrbitError, first_line
 from orbitlib.files.scratch import scratch_folder
-from tasks.cluster.context import USER_HOME
+from orbitlib.verdict.phrases import many
+from tasks.cluster.nodes import STARTS, ray_home, resources, token_variables
 from tasks.cluster.progress import supervisor
+from tasks.cluster.slurm import Head
 
 _open = contextlib.ExitStack()
 _address: str | None = None
-_STARTS = 3
-_STARTING_TIMEOUTS = ("RAY_gcs_server_port_wait_time_s", "RAY_worker_register_timeout_seconds")
+_JOINING_SECONDS = 120
 _log = logging.getLogger("orbitlib")
 
 
@@ -50,25 +53,46 @@ def connect(address: str) -> None:
     if ray.is_initialized() and _address in (None, address):
         return
     _disconnect()
+    head = Head.current()
     if address == "local":
-        _start_private()
+        _start_private(head)
     else:
         _log.info("Connecting to Ray at %s.", address)
         _open.enter_context(_joined(address))
     _address = address
     supervisor.get()("head", (ray.get_runtime_context().gcs_address, is_private()))
+    if head and is_private():
+        _await_nodes(head.nodes)
+    elif head and head.nodes > 1:
+        _log.warning("This step's nodes stay idle. Without a Ray address, they would do the work.")
 
 
-def _start_private() -> None:
+def _await_nodes(count: int) -> None:
+    """The step's other tasks start theirs once they hear of the head."""
+    import ray
+
+    limit = time.monotonic() + _JOINING_SECONDS
+    while (joined := sum(node["Alive"] for node in ray.nodes())) < count:
+        if time.monotonic() > limit:
+            _log.warning("Only %d of %d nodes joined Ray in %d s.", joined, count, _JOINING_SECONDS)
+            break
+        time.sleep(0.25)
+    has = ray.cluster_resources()
+    memory = (has.get("memory", 0) + has.get("object_store_memory", 0)) / 2**30
+    counts = many(joined, "node"), many(int(has["CPU"]), "CPU"), many(int(has.get("GPU", 0)), "GPU")
+    _log.info("Slurm gives Ray %s, with %s, %s and %.1f GiB.", *counts, memory)
+
+
+def _start_private(head: Head | None) -> None:
     """Ray gives a node 30 s to start, which no setting changes, and a busy host can need more."""
-    for attempt in range(_STARTS):
+    for attempt in range(STARTS):
         _log.info("Starting Ray again." if attempt else "Starting Ray.")
         try:
-            return _open.enter_context(_private())
+            return _open.enter_context(_private(head))
         except Exception as error:  # Ray's own is a bare Exception
             cause = first_line(error).partition(". ")[0]
     raise OrbitError(
-        f"Ray did not start in {_STARTS} tries ({cause}). If this machine is busy, run again later."
+        f"Ray did not start in {STARTS} tries ({cause}). If this machine is busy, run again later."
     )
 
 
@@ -84,37 +108,32 @@ def _disconnect() -> None:
 
 
 @contextlib.contextmanager
-def _private() -> Iterator[None]:
+def _private(head: Head | None) -> Iterator[None]:
     import ray
     from ray._private import ray_constants
 
     token = Path.home() / ".ray" / "auth_token"
-    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+    if head and head.token:
+        os.environ.update(token_variables(head.token))
+    elif not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         os.environ["RAY_AUTH_TOKEN"] = (
             token.read_text().strip() if token.exists() else secrets.token_hex(32)
         )
     os.environ.setdefault("RAY_AUTH_MODE", "token")
-    with scratch_folder() as home:
-        # Unless its home holds this file, Ray asks the cloud providers' metadata addresses
-        # which of them it runs on, even with usage statistics off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        private = {
-            "HOME": home,
-            USER_HOME: str(Path.home()),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds 127.0.0.1, on Linux too
-        }
-        private |= {name: os.environ.get(name, "300") for name in _STARTING_TIMEOUTS}
+    is_open = bool(head and head.is_open)
+    with ray_home() as private:
+        home, options = private["HOME"], dict[str, Any](num_cpus=_cores())
+        # With 0, Ray binds 127.0.0.1, on Linux too.
+        private["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(is_open))
+        if head:
+            private["OMP_NUM_THREADS"] = "1"  # the driver's is for the whole share
+            options |= resources(head.share)
+            options |= {"_memory": options.pop("memory", None), "_node_ip_address": head.ip}
         before = set(psutil.Process().children(recursive=True))
-        was_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        was_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, is_open
         try:
             with _environment(private):
-                _init(
-                    home,
-                    address="local",
-                    include_dashboard=False,
-                    _temp_dir=home,
-                    num_cpus=_cores(),
-                )
+                _init(home, address="local", include_dashboard=False, _temp_dir=home, **options)
             yield
         finally:
             children = set(psutil.Process().children(recursive=True)) - before
