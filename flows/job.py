@@ -9,6 +9,7 @@ import logging
 import platform
 import shlex
 import sys
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -21,6 +22,7 @@ from orbitlib.files.locations import Location
 from orbitlib.report.verdicts import title
 from orbitlib.store.jobs import check_bucket, check_folders, check_owner
 from orbitlib.store.layout import Run
+from orbitlib.store.locks import JobLock
 from orbitlib.store.notes import STAMPED, Due, as_last_seen, mark, marked, note_due, note_unchanged
 from orbitlib.store.publishing import Draft, open_run, record_failure
 from orbitlib.verdict.verdict import Level, Verdict
@@ -75,6 +77,9 @@ def record_failures(failures: Sequence[tuple[Job, str]], since: datetime | None)
         with contextlib.suppress(OrbitError, OSError):  # the page tells of it all the same
             _check_destination(job)
             record_failure(job.store, job.name, job.kind, cause, since)
+            if since:  # clears a killed driver's claim, which other machines take for alive
+                with JobLock(job.store.work(job.name) / "lock", uuid.uuid4().hex, waits=False):
+                    pass
 
 
 def write_reports(jobs: Sequence[Job], failures: Mapping[str, str]) -> None:

@@ -202,13 +202,13 @@ def scheduled_story(lab):
         return wait_for(lambda: time.sleep(1) or condition(), 600)
 
     def ending(run):
-        own = {"flow_runs": {"id": {"any_": [run]}}}
-        states = (post("flow_runs/filter", **own)[0]["state"]["name"] for _ in iter(int, 1))
-        state = slowly(lambda: {next(states)} - {"Scheduled", "Pending", "Running", "Cancelling"})
+        ended = {"type": {"any_": ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]}}
+        which = {"id": {"any_": [run]}, "state": ended}
+        state = slowly(lambda: post("flow_runs/filter", flow_runs=which))[0]["state"]["name"]
         wait_for(lambda: state_of(lab, "orbit-lab")[-1] not in ("RUNNING", "COMPLETING"))
         logs = post("logs/filter", logs={"flow_run_id": {"any_": [run]}})
         shown = "\n".join(each["message"] for each in logs)
-        return SimpleNamespace(state=state.pop(), shown=shown, job=state_of(lab, "orbit-lab")[-1])
+        return SimpleNamespace(state=state, shown=shown, job=state_of(lab, "orbit-lab")[-1])
 
     quick = {"PREFECT_RUNNER_POLL_FREQUENCY": "2", "PREFECT_SERVER_UI_ENABLED": "false"}
     project.start("orbit schedule jobs.toml --port 4200", **quick)
@@ -247,10 +247,14 @@ def scheduled(stories):
     return stories[1].result()
 
 
+def query(store, sql):
+    with connect(store) as views:
+        return views.sql(sql).fetchall()
+
+
 def assert_rows_are_right(store):
     """The network is linear, so its Jacobian is its weights."""
-    with connect(store) as views:
-        growths = [row[0] for row in views.sql("SELECT log_growth FROM lyapunov").fetchall()]
+    growths = [row[0] for row in query(store, "SELECT log_growth FROM lyapunov")]
     assert growths == pytest.approx([np.log(np.linalg.norm(WEIGHTS, 2))] * IMAGES, abs=5e-3)
 
 
@@ -286,8 +290,8 @@ def test_nothing_is_left_on_the_nodes(batch, scheduled):
 
 def test_a_requeued_job_resumes_and_makes_one_run_on_two_nodes(batch):
     ending = batch.resumed
-    (run,) = ending.store.runs()
-    assert (run.rows, run.nodes, 0 < run.computed < IMAGES) == (IMAGES, 2, True)
+    ((nodes, computed),) = query(ending.store, "SELECT nodes, computed FROM runs")
+    assert (nodes, 0 < computed < IMAGES) == (2, True)
     assert (ending.state, ending.log.count("Job net, run")) == (["COMPLETED"], 1), ending.log
     assert_rows_are_right(ending.store)
 
