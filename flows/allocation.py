@@ -20,7 +20,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -35,6 +34,7 @@ _MARK = "\x1eorbit "
 """No label or path can forge it, since the log escapes control characters."""
 _FINDING_SLURM = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
 _NO_SRUN = "--slurm needs Slurm's srun, which is not on the PATH. Run this on a login node."
+_ERRORS = {kind.__name__: kind for kind in (InputError, CheckFailed)}
 _log = logging.getLogger("orbitlib")
 
 
@@ -61,48 +61,43 @@ def describe(file: JobsFile) -> str:
     except FileNotFoundError:
         raise InputError(_NO_SRUN) from None
     if answer.returncode:
-        raise InputError(_refusal(file, answer.stderr.splitlines()))
+        raise _refusal(file, answer.stderr.splitlines())
     return console.printable(" ".join(answer.stderr.split()))
 
 
-def _refusal(file: JobsFile, lines: list[str]) -> str:
+def _refusal(file: JobsFile, lines: list[str]) -> InputError:
     said = " ".join(line.removeprefix("srun: ").removeprefix("error: ") for line in lines)
-    return f'Slurm did not start the night ({said}). Check its flags, "{file.slurm}".'
+    return InputError(f'Slurm did not start the night ({said}). Check its flags, "{file.slurm}".')
 
 
 def run(file: JobsFile, folder: Path | None = None) -> None:
     """End as the night does. Its tasks start in `folder`, or else in the working directory."""
     messages.recipients()
-    began, night = datetime.now(UTC), _Night()
-    cause = "skipped, because the night was stopped."
+    night = _Night()
     try:
-        status = night.wait(file, folder, began)
-        if not status and night.ending is not None:
-            return
-        cause = night.ending or night.cause_of_silence(file, status)
-        is_refusal = status == 2 if night.ending is not None else night.number is None
-        raise (InputError if is_refusal else CheckFailed if status == 3 else OrbitError)(cause)
-    except InputError as error:
-        cause = str(error)
-        raise
-    finally:
-        if night.ending is None:
-            untold = [job for job in file.jobs if job.name not in night.told and not job.dry_run]
-            with supervisor.night(untold):
-                supervisor.fail([(job, cause) for job in untold], began)
+        status = night.wait(file, folder)
+        if not night.is_over:
+            raise night.error_of_silence(file, status)
+    except BaseException:
+        untold = [job for job in file.jobs if job.name not in night.told and not night.is_over]
+        with supervisor.night(untold):  # which records and tells of them
+            raise
+    if night.error:
+        raise night.error
 
 
 class _Night:
-    """As its log shows it: Slurm's `number` for it, the jobs that it has `told` of, and once it is
-    over its `ending`, which is the cause of its failure or else empty."""
+    """As its log shows it: Slurm's `number` for it, the jobs that it has `told` of, and the `error`
+    that it ended with. srun's own status may be that of another task, such as a lost one."""
 
     def __init__(self) -> None:
         self.number: str | None = None
         self.told: set[str] = set()
-        self.ending: str | None = None
+        self.is_over = False
+        self.error: OrbitError | None = None
         self._last_lines: list[str] = []
 
-    def wait(self, file: JobsFile, folder: Path | None, began: datetime) -> int:
+    def wait(self, file: JobsFile, folder: Path | None) -> int:
         deadline = max(job.deadline or math.inf for job in file.jobs)
         flags = [f"--immediate={math.ceil(deadline)}"] if deadline < math.inf else []
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -114,7 +109,7 @@ class _Night:
             )
         except FileNotFoundError:
             raise InputError(_NO_SRUN) from None
-        order = json.dumps([file.model_dump(mode="json"), began.timestamp()])
+        order = json.dumps([file.model_dump(mode="json"), time.time()])
         _in_background(_write, srun.stdin, order)
         results = _in_background(_show_results, srun.stdout)
         log = _in_background(self._follow, srun.stderr)
@@ -139,16 +134,18 @@ class _Night:
                     self.number, self._last_lines = number, []
                 case "told", name:
                     self.told.add(name)
-                case "ending", ending:
-                    self.ending = ending
-                case _ if self.ending is None:  # the rest repeats the ending
+                case "done", _:
+                    self.is_over = True
+                case kind, cause:
+                    self.is_over, self.error = True, _ERRORS.get(kind, OrbitError)(cause)
+                case _ if not self.is_over:  # the rest repeats the error
                     _log.info("%s", line)
                     self._last_lines = [*self._last_lines[-2:], line]
 
-    def cause_of_silence(self, file: JobsFile, status: int) -> str:
+    def error_of_silence(self, file: JobsFile, status: int) -> OrbitError:
         if self.number is None:
             return _refusal(file, self._last_lines)
-        return (
+        return OrbitError(
             f"Slurm's job {self.number} ended with status {status} before its night did "
             f"({' '.join(self._last_lines)}). Run again to resume."
         )
@@ -195,9 +192,10 @@ def serve() -> None:
             else:  # from `orbit lyapunov` or its like, whose errors keep their own status
                 require_checks_passed([run_job(file.jobs[0])])
     except BaseException as error:
-        _report("ending", cause_of(error) or "Slurm stopped the night. Run it again to resume.")
+        cause = cause_of(error) or "Slurm stopped the night. Run it again to resume."
+        _report(type(error).__name__, cause)
         raise
-    _report("ending", "")
+    _report("done", "")
 
 
 def _report(topic: str, news: str) -> None:

@@ -32,8 +32,9 @@ def jobs_flow(jobs: JobsFile | str) -> State | None:
     try:
         file = read_for_a_night(jobs) if isinstance(jobs, str) else jobs
         if file.slurm:
-            with stopping_on_cancel():  # a scheduler's working directory is not on the nodes
-                allocation.run(file, Path.home() if deployed else None)
+            folder = Path.home() if deployed else None  # the nodes lack a scheduler's own
+            with stopping_on_cancel():
+                allocation.run(file, folder)
             return None
         is_watched = deployed or any(job.deadline for job in file.jobs)
         watch = supervising() if is_watched else contextlib.nullcontext()

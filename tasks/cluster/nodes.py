@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import shutil
@@ -62,25 +63,26 @@ def worker_node(address: str, share: Share, token: str) -> Iterator[None]:
     starting, is_over = threading.Lock(), threading.Event()
     with ray_home() as variables:
         # Ray's usual ports are fixed, so that two jobs on a node would share them.
-        free = dict.fromkeys(
-            ("min_worker_port", "max_worker_port", "dashboard_agent_listen_port"), 0
-        )
+        free = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
         options = {"address": address, "temp_dir": variables["HOME"], **free, **resources(share)}
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
         command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         variables |= token_variables(token) | {"OMP_NUM_THREADS": "1"}
         log = Path(variables["HOME"], "start.log")
+        start = functools.partial(
+            psutil.Popen,
+            command,
+            cwd=log.parent,
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+        )
 
         def keep_up() -> None:
             for _ in range(STARTS):
                 with starting, log.open("w") as output:
                     if is_over.is_set():
                         return
-                    streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-                    environment = os.environ | variables
-                    started.append(
-                        psutil.Popen(command, cwd=log.parent, env=environment, **streams)
-                    )
+                    started.append(start(stdout=output, stderr=output))
                 started[-1].wait()
                 if is_over.wait(5):  # Slurm's signals reach Ray and this task at once
                     return
