@@ -24,9 +24,9 @@ from tests.servers import ROOT, is_running, wait_for
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
-IMAGES = 24
+IMAGES = 48
 WEIGHTS = np.random.default_rng(0).normal(0, 0.05, (2, 192))
-# While the file `hold` exists, a worker stops for good once it has finished a shard, and says so.
+# While the file `hold` exists, a worker stops some way past its first shard, and says so.
 NETWORK = """
 import os, pathlib, socket, sys, time
 from torch import nn
@@ -42,7 +42,7 @@ class Net(nn.Sequential):
         ray = sys.modules.get("ray")
         if ray and ray.is_initialized() and ray.get_runtime_context().get_task_id():
             self.seen.add(float(images.detach().sum()))
-            if len(self.seen) > 3:
+            if len(self.seen) > 8:
                 wait(self.folder, "hold", os.environ["RAY_AUTH_TOKEN"])
         return super().forward(images)
 

@@ -111,7 +111,7 @@ def test_a_task_that_never_arrives_is_not_awaited_for_ever(probe, rank, warning)
 
 def test_a_shell_in_a_terminal_waits_for_no_other_task(probe):
     typed = shlex.quote("srun -n2 --pty bash -c '[ -t 0 ] && echo && PROBE; true'")
-    (found,), output = probe(f"script -qc {typed} /dev/null < <(exec sleep 90 2>&-)")
+    (found,), output = probe(f"mkfifo keyboard; script -qc {typed} /dev/null <>keyboard")
     assert (found["nodes"], "Going on" in output) == (1, False)
 
 
