@@ -12,6 +12,7 @@ import hmac
 import json
 import logging
 import os
+import resource
 import secrets
 import signal
 import socket
@@ -91,7 +92,8 @@ def _send(link: socket.socket, message: object) -> None:
 
 
 class _Leader:
-    """Task 0, which expects so many `others`. One that comes late is a node all the same."""
+    """Task 0, which expects so many `others`. One that comes late is a node all the same, unless
+    its place has one."""
 
     def __init__(self, others: int) -> None:
         self._absent, self._token = set(range(1, others + 1)), secrets.token_hex(32)
@@ -127,6 +129,8 @@ class _Leader:
         own.adopt()
 
     def _invite(self) -> bool:
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each task takes one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         listener, file = socket.create_server(("", 0), backlog=4096), _invitation_file()
         invitation = {
             "hosts": [socket.gethostname(), os.environ["SLURMD_NODENAME"]],
@@ -164,10 +168,11 @@ class _Leader:
             if not fields:  # it has another command
                 return
             self._links.append(link)
+            share = Share(**fields)
             if self._early is not None:
-                self._early[link] = Share(**fields)
-            else:
-                self._nodes[link] = share = slurm.pooled([Share(**fields)])
+                self._early[link] = share
+            elif share.place not in {each.place for each in (Share.own(), *self._nodes.values())}:
+                self._nodes[link] = share = slurm.pooled([share])
                 _send(link, {"address": self._address, "share": asdict(share)})
 
     def _withdraw(self) -> None:
