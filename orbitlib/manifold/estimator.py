@@ -21,7 +21,7 @@ from orbitlib.manifold.frame import Frame, distances
 from orbitlib.manifold.options import seed_of
 from orbitlib.manifold.orbit.fit.phases import check_size
 from orbitlib.manifold.splits import METHOD_VERSION, split_of, status_of
-from orbitlib.manifold.stream import Rows, in_batches
+from orbitlib.manifold.stream import Rows, batch_rows, in_batches
 
 File = str | os.PathLike[str] | Location
 
@@ -158,7 +158,7 @@ class ManifoldEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
 
     def _in_batches(self, function: Callable[[np.ndarray], np.ndarray], X: ArrayLike) -> np.ndarray:
         points = self._points(X, dtype=_COMPACT)
-        size = 1 + 2**21 // points.shape[1]
+        size = batch_rows(points.shape[1])
         return in_batches(lambda rows: function(rows.astype(np.float64, copy=False)), size, points)
 
     def _points(self, X: Any, reset: bool = False, dtype: Any = np.float64) -> np.ndarray:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from orbitlib.manifold.stream import Rows, in_batches
+from orbitlib.manifold.stream import Rows, batch_rows, in_batches
 
 FEW_AXES = 64
 """So many axes cost little, and are kept even if they hold only noise."""
 
-_BATCH_VALUES = 2**21
 _COMPARED_POINTS = 2048
 _NEIGHBOURS_AMONG = 16_384
 
@@ -40,14 +38,15 @@ class Frame:
         span, but for any trailing ones that hold only noise."""
         scaled = points - centre
         scaled /= scale
-        variances, axes = principal_axes(scaled)
+        variances, axes = spectrum(scaled)
         tails = np.cumsum(variances[::-1])[::-1]
         count = max(np.sum(tails > _NEGLIGIBLE * tails[0]), dim + 1)
         if count > (few := max(FEW_AXES, 2 * dim)):
             count = few + _smooth_axes(scaled[:_NEIGHBOURS_AMONG] @ axes[:count].T, few)
         axes = axes[:count]
         # LAPACK's signs are arbitrary; the third moment fixes them however the cloud is turned.
-        signs = np.where(((scaled @ axes.T) ** 3).sum(axis=0) < 0, -1.0, 1.0)
+        working = scaled @ axes.T
+        signs = np.where(np.einsum("nk,nk,nk->k", working, working, working) < 0, -1.0, 1.0)
         return cls(centre, scale, axes * signs[:, None])
 
     def leading(self, count: int) -> Frame:
@@ -61,7 +60,7 @@ class Frame:
                 scaled = np.clip((rows - self.centre) / self.scale, -_FARTHEST, _FARTHEST)
             return _product(scaled, self.basis.T)
 
-        return self._in_batches(batch, points)
+        return in_batches(batch, batch_rows(len(self.centre)), points)
 
     def lift(self, working: np.ndarray) -> np.ndarray:
         """Points (n, d) at working coordinates (n, k)."""
@@ -78,27 +77,26 @@ class Frame:
             scaled = (rows - self.centre) / self.scale
             return distances(scaled, _product(_product(scaled, self.basis.T), self.basis))
 
-        return self._in_batches(batch, points)
+        return in_batches(batch, batch_rows(len(self.centre)), points)
 
     def error(self, points: np.ndarray) -> np.ndarray:
         """Each point's distance from its projection, in the input's units."""
-        return self._in_batches(lambda rows: distances(rows, self.lift(self.lower(rows))), points)
-
-    def _in_batches(
-        self, function: Callable[[np.ndarray], np.ndarray], points: np.ndarray | Rows
-    ) -> np.ndarray:
-        return in_batches(function, 1 + _BATCH_VALUES // len(self.centre), points)
+        size = batch_rows(len(self.centre))
+        return in_batches(lambda rows: distances(rows, self.lift(self.lower(rows))), size, points)
 
 
-def principal_axes(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sums of squares of offsets (n, d) along their min(n, d) principal axes, in descending
-    order, and those axes as rows."""
-    if len(offsets) >= offsets.shape[1]:
-        squares, vectors = np.linalg.eigh(offsets.T @ offsets)
-        return squares[::-1], vectors.T[::-1]
+def spectrum(offsets: np.ndarray, most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The variances of offsets (n, d) along their principal axes, and those axes as rows.
+
+    They are in descending order, and there are min(n, d), or the `most` that are wanted.
+    """
+    count, columns = offsets.shape
+    if count >= columns:
+        variances, vectors = np.linalg.eigh(offsets.T @ offsets / count)
+        return variances[::-1][:most], vectors.T[::-1][:most]
     # The smaller Gram matrix gives the same axes. QR mends those that are lost in its rounding.
-    squares, vectors = np.linalg.eigh(offsets @ offsets.T)
-    return squares[::-1], np.linalg.qr(offsets.T @ vectors[:, ::-1])[0].T
+    variances, vectors = spectrum(offsets.T, most)
+    return variances * columns / count, np.linalg.qr(offsets.T @ vectors.T)[0].T
 
 
 def _smooth_axes(working: np.ndarray, few: int) -> int:

@@ -20,6 +20,7 @@ from orbitlib.manifold.charts.atlas import Atlas
 from orbitlib.manifold.charts.cells import Tree
 from orbitlib.manifold.charts.plan import AtlasOptions, Plan, fitted_splits, plan_atlas
 from orbitlib.manifold.charts.saving import atlas_arrays, atlas_of
+from orbitlib.manifold.charts.softplus.atlas import SoftplusAtlas
 from orbitlib.manifold.charts.spline.surface import Surface
 from orbitlib.manifold.estimator import File, ManifoldEstimator
 from orbitlib.manifold.fitted import Projection
@@ -97,9 +98,11 @@ class OrbitAtlas(ManifoldEstimator):
     ) -> OrbitAtlas:
         """Set the fitted attributes from a plan's charts, wherever they were fitted.
 
-        `samples` are samples of the training and validation points.
+        `samples` are shuffled samples of the training and validation points.
         """
         self._adopt(plan.assemble(fitted, device_of(self.device)))
+        if isinstance(self._atlas, SoftplusAtlas):
+            self._atlas.remember(samples[0])
         self._pca = plan.pca
         self.dim_, self.n_features_in_ = plan.pca.basis.shape
         self.radius_, self.flow_error_ = plan.radius, self._atlas.flow_error()

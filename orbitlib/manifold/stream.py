@@ -11,6 +11,7 @@ import numpy as np
 from orbitlib.errors import InputError
 
 _SHARD_VALUES = 8_000_000
+_BATCH_VALUES = 2**21
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +139,11 @@ class ArrayStream:
 
     def shard(self, index: int, /) -> np.ndarray:
         return self._train[self._rows[index]]
+
+
+def batch_rows(columns: int) -> int:
+    """How many rows of so many columns to work on at a time."""
+    return 1 + _BATCH_VALUES // columns
 
 
 def in_batches(function: Callable[..., Any], size: int, *arrays: Any) -> Any:

@@ -7,16 +7,22 @@ import heapq
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
+from orbitlib.manifold.frame import spectrum
 from orbitlib.manifold.splits import point_hashes
+from orbitlib.manifold.stream import Rows, batch_rows, in_batches
 
 _CUT_SAMPLE = 768
 _MOST_TERMS = 21
+_CUT_AXES = 24
+"""A cloud with more axes than this besides its tangents is *wide*, and is cut in so many."""
+_WIDE_OVERLAP = 0.15
+"""The most of the other side's points that a side of a wide cloud takes in."""
 _SHEET = 0.3
 FEWEST_POINTS = 8
 """Fewer points that lie apart from all others are strays."""
@@ -59,11 +65,12 @@ class Cut(NamedTuple):
     margins: tuple[float, float]
 
     def sides(
-        self, points: np.ndarray, outside: np.ndarray
+        self, points: np.ndarray | Rows, outside: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For the lower and then the upper side, the rows that it takes and their new `outside`."""
         # Summed row by row, a point's side does not depend on the points that come with it.
-        above = np.einsum("nk,k->n", points, self.normal) - self.offset
+        along = partial(np.einsum, "k,nk->n", self.normal)
+        above = in_batches(along, batch_rows(len(self.normal)), points) - self.offset
         beyond = (above, np.where(above > 0, 0, np.maximum(-above, 1e-300)))
         for past, margin in zip(beyond, self.margins, strict=True):
             now = np.maximum(outside, past)
@@ -103,7 +110,7 @@ class Tree:
                 waiting += [(rows, outside)] * 2
             else:
                 plane = cut if overlap else cut._replace(margins=(0, 0))
-                sides = plane.sides(points[rows], outside)
+                sides = plane.sides(Rows(points, rows), outside)
                 waiting += [(rows[kept], now) for kept, now in sides][::-1]
 
     def locate(self, points: np.ndarray) -> np.ndarray:
@@ -149,11 +156,15 @@ def fewest_points(dim: int) -> int:
     return 12 * dim
 
 
-def principal_axes(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean, the deviations in descending order, and their axes as rows."""
-    offsets = points - (centre := points.mean(axis=0))
-    variances, axes = np.linalg.eigh(offsets.T @ offsets / len(points))
-    return centre, np.sqrt(variances[::-1].clip(min=0)), axes.T[::-1]
+def principal_axes(
+    points: np.ndarray, most: int | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean, the deviations in descending order, and their axes as rows: all, or so many."""
+    offsets, (count, columns) = points - (centre := points.mean(axis=0)), points.shape
+    # Rows of zeros make up the number of axes where the points are too few to span them.
+    padded = np.pad(offsets, ((0, max(min(most or columns, columns) - count, 0)), (0, 0)))
+    variances, axes = spectrum(padded, most)
+    return centre, np.sqrt(variances.clip(min=0) * (len(padded) / count)), axes
 
 
 @cache
@@ -212,31 +223,61 @@ def best_cut(
     sample, fewest = points[:_CUT_SAMPLE], fewest_points(dim)
     if len(points) < 2 * fewest:
         return None
+    if is_wide := points.shape[1] > dim + _CUT_AXES:
+        mean, _, basis = principal_axes(sample, dim + _CUT_AXES)
+        sample = (sample - mean) @ basis.T
+    terms, options = int(np.clip(len(sample) // 8, 1, _MOST_TERMS)), []
+    for normal, offset in _planes(sample, dim, terms, is_wide):
+        is_above = sample @ normal > offset
+        if min(is_above.sum(), (~is_above).sum()) >= fewest * len(sample) / len(points) * 0.99 > 0:
+            sides = (sample[~is_above], sample[is_above])
+            if min(map(len, sides)) > dim:
+                errors = [roughness(side, dim, terms) * len(side) / len(sample) for side in sides]
+                options.append((sum(errors), errors, normal, offset, sides))
+    if not options:
+        return None
+    _, errors, normal, offset, sides = min(options, key=lambda option: option[0])
+    lower, upper = (
+        _margin(side, overlap / (len(side) / len(sample) * len(points) * density) ** (1 / dim))
+        for side in sides
+    )
+    if is_wide:
+        # A wide cloud's radius is far above its spread along any one axis. By that alone, each
+        # side would take in nearly all of the other.
+        lower = min(lower, np.quantile(sides[1] @ normal - offset, _WIDE_OVERLAP))
+        upper = min(upper, np.quantile(offset - sides[0] @ normal, _WIDE_OVERLAP))
+        normal, offset = normal @ basis, offset + normal @ basis @ mean
+    return Cut(normal, float(offset), (lower, upper)), [error * len(points) for error in errors]
+
+
+def _planes(
+    sample: np.ndarray, dim: int, terms: int, is_wide: bool
+) -> Iterator[tuple[np.ndarray, float]]:
+    """The normals and offsets of the cuts that are worth trying."""
     centre, deviations, axes = principal_axes(sample)
-    terms = int(np.clip(len(sample) // 8, 1, _MOST_TERMS))
     # Do not cut along a thin axis: slices of mere noise would look smooth.
     # Do not cut one sheet across its heights, which would turn a dome into steep rings.
     is_sheet = roughness(sample, dim, terms) < _SHEET * np.linalg.norm(deviations[dim:])
     normals = list(axes[deviations > deviations[0] / 5][: dim if is_sheet else dim + 2])
     pairs = itertools.combinations(normals[:3], 2)
     normals += [(a + sign * b) / 2**0.5 for a, b in pairs for sign in (1, -1)]
-    options = []
     for normal in normals:
-        is_above = (sample - centre) @ normal > 0
-        if min(is_above.sum(), (~is_above).sum()) >= fewest * len(sample) / len(points) * 0.99 > 0:
-            sides = (sample[~is_above], sample[is_above])
-            if min(map(len, sides)) > dim:
-                errors = [roughness(side, dim, terms) * len(side) / len(sample) for side in sides]
-                options.append((sum(errors), errors, normal, sides))
-    if not options:
-        return None
-    _, errors, normal, sides = min(options, key=lambda option: option[0])
-    lower, upper = (
-        _margin(side, overlap / (len(side) / len(sample) * len(points) * density) ** (1 / dim))
-        for side in sides
-    )
-    cut = Cut(normal, float(centre @ normal), (lower, upper))
-    return cut, [error * len(points) for error in errors]
+        yield normal, centre @ normal
+        if is_wide and not is_sheet:
+            yield _between_two_means(sample, normal, centre @ normal)
+
+
+def _between_two_means(
+    points: np.ndarray, normal: np.ndarray, offset: float
+) -> tuple[np.ndarray, float]:
+    """A plane moved by rounds of 2-means, so that it passes between clusters."""
+    for _ in range(8):
+        if not 0 < (is_above := points @ normal > offset).sum() < len(points):
+            break
+        lower, upper = points[~is_above].mean(axis=0), points[is_above].mean(axis=0)
+        normal = (upper - lower) / np.linalg.norm(upper - lower)
+        offset = (lower + upper) @ normal / 2
+    return normal, offset
 
 
 def _margin(side: np.ndarray, share: float) -> float:

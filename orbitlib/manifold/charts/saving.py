@@ -30,6 +30,8 @@ def atlas_arrays(atlas: Atlas) -> Arrays:
     arrays = nested("frame", vars(atlas.frame)) | leaf_arrays(atlas.tree, atlas.leaves)
     if isinstance(atlas, Surface) and atlas.sides is not None:
         arrays["sides"] = atlas.sides
+    if isinstance(atlas, SoftplusAtlas):
+        arrays |= nested("known", atlas.known)
     return arrays
 
 
@@ -37,7 +39,7 @@ def atlas_of(arrays: Arrays, device: torch.device) -> Atlas:
     frame, (tree, leaves) = Frame(**within("frame", arrays)), leaves_of(arrays)
     if within("splines", arrays):
         return Surface(frame, tree, leaves, arrays.get("sides"))
-    return SoftplusAtlas(frame, tree, leaves, device)
+    return SoftplusAtlas(frame, tree, leaves, device, within("known", arrays))
 
 
 def leaf_arrays(tree: Tree, leaves: Sequence[Any]) -> Arrays:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from orbitlib.manifold.fitted import MeshGrid
+from orbitlib.manifold.neighbours import sample_between
 from orbitlib.manifold.orbit.model.reconstruction import Reconstruction
 from orbitlib.manifold.sides import Unblended
 
@@ -47,12 +48,7 @@ class Orbit(Unblended):
         return self.times, None
 
     def sample(self, count: int, generator: np.random.Generator) -> np.ndarray:
-        # Moving towards a near neighbour, unlike adding noise, stays out of holes and gaps.
-        known = self.times
-        near = KDTree(known).query(known, k=np.arange(2, min(len(known), 5) + 1))[1]
-        rows = generator.integers(len(known), size=count)
-        moves = known[near[rows, generator.integers(near.shape[1], size=count)]] - known[rows]
-        return self.decode(known[rows] + generator.random((count, 1)) * moves)
+        return sample_between(self, self.decode(self.times), count, generator)
 
     def grids(self, most: float) -> Iterator[MeshGrid]:
         """One grid over the times.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from orbitlib.manifold.charts.atlas import Atlas, grid_times
 from orbitlib.manifold.charts.softplus.stack import ChartStack
 from orbitlib.manifold.fitted import MeshGrid
 from orbitlib.manifold.frame import distances
+from orbitlib.manifold.neighbours import sample_between
 from orbitlib.manifold.orbit.model.decoder import Decoder
 from orbitlib.manifold.sides import Unblended
 from orbitlib.manifold.stream import in_batches
@@ -21,13 +22,18 @@ from orbitlib.manifold.stream import in_batches
 _BATCH_VALUES = 2**20
 _MOST_ANCHORS = 50_000
 _CHARTS_TOGETHER = 256
+_KNOWN_POINTS = 2048
 
 
 @dataclass(eq=False)
 class SoftplusAtlas(Atlas, Unblended):
-    """Charts that meet within their error. They are evaluated on this `device`."""
+    """Charts that meet within their error. They are evaluated on this `device`.
+
+    `known` has the `times` and the `charts` of some training points. Older files have none.
+    """
 
     device: torch.device
+    known: dict[str, np.ndarray] = field(default_factory=dict)
     kind = "softplus"
 
     @cached_property
@@ -43,18 +49,28 @@ class SoftplusAtlas(Atlas, Unblended):
 
     def decode(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
         def batch(times: np.ndarray, charts: np.ndarray) -> np.ndarray:
-            return self.frame.lift(self.stack.decode(times, charts)[0])
+            return self.frame.lift(self.stack.decode(times, charts))
 
         return in_batches(batch, self._batch, times, charts)
 
     def linearise(self, times: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        points, tangents = self.stack.decode(times, charts)
-        return self.frame.lift(points), self.frame.stretch(tangents)
+        return self.decode(times, charts), self.frame.stretch(self.stack.tangents(times, charts))
 
     def anchors(self) -> tuple[np.ndarray, np.ndarray]:
         times, charts = self.stack.anchors
         every = 1 + len(times) // _MOST_ANCHORS
         return times[::every], charts[::every]
+
+    def remember(self, train: np.ndarray) -> None:
+        """Keep the times of the first of these shuffled points, as they will be saved."""
+        times, charts = self.encode(train[:_KNOWN_POINTS])
+        self.known = {"times": times.astype(np.float16), "charts": charts.astype(np.int32)}
+
+    def sample(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        if not self.known:
+            return super().sample(count, generator)
+        places = self.decode(self.known["times"].astype(float), self.known["charts"].astype(int))
+        return sample_between(self, places, count, generator)
 
     def decoder(self, chart: int) -> Decoder:
         return self.charts[chart].decoder()
@@ -103,4 +119,4 @@ class SoftplusAtlas(Atlas, Unblended):
 
     def _is_in_own_cell(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
         leaves = np.flatnonzero([chart is not None for chart in self.leaves])
-        return self.tree.locate(self.stack.decode(times, charts)[0]) == leaves[charts]
+        return self.tree.locate(self.stack.decode(times, charts)) == leaves[charts]

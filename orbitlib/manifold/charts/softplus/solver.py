@@ -91,8 +91,8 @@ class Solver:
         is_kept = cell.outside > 0
         is_kept[cell.outside == 0] = ~is_stray(cell.own)
         dim, own = self.dim, cell.points[is_kept & (cell.outside == 0)]
-        centre, deviations, axes = principal_axes(own)
-        axes = axes[: dim + _MOST_HEIGHTS].astype(np.float32).astype(np.float64)
+        centre, deviations, axes = principal_axes(own, dim + _MOST_HEIGHTS)
+        axes = axes.astype(np.float32).astype(np.float64)
         spread = (own - centre) @ axes.T
         sample = spread[:REFINED_POINTS]
         spacing = KDTree(spread, balanced_tree=False).query(sample, [min(2, len(own))])[0]

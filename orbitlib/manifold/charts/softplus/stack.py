@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 import torch
 from scipy.ndimage import distance_transform_edt
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from orbitlib.manifold.charts.atlas import grid_times
@@ -19,6 +18,8 @@ from orbitlib.manifold.charts.softplus.chart import (
     quadratic_pairs,
     unit_inputs,
 )
+from orbitlib.manifold.frame import FEW_AXES, lengths_of
+from orbitlib.manifold.neighbours import Neighbours
 from orbitlib.manifold.stream import in_batches
 
 _BATCH_VALUES = {"cpu": 2**19, "cuda": 2**26}
@@ -44,8 +45,7 @@ class ChartStack:
         self._polynomial = self._tensor(np.array([chart.polynomial.T for chart in charts]))
         self._grids = np.array([chart.domain.shape for chart in charts])
         self._first_cell = np.cumsum([0, *self._grids.prod(axis=1)])
-        values = max(self._weights[0].numel(), self._axes[0].size)
-        self._batch = max(1, _BATCH_VALUES[device.type] // values)
+        self._batch = max(1, _BATCH_VALUES[device.type] // self._weights[0].numel())
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.float32, device=self._device)
@@ -66,16 +66,34 @@ class ChartStack:
             slopes += (polynomial[:, :, 1 + dim :] * times[:, None, other]) @ picks
         return torch.cat([times * self._half[charts], heights], 1), slopes
 
-    def decode(self, times: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Points (n, k) and tangents (n, m, k), at times first moved into their domains."""
-        return in_batches(self._decode, self._batch, times, charts)
+    def decode(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
+        """Points (n, k), at times first moved into their domains."""
+        return self._centres[charts] + self._turned(self._decode(times, charts)[0], charts)
+
+    def tangents(self, times: np.ndarray, charts: np.ndarray) -> np.ndarray:
+        """The tangents (n, m, k) there."""
+        return self._turned(self._decode(times, charts)[1], charts)
 
     def _decode(self, times: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        index, axes = torch.as_tensor(charts, device=self._device), self._axes[charts]
-        local, slopes = self._local(self._tensor(self.confined(times, charts)), index)
-        offsets = np.einsum("na,nak->nk", local.double().cpu().numpy(), axes)
-        along = torch.cat([self._half[index].diag_embed(), slopes.mT], 2)
-        return self._centres[charts] + offsets, (along @ self._tensor(axes)).cpu().numpy()
+        """Points and tangents in their charts' axes."""
+
+        def batch(times: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            index = torch.as_tensor(charts, device=self._device)
+            local, slopes = self._local(self._tensor(self.confined(times, charts)), index)
+            along = torch.cat([self._half[index].diag_embed(), slopes.mT], 2)
+            return local.double().cpu().numpy(), along.double().cpu().numpy()
+
+        return in_batches(batch, self._batch, times, charts)
+
+    def _turned(self, vectors: np.ndarray, charts: np.ndarray, inwards: bool = False) -> np.ndarray:
+        """Vectors (n, ...) from their charts' axes to the working ones, or else `inwards`."""
+        axes = self._axes.mT if inwards else self._axes
+        turned = np.empty((*vectors.shape[:-1], axes.shape[2]))
+        order = np.argsort(charts, kind="stable")
+        numbers, starts = np.unique(charts[order], return_index=True)
+        for chart, rows in zip(numbers, np.split(order, starts)[1:], strict=True):
+            turned[rows] = vectors[rows] @ axes[chart]
+        return turned
 
     @cached_property
     def _nearest_cells(self) -> np.ndarray:
@@ -105,32 +123,31 @@ class ChartStack:
     @cached_property
     def anchors(self) -> tuple[np.ndarray, np.ndarray]:
         """The times and charts of a few places spread over every domain."""
-        found = []
+        found, most = [], _ANCHORS if self._centres.shape[1] <= FEW_AXES else _ANCHORS // 4
         for chart in self.charts:
             cells = np.argwhere(chart.domain)
-            stride = max(1, round((len(cells) / _ANCHORS) ** (1 / chart.domain.ndim)))
+            stride = max(1, round((len(cells) / most) ** (1 / chart.domain.ndim)))
             found.append(grid_times(chart, cells[np.unique(cells // stride, True, axis=0)[1]]))
         return np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
 
     @cached_property
-    def _anchor_trees(self) -> tuple[list[tuple[np.ndarray, KDTree]], np.ndarray]:
-        """Anchors' numbers with their k-d trees, and about how far each chart reaches from one.
+    def _anchor_trees(self) -> tuple[list[tuple[np.ndarray, Neighbours]], np.ndarray]:
+        """Anchors' numbers with their search trees, and about how far each chart reaches from one.
 
         Charts of like size share a tree, or the many anchors of small ones would hide a large one.
         """
-        counts, places = np.bincount(self.anchors[1]), self.decode(*self.anchors)[0]
+        counts, places = np.bincount(self.anchors[1]), self.decode(*self.anchors)
         reaches = 2 * np.linalg.norm(self._halves, axis=1) / counts ** (1 / self.dim)
         scales = np.rint(np.log2(reaches / np.median(reaches)) / 1.5)[self.anchors[1]]
         groups = (np.flatnonzero(scales == scale) for scale in np.unique(scales))
-        return [(own, KDTree(places[own])) for own in groups], reaches
+        return [(own, Neighbours(places[own])) for own in groups], reaches
 
     def encode(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each point's times and chart: the best that Gauss–Newton finds on the nearest few."""
         (trees, reaches), (anchor_times, anchor_charts) = self._anchor_trees, self.anchors
         found_gaps, found_anchors = [], []
         for numbers, tree in trees:
-            ranks = np.arange(1, min(_NEAREST_ANCHORS, tree.n) + 1)
-            gaps, nearest = tree.query(points, ranks, workers=torch.get_num_threads())
+            gaps, nearest = tree.query(points, _NEAREST_ANCHORS)
             found_gaps.append(gaps)
             found_anchors.append(numbers[nearest])
         order = np.argsort(np.hstack(found_gaps), axis=1, kind="stable")
@@ -144,32 +161,36 @@ class ChartStack:
             own = candidates[:, rank]
             is_new = (candidates[:, :rank] != own[:, None]).all(axis=1)
             rows = np.flatnonzero(is_new & (gaps[:, rank] - reaches[own] < least))
+            offsets = points[rows] - self._centres[own[rows]]
+            seen = self._turned(offsets, own[rows], inwards=True)
+            aside = self._distance_from_span(offsets, seen)
             if rank:
-                bounds = in_batches(self._distance_bound, self._batch, points[rows], own[rows])
-                rows = rows[bounds < least[rows]]
+                past = (np.abs(seen[:, : self.dim]) - self._halves[own[rows]]).clip(min=0)
+                could_win = np.hypot(aside, lengths_of(past)) < least[rows]
+                rows, seen, aside = rows[could_win], seen[could_win], aside[could_win]
             if len(rows):
-                found, distances = in_batches(self._project, self._batch, points[rows], own[rows])
-                better = distances < least[rows]
+                found, within = in_batches(self._project, self._batch, seen, own[rows])
+                better = (distances := np.hypot(within, aside)) < least[rows]
                 rows = rows[better]
                 times[rows], charts[rows], least[rows] = found[better], own[rows], distances[better]
         return times, charts
 
-    def _distance_bound(self, points: np.ndarray, charts: np.ndarray) -> np.ndarray:
-        """A lower bound on each point's distance from its chart, from its times alone."""
-        offsets = points - self._centres[charts]
-        along = np.abs(np.einsum("nk,nak->na", offsets, self._axes[charts, : self.dim]))
-        return np.linalg.norm((along - self._halves[charts]).clip(min=0), axis=1)
+    @staticmethod
+    def _distance_from_span(offsets: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        """The length of each offset's part that lies off all its chart's axes."""
+        if seen.shape == offsets.shape:
+            return np.zeros(len(seen))
+        return np.sqrt((lengths_of(offsets) ** 2 - lengths_of(seen) ** 2).clip(min=0))
 
-    def _project(self, points: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The nearest times within these charts' domains, and the distances left."""
-        offsets = points - self._centres[charts]
+    def _project(self, seen: np.ndarray, charts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For points in their charts' axes, the nearest times within the domains, and the
+        distances left."""
         index = torch.as_tensor(charts, device=self._device)
-        seen = np.einsum("nk,nak->na", offsets, self._axes[charts])
         targets, half = self._tensor(seen.clip(-1e15, 1e15)), self._half[index]
         times = (targets[:, : self.dim] / half).clamp(-1, 1)
         local, slopes = self._local(times, index)
         gaps, trust = targets - local, torch.ones_like(half[:, :1])
-        active = torch.arange(len(points), device=self._device)
+        active = torch.arange(len(seen), device=self._device)
         for _ in range(_ROUNDS):
             tangents = torch.cat([half[active].diag_embed(), slopes[active]], 1)
             gradient = (tangents * gaps[active, :, None]).sum(1)
@@ -192,7 +213,4 @@ class ChartStack:
         outside = torch.as_tensor(np.flatnonzero((found != free).any(axis=1)), device=self._device)
         confined = self._local(self._tensor(found)[outside], index[outside])[0]
         gaps[outside] = targets[outside] - confined
-        squares = gaps.double().square().sum(1).cpu().numpy()
-        if self._axes.shape[1] < self._axes.shape[2]:  # the part that lies off all the chart's axes
-            squares += (np.square(offsets).sum(axis=1) - np.square(seen).sum(axis=1)).clip(min=0)
-        return found, np.sqrt(squares)
+        return found, gaps.double().norm(dim=1).cpu().numpy()

@@ -67,7 +67,7 @@ def fit_cells(
     roots: dict[int, _Node] = {}
     cells = [deduplicated(cell, seed) for cell in cells]
     for number, cell in enumerate(cells):
-        found.append((Tree(), [chart := earlier.get(digest_of(cell))]))
+        found.append((Tree(), [chart := earlier.get(digest_of(cell)) if earlier else None]))
         if chart is None and (cell.outside == 0).any():
             roots[number] = _Node(solver.initialise(cell))
     solver.refine([root.patch for root in roots.values()])
