@@ -45,6 +45,18 @@ def embedded(points: np.ndarray, seed: int) -> np.ndarray:
     return 37.0 * points @ ortho_group.rvs(50, random_state=seed)[: points.shape[1]] + 1e6
 
 
+def wide(count: int, columns: int, dim: int = 3) -> np.ndarray:
+    """A cube of `dim` dimensions in float32, as a random wave in each column. Its radius is about
+    one, and its noise a tenth of that."""
+    generator, points = np.random.default_rng(0), np.empty((count, columns), np.float32)
+    waves, phases = generator.normal(0, 4, (dim, columns)), generator.uniform(0, 2 * np.pi, columns)
+    for rows in np.array_split(points, 1 + points.size // 2**21):
+        angles = generator.uniform(-1, 1, (len(rows), dim)) @ waves + phases
+        noise = 0.1 * generator.standard_normal(rows.shape, np.float32)
+        rows[:] = (2**0.5 * np.cos(angles.astype(np.float32)) + noise) / columns**0.5
+    return points
+
+
 def _bunny_file() -> Path:
     return Path(os.environ.get("ORBIT_TEST_DATA", ""), "clouds", "bun000_range_ascii.ply")
 

@@ -17,6 +17,7 @@ CASES = (
     nights.unchanged,
     simulation.simulation,
     clouds.points,
+    clouds.columns,
     clouds.terrain,
 )
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.manifold.clouds import cloud
+from benchmarks.manifold.clouds import cloud, wide
 from benchmarks.pipeline.processes import orbit
 from orbitlib.store.query import connect
 
@@ -23,6 +23,22 @@ def points(folder: Path) -> Iterator[str]:
         yield (
             f"{millions} million points: {usage.seconds:.0f} s, relative error {error:.2g}, "
             f"driver {usage.driver:.2f} GB, other processes at most {usage.others:.2f} GB"
+        )
+
+
+def columns(folder: Path) -> Iterator[str]:
+    """100,000 points of 2,048 columns on two workers, as one orbit and as an atlas."""
+    np.save(file := folder / "wide.npy", wide(100_000, 2048))
+    for job, options in (("orbit", ()), ("atlas", ("--charts", 128))):
+        usage = orbit(folder, "fit", file, "--dim", 3, "--workers", 2, "--job", job, *options)
+        with connect(folder / "store", job) as store:
+            ((error, planes),) = store.sql(
+                "SELECT test_error / radius, local_pca_error / radius FROM fits"
+            ).fetchall()
+        yield (
+            f"100,000 × 2,048 as an {job}: {usage.seconds:.0f} s, relative error {error:.3f} "
+            f"against local PCA's {planes:.3f}, driver {usage.driver:.2f} GB, "
+            f"other processes at most {usage.others:.2f} GB"
         )
 
 

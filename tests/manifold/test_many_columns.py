@@ -83,8 +83,8 @@ def test_samples_stay_out_of_a_hole_in_four_dimensions(fit):
 
 
 def test_an_atlas_in_more_than_64_axes_finds_a_curve():
-    atlas, new = OrbitAtlas(1).fit(ring(33, 70, 1200)), ring(33, 70, 200, seed=1)
-    assert len(atlas.manifold_.frame.basis) == 66
+    atlas, new = OrbitAtlas(1).fit(ring(40, 100, 3000)), ring(40, 100, 200, seed=1)
+    assert len(atlas.manifold_.frame.basis) == 80
     assert np.median(atlas.reconstruction_error(new)) < 0.01
     assert atlas.flow_error_ < 1e-5
 
