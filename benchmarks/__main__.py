@@ -6,7 +6,7 @@ from benchmarks import startup
 from benchmarks.lyapunov import entropy, fragility, misses
 from benchmarks.lyapunov import speed as lyapunov_speed
 from benchmarks.manifold import accuracy as manifold_accuracy
-from benchmarks.manifold import atlas, change, dimension, ground
+from benchmarks.manifold import atlas, change, claims, dimension, ground
 from benchmarks.manifold import speed as manifold_speed
 from benchmarks.table import print_table
 
@@ -18,6 +18,7 @@ PARTS = {
     "flows": manifold_speed.rows,
     "fits": manifold_accuracy.rows,
     "dimension": dimension.rows,
+    "claims": claims.rows,
     "atlases": atlas.rows,
     "terrain": ground.rows,
     "change": change.rows,

@@ -39,11 +39,11 @@ _CLOSING = {
         SELECT label, count + excluded AS images, accuracy, median_boundary_distance,
                mean AS mean_exponent, ci_low, ci_high, mean_entropy FROM lyapunov_classes""",
     "point_classes": """
-        SELECT label, count, mean_error, max_error, test_error, test_p95_error, pca_error,
-               uncovered
+        SELECT label, count, max_error, test_error, test_p95_error, pca_error,
+               uncovered, intrinsic_dimension AS intrinsic_dim
         FROM point_classes""",
     "fits": """
-        SELECT label, status, points, dim, charts, test_error, p95_error AS test_p95_error,
+        SELECT label, status, test_points, dim, charts, test_error, p95_error AS test_p95_error,
                vertical_rmse, local_pca_error, unit FROM fits""",
 }
 """What the terminal shows of a table after a run. Of any other, it shows all."""

@@ -23,9 +23,11 @@ from orbitlib.manifold.orbit.model.reconstruction import Reconstruction
 from orbitlib.manifold.orbit.model.waves import AffineModel, model_of
 from orbitlib.manifold.orbit.orbit import Orbit
 from orbitlib.manifold.sides import has_one_height
+from orbitlib.manifold.splits import BEHIND_LOCAL_PCA
 from orbitlib.manifold.stream import ArrayStream, PointStream, SavedState
 from orbitlib.manifold.theory import geometry
 from orbitlib.manifold.theory.bounds import RiskBound, held_out_bound
+from orbitlib.manifold.yardsticks import is_behind_local_pca
 
 
 class PcaFallbackWarning(UserWarning):
@@ -78,9 +80,12 @@ class OrbitManifold(ManifoldEstimator):
         """Split the points (n, d) by `split_of`, fit, and measure the test split."""
         options = FitOptions.of(self.get_params(deep=False))
         train, validation, test = self._split(X, options.dim, options.seed)
-        self._fit(ArrayStream(train, validation, options.seed), options, 0, None)
+        cloud = ArrayStream(train, validation, options.seed)
+        self._fit(cloud, options, 0, None)
         if len(test):
             self._measure(test, self.reconstruction_error(test))
+        if self.status_ == "fitted" and is_behind_local_pca(self, cloud.shard(0)[:8192], test):
+            self.status_ = BEHIND_LOCAL_PCA
         return self
 
     def fit_stream(

@@ -10,6 +10,10 @@ SURFACE_VERSION = 5
 
 SPLITS = ("train", "validation", "test")
 
+BEHIND_LOCAL_PCA = "worse_than_local_pca"
+USABLE = ("fitted", BEHIND_LOCAL_PCA)
+"""The statuses of a fit that is no worse than PCA."""
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _BATCH = 1 << 16
 
@@ -27,7 +31,7 @@ def status_of(
     On a level floor, the two differ by about one part in the number of `held_out` points. And
     PCA's plane has no edge, whereas a few points fall a spacing or so past that of any other fit.
     """
-    if status != "fitted" or error is None or pca_error is None:
+    if status not in USABLE or error is None or pca_error is None:
         return status
     allowed = pca_error * (1 + min(3 / held_out, 0.1)) + 1e-5 * radius
     allowed += radius * min(2 / held_out**1.5, 0.005)

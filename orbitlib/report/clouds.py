@@ -45,8 +45,9 @@ def cloud_cards(tables: RunTables, fits: list[Row], limits: Limits) -> Iterator[
     tables.create(
         "worst",
         f"""
-        SELECT row_number() OVER (ORDER BY error DESC, source, row) AS rank, * FROM (
-            FROM points WHERE isfinite(error) ORDER BY error DESC, source, row LIMIT {_WORST})
+        SELECT row_number() OVER (ORDER BY farthest DESC, source, row) AS rank, * FROM (
+            SELECT *, coalesce(cross_fitted_error, error) AS farthest FROM points
+            WHERE isfinite(farthest) ORDER BY farthest DESC, source, row LIMIT {_WORST})
         """,
     )
     size = limits.points // len(fits)
@@ -270,7 +271,8 @@ def _times(points: pa.Table) -> Row:
 def _worst_points(tables: RunTables) -> Iterator[Row]:
     rows = tables.rows(
         """
-        SELECT rank AS "Point", error AS "Error", signed_error AS "Signed",
+        SELECT rank AS "Point", cross_fitted_error AS "Cross-fitted error", error AS "Error",
+               signed_error AS "Signed",
                pca_error AS "PCA's error", source AS "Source", row::TEXT AS "Row", id AS "Id",
                label AS "Class", nearest_class AS "Nearest class", chart AS "Chart",
                split AS "Split"
@@ -279,4 +281,6 @@ def _worst_points(tables: RunTables) -> Iterator[Row]:
     )
     if rows:
         caption = "Outliers, or places that the fit misses, numbered as in the view."
+        if any(row["Cross-fitted error"] is not None for row in rows):
+            caption += " A cross-fitted error, from a fit without the point, decides its rank."
         yield card("Worst-fitted points", caption, table(rows), wide=True)

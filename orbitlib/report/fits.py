@@ -51,7 +51,8 @@ def fit_cards(tables: RunTables, findings: Sequence[Finding], limits: Limits) ->
 def _totals(tables: RunTables, in_unit: str) -> Row:
     totals = tables.row(
         """
-        SELECT sum(points)::BIGINT AS "Points", max(dim) AS "Dimension",
+        SELECT sum(points)::BIGINT AS "Points", sum(test_points)::BIGINT AS "Test points",
+               max(dim) AS "Dimension", median(intrinsic_dimension) AS "Intrinsic dimension",
                sum(charts)::BIGINT AS "Charts", 100 * min(covered) AS "Over the scan, %"
         FROM fits
         """
@@ -98,7 +99,7 @@ def _classes(tables: RunTables, in_unit: str, standouts: Row, limits: Limits) ->
         f"""
         SELECT {CLASS}, count AS "Points", test_error AS "Held out", pca_error AS "PCA, held out",
                mean_error AS "Mean", median_error AS "Median", p95_error AS "95th percentile",
-               max_error AS "Largest"
+               max_error AS "Largest", intrinsic_dimension AS "Intrinsic dimension"
         FROM point_classes ORDER BY test_error DESC NULLS LAST, label
         """
     )
@@ -143,8 +144,10 @@ def _fits(tables: RunTables, count: int, standouts: Row, limits: Limits) -> Row:
         f"""
         SELECT {CLASS}, status AS "Status", points AS "Points", dim AS "Dimension",
                charts AS "Charts", 100 * {RELATIVE_ERROR} AS "Relative error, %",
-               train_error AS "Training", test_error AS "Held out", local_pca_error AS "Local PCA",
-               pca_error AS "PCA", flow_error AS "Integration"
+               train_error AS "Training", test_error AS "Held out", test_points AS "Test points",
+               local_pca_error AS "Local PCA", pca_error AS "PCA",
+               CASE beats_pca WHEN true THEN 'yes' WHEN false THEN 'not shown' END AS "Beats PCA",
+               flow_error AS "Integration"
         FROM fits ORDER BY "Relative error, %" DESC NULLS LAST, label, fit_id LIMIT $n
         """,
         n=limits.rows,

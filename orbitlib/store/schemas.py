@@ -153,6 +153,10 @@ COLUMNS = {
             "disagreement", _TEXT, "Where two files give the ground different heights", _OPTIONAL
         ),
         Column("periods", _REALS, "Of a closed orbit: each flow's period, or null", _OPTIONAL),
+        Column("intrinsic_dimension", _REAL, "Of its points; null if they are too few to say"),
+        Column("test_points", _INT, "How many `test_error` is the mean of"),
+        Column("beats_pca", _BOOL, "Whether they show it closer than PCA, beyond chance"),
+        Column("behind_local_pca", _BOOL, "Whether they show local PCA closer by over a tenth"),
     ],
     "points": [
         Column("fit_id", _TEXT, "Its manifold"),
@@ -171,6 +175,7 @@ COLUMNS = {
         Column("signed_error", _REAL, "`error` with a surface's side: positive above terrain"),
         Column("covered", _BOOL, "Whether it lies over the scan; if not, it has no side or `dz`"),
         Column("dz", _REAL, "Its height above a surface, measured vertically"),
+        Column("cross_fitted_error", _REAL, "In a small fit: its distance from a fit without it"),
     ],
     "point_classes": [
         Column("label", _TEXT, "Null labels form one class"),
@@ -183,6 +188,7 @@ COLUMNS = {
         Column("pca_error", _REAL, "PCA's, over the held-out ones"),
         Column("test_p95_error", _REAL, "Over the held-out ones, as `fits.p95_error` is"),
         Column("uncovered", _INT, "Its points that lie outside the scan", _OPTIONAL),
+        Column("intrinsic_dimension", _REAL, "Of its points; null if they are too few to say"),
     ],
     "volumes": [
         Column("since", _TEXT, "The run that this fit's surface is compared with"),

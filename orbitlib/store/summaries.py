@@ -91,6 +91,7 @@ def summarise_fits(parts: Sequence[Location], count: int = 0) -> dict[str, dict[
         f"""
         SELECT * EXCLUDE (q), q[1] AS p95_error, q[2] AS p99_error FROM (
         SELECT fit_id, count(*) AS points,
+               count(error) FILTER (split IN ('test', 'applied')) AS test_points,
                {_quantiles(count, [0.95, 0.99])} FILTER (split IN ('test', 'applied')) AS q,
                avg(error) FILTER (split = 'train') AS train_error,
                avg(error) FILTER (split = 'validation') AS validation_error,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from orbitlib.manifold.splits import status_of
+from orbitlib.manifold.splits import USABLE, status_of
 from orbitlib.store.layout import Run
 from orbitlib.store.summaries import run_rows
 from orbitlib.verdict.phrases import few, labels_of, many, name, names, sentences
@@ -59,7 +59,7 @@ def _status_today(fit: Row) -> str:
 
 def _poor_status(fits: list[Row], earlier: list[Row]) -> Iterator[Finding]:
     # A stored fit is held to today's rule, or a stricter rule would pass for a regression.
-    were_good = [fit for fit in earlier if _status_today(fit) == "fitted"]
+    were_good = [fit for fit in earlier if _status_today(fit) in USABLE]
     for status, headline in _POOR.items():
         if poor := [fit for fit in fits if fit["status"] == status]:
             labels = [fit["label"] for fit in poor]
@@ -111,6 +111,11 @@ def describe_fit(tables: RunTables) -> Iterator[Finding]:
     errors = tables.use("fits", "points").row(
         f"""
         SELECT count(*) AS fits, max(unit) AS unit, {means},
+               sum(test_points)::BIGINT AS test_points, count(beats_pca) AS tested,
+               count(*) FILTER (beats_pca) AS beats_pca,
+               count(*) FILTER (behind_local_pca) AS behind_local_pca,
+               min(intrinsic_dimension) AS least_dimension,
+               max(intrinsic_dimension) AS greatest_dimension,
                count(*) FILTER (status = 'pca_fallback') AS pca_fallback,
                count(*) FILTER (status = 'too_small') AS too_small
         FROM (SELECT *, {RELATIVE_ERROR} AS relative_error FROM fits)
@@ -124,18 +129,36 @@ def describe_fit(tables: RunTables) -> Iterator[Finding]:
 def _closeness(errors: Row) -> Finding:
     error, planes, unit = errors["test_error"], errors["local_pca_error"], errors["unit"]
     headline = f"Held-out points lie {_length(error, unit)} from the fit, on average"
-    if planes and planes < (1 - ERROR_TOLERANCE) * error:
+    if behind := errors["behind_local_pca"]:
         headline += ", but local PCA is closer"
+        headline += f" in {many(behind, 'class')}" if errors["fits"] > 1 else ""
+    elif errors["tested"] and not errors["beats_pca"]:
+        headline += ", which is no clear gain on PCA"
     is_overfitted = 0 < _OVERFITTED * (errors["train_error"] or 0) < error
     detail = sentences(
         f"That is {100 * errors['relative_error']:.2g}% of the cloud's radius",
         planes and f"Local PCA's error is {_length(planes, unit)}",
         errors["pca_error"] and f"PCA's error is {_length(errors['pca_error'], unit)}",
+        errors["tested"] and _against_pca(errors),
         is_overfitted and f"Training points lie closer, at {_length(errors['train_error'], unit)}",
+        errors["least_dimension"] and _dimensions(errors),
         errors["pca_fallback"] and f"{many(errors['pca_fallback'], 'fit')} fell back to PCA",
         errors["too_small"] and f"{many(errors['too_small'], 'class')} had too few points",
     )
     return Finding("closeness", Level.OK, headline, detail, errors)
+
+
+def _against_pca(errors: Row) -> str:
+    points, wins = many(errors["test_points"], "test point"), errors["beats_pca"]
+    if errors["tested"] > 1:
+        return f"On {points}, {wins:,} of {errors['tested']:,} fits beat PCA beyond chance"
+    return f"On {points}, the fit {'beats' if wins else 'does not beat'} PCA beyond chance"
+
+
+def _dimensions(errors: Row) -> str:
+    least, greatest = (f"{errors[end]:.1f}" for end in ("least_dimension", "greatest_dimension"))
+    span = least if least == greatest else f"{least} to {greatest}, by class"
+    return f"The intrinsic dimension is about {span}"
 
 
 def _worst_classes(tables: RunTables, is_per_class: bool, unit: str | None) -> Iterator[Finding]:

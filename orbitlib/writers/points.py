@@ -26,6 +26,7 @@ from orbitlib.store.summaries import run_rows
 
 _RESULTS = (
     "error",
+    "cross_fitted_error",
     "signed_error",
     "dz",
     "covered",

@@ -17,9 +17,11 @@ def advise(job: FitJob, plan: CloudPlan, rows: list[dict[str, Any]]) -> None:
         charts = sum(row.get("charts") or 0 for row in rows)
         reused = sum(row.get("charts_reused") or 0 for row in rows)
         _log.info("Charts: %s fitted, %s reused.", f"{charts - reused:,}", f"{reused:,}")
-    elif not job.manifold:
-        flags = "leave out --dim" if plan.dimension == 3 and job.dim == 2 else "--charts 128"
-        _log.info("For a closer fit than one orbit's, try an atlas: %s.", flags)
+    elif behind := [row for row in rows if row.get("behind_local_pca")]:
+        dim = max(row["dim"] for row in behind)
+        is_surface = (dim, plan.dimension) == (2, 3)
+        flags = "leave out --dim" if is_surface else f"--dim {dim} --charts 128"
+        _log.info("Local planes are closer than one orbit, so try an atlas: %s.", flags)
     if any(row["status"] == "no_surface" for row in rows):
         _log.warning("The points fill a volume, as trees do. %s", _ground_filter(job, plan))
 

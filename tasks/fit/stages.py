@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from orbitlib.elevation import crs
@@ -29,13 +28,14 @@ from orbitlib.store.schemas import table_of
 from orbitlib.store.summaries import run_rows, summarise_fits, summarise_points
 from tasks.cluster.context import Context
 from tasks.cluster.placement import place
-from tasks.cluster.policy import Sizing
 from tasks.cluster.workload import Workload
 from tasks.fit.advice import advise
 from tasks.fit.atlases import fit_atlases
 from tasks.fit.cloud import ClassGroups, ReadCloud, count_of, grouped, read_sources
 from tasks.fit.inputs import CloudInputs
+from tasks.fit.measures import measure_classes, measure_fits
 from tasks.fit.segments import Group, Segments
+from tasks.fit.settings import FitJob
 from tasks.fit.worker import (
     ClassModel,
     Encoding,
@@ -43,7 +43,6 @@ from tasks.fit.worker import (
     describe,
     encode_segments,
     fit_starts,
-    measure_planes,
 )
 from tasks.runs import ActiveRun, RunRecord, stage
 
@@ -72,12 +71,13 @@ def fit_cloud(active: ActiveRun, inputs: CloudInputs) -> RunRecord:
         fits = earlier
     elif isinstance(estimator, OrbitAtlas):
         atlases = {fit.label: fit.model for fit in earlier if fit.model}
-        fits = measure_local_pca(active, cloud, fit_atlases(active, cloud, estimator, atlases))
+        fits = fit_atlases(active, cloud, estimator, atlases)
     else:
-        fits = measure_local_pca(active, cloud, fit_manifolds(active, cloud, estimator, job.starts))
+        fits = fit_manifolds(active, cloud, estimator, job.starts)
+    fits = measure_fits(active, cloud, fits, job)
     encoding = Encoding(fits, applied, inputs.by_class, job.points == "full", job.refine)
     reused = encode_points(active, cloud, encoding)
-    rows = summarise_errors(active, cloud, encoding, job.points != "none")
+    rows = summarise_errors(active, cloud, encoding, job)
     coverage, has_heights = None, any(fit.description.get("fields") == "spline" for fit in fits)
     for before in draft.earlier[-1:] if has_heights and not applied else ():
         if _is_new_scan(inputs, before) and _is_read_alike(inputs, cloud, before):
@@ -177,29 +177,6 @@ def _best(starts: list[Start]) -> tuple[Location, dict[str, Any]] | None:
 
 
 @stage
-def measure_local_pca(
-    active: ActiveRun, cloud: ReadCloud, fits: Sequence[ClassModel]
-) -> list[ClassModel]:
-    """The fits, each with the error of the yardstick on the same points."""
-    groups = grouped(cloud.groups, lambda group: group.label)
-    items = [(fit.description["dim"], groups[fit.label]) for fit in fits if fit.model]
-    work = Workload[tuple[int, list[Group]]](
-        "Measuring local PCA",
-        "classes",
-        measure_planes,
-        (cloud.segments,),
-        Sizing(largest=64),
-        name_of=lambda item: f"class {item[1][0].label}",
-    )
-    outcome = active.run(work, items, "cpu", share_cores=True)
-    errors = {own[0].label: error for (_, own), error in outcome.results}
-    return [
-        replace(fit, description=fit.description | {"local_pca_error": errors.get(fit.label)})
-        for fit in fits
-    ]
-
-
-@stage
 def copy_manifolds(cloud: ReadCloud, saved: Sequence[SavedManifold]) -> list[ClassModel]:
     """Put manifolds that are to be applied in the store, where every worker can see them."""
     fits = []
@@ -231,12 +208,13 @@ def encode_points(active: ActiveRun, cloud: ReadCloud, encoding: Encoding) -> in
 
 @stage
 def summarise_errors(
-    active: ActiveRun, cloud: ReadCloud, encoding: Encoding, keep_points: bool
+    active: ActiveRun, cloud: ReadCloud, encoding: Encoding, job: FitJob
 ) -> list[dict[str, Any]]:
     """Write every table of the run, and return the rows of `fits`."""
-    draft = active.draft
+    draft, keep_points = active.draft, job.points != "none"
     parts = list_parts(cloud.segments.folder / "points")
-    classes, measured = summarise_points(parts, cloud.points), summarise_fits(parts, cloud.points)
+    classes = summarise_points(parts, cloud.points).to_pylist()
+    measured = summarise_fits(parts, cloud.points)
     rows, index = [], {}
     for fit in encoding.fits:
         row: dict[str, Any] = {"fit_id": fit.fit_id, "label": fit.label, "points": 0}
@@ -253,7 +231,15 @@ def summarise_errors(
     if encoding.by_class:
         write_index(draft.pending("models"), index)
     draft.write("fits", table_of("fits", rows))
-    draft.write("point_classes", classes)
+    if cloud.segments.per_class:
+        dimensions = {row["label"]: row["intrinsic_dimension"] for row in rows}
+    elif len(classes) == len(rows) == 1:
+        dimensions = {classes[0]["label"]: rows[0]["intrinsic_dimension"]}
+    else:
+        counts = {each["label"]: each["count"] for each in classes}
+        dimensions = measure_classes(active, cloud, counts, job.standardize)
+    classes = [each | {"intrinsic_dimension": dimensions.get(each["label"])} for each in classes]
+    draft.write("point_classes", table_of("point_classes", classes))
     for segment in cloud.rejected:
         draft.write("rejects", read_part(cloud.segments.rejects(segment)))
     if not cloud.rejected:

@@ -12,20 +12,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from orbitlib.errors import InputError
 from orbitlib.files.columns import list_column
 from orbitlib.files.locations import Location
 from orbitlib.manifold import OrbitManifold, load_manifold
 from orbitlib.manifold.estimator import ManifoldEstimator
-from orbitlib.manifold.local_pca import local_pca_errors
-from orbitlib.manifold.splits import SPLITS
+from orbitlib.manifold.splits import SPLITS, point_hashes
 from orbitlib.store.parts import read_part, write_part
 from orbitlib.store.schemas import SCHEMAS, conform
 from tasks.cluster.context import Context
 from tasks.fit.segments import Group, Segments, SegmentStream
-
-_PLANE_POINTS = 131_072
 
 
 @dataclass(frozen=True)
@@ -123,19 +121,6 @@ def describe(fit: ManifoldEstimator) -> dict[str, Any]:
     return row if fit.is_terrain else row | {"vertical_rmse": None}
 
 
-def measure_planes(
-    classes: Sequence[tuple[int, Sequence[Group]]], context: Context, segments: Segments
-) -> list[float | None]:
-    """Each item is a dimension and one class's groups. It gives local PCA's held-out error."""
-    errors: list[float | None] = []
-    for dim, groups in classes:
-        cloud, most = SegmentStream(segments, groups, context), 2**23 // segments.dimension
-        train, test = (cloud.sample(split, min(_PLANE_POINTS, most)) for split in (0, 2))
-        with context.computing():
-            errors.append(float(local_pca_errors(train, test, dim).mean()) if len(test) else None)
-    return errors
-
-
 @dataclass(frozen=True)
 class ClassModel:
     """`model` is None for a class that was too small to fit."""
@@ -144,6 +129,8 @@ class ClassModel:
     label: str | None
     model: Location | None
     description: dict[str, Any]
+    cross_fitted: Location | None = None
+    """A file of each point's `hash` and cross-fitted `error`."""
 
 
 @dataclass(frozen=True)
@@ -227,6 +214,10 @@ def _encode(
         optional = {"chart": found.charts, "covered": found.covered}
         optional |= {"signed_error": found.signed_errors, "dz": found.dz}
         columns |= {n: pa.array(v, from_pandas=True) for n, v in optional.items() if v is not None}
+    if fit.cross_fitted:
+        known = read_part(fit.cross_fitted)
+        rows = pc.index_in(pa.array(point_hashes(points, 0)), known["hash"])
+        columns["cross_fitted_error"] = known["error"].take(rows)
     if encoding.full:
         columns |= {name: list_column(matrix) for name, matrix in matrices.items()}
     return conform(columns, SCHEMAS["points"])

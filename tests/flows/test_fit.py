@@ -4,6 +4,7 @@ import pytest
 
 import orbitlib
 from orbitlib.files.locations import Location
+from orbitlib.manifold import split_of
 
 QUICK = ["--dim", 1, "--max-steps", 40]
 
@@ -42,6 +43,7 @@ def test_a_fit_is_in_the_inputs_units_and_is_not_repeated(orbit, tmp_path):
     (fit,) = pd.read_parquet(out / "fits").itertuples()
     assert fit.test_error == pytest.approx(points[points.split == "test"].error.mean())
     assert fit.test_error < fit.pca_error / 5
+    assert (fit.beats_pca, round(fit.intrinsic_dimension)) == (True, 1)
     saved = orbitlib.OrbitManifold.load(out / fit.model_path)
     assert saved.inverse_transform(np.stack(points.times)) == pytest.approx(nearest, abs=1e-3)
     classes = orbit.query(out, "SELECT label, count FROM point_classes")
@@ -67,6 +69,37 @@ def test_a_set_by_class_on_s3_names_the_nearest_class_of_new_points(orbit, tmp_p
     orbit("fit", tmp_path / "new.csv", "--out", applied, "--manifold", models, "--label", "kind")
     sql = "SELECT split, label, nearest_class, count(*) FROM points GROUP BY ALL ORDER BY ALL"
     assert orbit.query(applied, sql) == [("applied", "01", "01", 20), ("applied", "=up", "=up", 20)]
+
+
+def test_small_classes_get_their_dimension_and_errors_that_rank_outliers(orbit, tmp_path):
+    random, sizes = np.random.default_rng(0), {"line": (60, 1), "solid": (200, 3), "few": (15, 1)}
+    classes = [random.uniform(size=s) @ random.normal(size=(s[1], 400)) for s in sizes.values()]
+    points = random.normal(np.concatenate(classes), 0.005)
+    labels = np.repeat(list(sizes), [len(each) for each in classes])
+    stray = np.flatnonzero(split_of(points + 1, 0)[:60] == 0)[0]
+    points[stray] += 1  # a fit that trains on it bends towards it
+    np.save(tmp_path / "a.npy", points)
+    (tmp_path / "labels.txt").write_text("\n".join(labels))
+    command = ["fit", tmp_path / "a.npy", "--labels", tmp_path / "labels.txt", "--dim", 3]
+    dimensions = [(orbitlib.intrinsic_dimension(points[labels == c]),) for c in sorted(sizes)]
+    assert [found and round(found) for (found,) in dimensions] == [None, 1, 3]
+    sql = "SELECT intrinsic_dimension FROM {} ORDER BY label"
+
+    command += ["--fields", "constant", "--max-steps", 5, "--starts", 1]
+    said = orbit(*command, "--per-class", "--out", (out := tmp_path / "out"))
+    assert "no clear gain on PCA" in said.out
+    assert "try an atlas" not in said.err
+    assert orbit.query(out, sql.format("fits")) == dimensions
+    assert orbit.query(out, sql.format("point_classes")) == dimensions
+    stored = pd.read_parquet(out / "points").query("label != 'few'").set_index("row")
+    assert stored.cross_fitted_error.idxmax() == stray != stored.error.idxmax()
+    tested = orbit.query(out, "SELECT sum(test_points)::INT FROM fits")
+    assert tested == [((stored.split == "test").sum(),)]
+
+    said = orbit(*command, "--points", "none", "--out", (out := tmp_path / "one"))
+    assert orbit.query(out, sql.format("point_classes")) == dimensions
+    assert "try an atlas: --dim 3 --charts 128" in said.err
+    assert "but local PCA is closer" in said.out
 
 
 def test_one_point_repeated_is_too_few(orbit, tmp_path):

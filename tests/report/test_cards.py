@@ -200,7 +200,8 @@ def test_a_surface_lies_on_its_cloud_near_the_origin(report, stored):
 
 
 def test_the_worst_points_have_one_number_in_the_view_and_in_the_table(report, stored):
-    worst = stored("points", "site").nlargest(15, "error")
+    points = stored("points", "site")
+    worst = points.loc[points.cross_fitted_error.fillna(points.error).nlargest(15).index]
     table, rings = (
         report.table("site", "Worst-fitted points"),
         scenes(report, "site")["the fit"][0]["worst points"],

@@ -81,7 +81,7 @@ def test_point_classes_match_pandas_as_closely_as_their_count_allows(tmp_path, c
         tail = group[group.split == "test"].error.quantile(0.95)
         spread = group.error.quantile([0.5, 0.95, 1])
         truth = [len(group), group.error.mean(), *spread, *held_out, tail, sum(~group.covered)]
-        assert row.pop("label") == label
+        assert (row.pop("label"), row.pop("intrinsic_dimension")) == (label, None)
         assert list(row.values()) == pytest.approx(truth, rel=tolerance)
 
 

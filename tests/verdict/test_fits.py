@@ -39,10 +39,24 @@ def test_a_fit_that_is_worse_than_pca_is_never_praised_for_its_small_error(night
     ]
 
 
-@pytest.mark.parametrize(("planes", "is_closer"), [(0.0095, False), (0.005, True)])
-def test_a_fit_is_held_against_local_pca(night, planes, is_closer):
-    found = night("fit", fits=fit(local_pca_error=planes))["closeness"]
+@pytest.mark.parametrize("is_closer", [False, True])
+def test_local_pca_is_called_closer_only_if_the_points_show_it(night, is_closer):
+    found = night("fit", fits=fit(local_pca_error=0.005, behind_local_pca=is_closer))["closeness"]
     assert found.headline.endswith("local PCA is closer") == is_closer
+
+
+def test_a_lower_mean_on_a_handful_of_points_is_no_win_over_pca(night):
+    found = night("fit", fits=fit(test_points=4, beats_pca=False, intrinsic_dimension=2.04))
+    assert found["closeness"].detail.endswith(
+        "On 4 test points, the fit does not beat PCA beyond chance. "
+        "The intrinsic dimension is about 2.0."
+    )
+
+
+def test_falling_behind_local_pca_is_no_regression_but_falling_behind_pca_is(night):
+    statuses = ("fitted", "worse_than_local_pca", "worse_than_pca")
+    _, behind, poor = (night("fit", fits=fit(status=status)) for status in statuses)
+    assert ("status" in behind, poor["status"].level) == (False, "regressed")
 
 
 def test_a_tolerance_that_was_met_and_is_now_missed_is_a_regression(night):
