@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import stdtrit
 
 from orbitlib.report.cards import (
     BLUE,
@@ -28,27 +27,27 @@ from orbitlib.report.cards import (
     rule,
     table,
 )
+from orbitlib.store.summaries import with_intervals
 from orbitlib.verdict.run_tables import Row, RunTables
 
 _INTERVALS = 40
 """Fewer than an image has bins, or those would show as ripples."""
 _EARLIER = (GREY, GREEN, "#e0b91f", ORANGE)
 """The colours of the checkpoints that are drawn before the last."""
-_SUMS = """
-    avg(entropy) AS "Entropy, bits a layer", avg(expanding) AS "Expanding directions",
-    avg(stable_rank) AS "Stable rank"
-"""
+_ENTROPY = "Entropy, bits a layer"
 
 
 def spectrum_cards(tables: RunTables, limits: Limits) -> Iterator[Row]:
     overall = tables.use("lyapunov").row(
         f"""
-        SELECT {_SUMS}, 100 * sum(entropy_error) / nullif(sum(entropy), 0) AS "Entropy's error, %",
+        SELECT avg(entropy) AS "{_ENTROPY}", avg(expanding) AS "Expanding directions",
+               avg(stable_rank) AS "Stable rank",
+               100 * sum(entropy_error) / nullif(sum(entropy), 0) AS "Entropy's error, %",
                count(*) - count(entropy) AS "Without an entropy"
         FROM lyapunov
         """
     )
-    if (mean := overall["Entropy, bits a layer"]) is not None:
+    if (mean := overall[_ENTROPY]) is not None:
         yield key_figures(overall) | {"title": "The whole spectrum: means over the images"}
         yield from _density(tables)
         yield _classes(tables.use("lyapunov"), mean, limits)
@@ -101,27 +100,23 @@ def _density(tables: RunTables) -> Iterator[Row]:
 
 
 def _classes(tables: RunTables, mean: float, limits: Limits) -> Row:
-    """With Student's intervals."""
-    found = tables.rows(
+    found = tables.table(
         f"""
-        SELECT {CLASS}, count(*) AS "Images", {_SUMS},
-               stddev_samp(entropy) / sqrt(count(*)) AS error
-        FROM lyapunov WHERE entropy IS NOT NULL GROUP BY label ORDER BY avg(entropy) DESC, label
+        SELECT {CLASS}, count(*) AS count, avg(entropy) AS mean, var_samp(entropy) AS variance,
+               avg(expanding) AS expanding, avg(stable_rank) AS stable_rank
+        FROM lyapunov WHERE entropy IS NOT NULL GROUP BY label ORDER BY mean DESC, label
         """
     )
-    rows, measure = [], "Entropy, bits a layer"
-    for row in both_ends(found, limits.rows):
-        own = {key: row.pop(key) for key in ("Class", "Images", measure)}
-        own |= {"95% from": None, "95% to": None}
-        if (error := row.pop("error")) is not None:
-            half = float(stdtrit(own["Images"] - 1, 0.975)) * error
-            own |= {"95% from": own[measure] - half, "95% to": own[measure] + half}
-        rows.append(own | row)
+    titles = {"Class": "Class", "count": "Images", "mean": _ENTROPY}
+    titles |= {"ci_low": "95% from", "ci_high": "95% to"}
+    titles |= {"expanding": "Expanding directions", "stable_rank": "Stable rank"}
+    shown = with_intervals(found).select(list(titles)).rename_columns(titles)
+    rows = both_ends(shown.to_pylist(), limits.rows)
     return card(
         "Entropy by class",
         "The sum of an image's positive exponents. It follows the scale of the hidden state, and "
         "the stable rank does not. The dashes mark all images.",
-        class_intervals(rows, measure, mean),
+        class_intervals(rows, _ENTROPY, mean),
         table(rows, len(found)),
         wide=True,
     )

@@ -46,11 +46,16 @@ def summarise_images(parts: Sequence[Location]) -> pa.Table:
         FROM usable GROUP BY ALL ORDER BY step NULLS LAST, checkpoint, label NULLS LAST
         """,
     )
+    return conform(with_intervals(classes), SCHEMAS["lyapunov_classes"])
+
+
+def with_intervals(classes: pa.Table) -> pa.Table:
+    """With `ci_low` and `ci_high`, the 95% t interval of each `count`, `mean` and `variance`."""
     count, mean, variance = (classes[name].to_numpy() for name in ("count", "mean", "variance"))
     half = stdtrit(count - 1, 0.975) * np.sqrt(variance / np.maximum(count, 1))
     for name, bound in (("ci_low", mean - half), ("ci_high", mean + half)):
         classes = classes.append_column(name, pa.array(bound, mask=count < 2))
-    return conform(classes, SCHEMAS["lyapunov_classes"])
+    return classes
 
 
 def _quantiles(count: int, levels: list[float]) -> str:

@@ -88,8 +88,8 @@ def _require_batch_first(network: GeneralNetwork, single: Tensor) -> None:
     sequences of one step, and give a plausible Jacobian of something else."""
 
     def check(layer: nn.Module, arguments: Sequence[Any]) -> None:
-        shape = getattr(arguments[0], "shape", ()) if arguments else ()
-        if len(shape) == 3 and shape[0] == 1 < shape[1]:
+        x = arguments[0] if arguments else None
+        if isinstance(x, Tensor) and x.ndim == 3 and x.shape[0] == 1 < x.shape[1]:
             raise InputError(
                 f"{type(network.model).__name__}'s {type(layer).__name__} takes the batch for "
                 "time. Give that layer batch_first=True, or transpose its input."
