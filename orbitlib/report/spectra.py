@@ -5,6 +5,7 @@ Statistics are over the images that have an entropy, which needs no exponent.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -32,6 +33,8 @@ from orbitlib.verdict.run_tables import Row, RunTables
 
 _INTERVALS = 40
 """Fewer than an image has bins, or those would show as ripples."""
+_RESOLVED = 3
+"""An estimated density is drawn above zero, and at least this far below the largest ln σ."""
 _EARLIER = (GREY, GREEN, "#e0b91f", ORANGE)
 """The colours of the checkpoints that are drawn before the last."""
 _ENTROPY = "Entropy, bits a layer"
@@ -65,7 +68,8 @@ def _density(tables: RunTables) -> Iterator[Row]:
     traces = []
     for name, colour in zip(names, [*_EARLIER[: len(names) - 1], BLUE], strict=True):
         own = tables.of(replace(tables.run, checkpoint=name)).use("lyapunov")
-        low, high = own.row(f"SELECT min(ln_sigma), max(ln_sigma) FROM {pairs}").values()
+        sql = f"SELECT min(ln_sigma), max(ln_sigma), bool_and(count % 1 = 0) FROM {pairs}"
+        low, high, is_exact = own.row(sql).values()
         if low is None:
             continue
         step = max(high - low, 5) / _INTERVALS
@@ -81,7 +85,9 @@ def _density(tables: RunTables) -> Iterator[Row]:
             step=step,
         )
         heights = dict(zip(found["place"], found["height"], strict=True))
-        grid = range(min(heights), max(heights) + 1)
+        # Further down, a quadrature has a few heavy nodes, which would look like peaks and gaps.
+        start = -math.inf if is_exact else min(0, high - _RESOLVED) / step
+        grid = [place for place in range(min(heights), max(heights) + 1) if place >= start]
         x, y = [step * place for place in grid], [heights.get(place) for place in grid]
         traces.append(
             line(name or "images", x, y, colour, mode="lines+markers", marker={"size": 3})
@@ -93,7 +99,7 @@ def _density(tables: RunTables) -> Iterator[Row]:
         yield card(
             "Density of the spectrum",
             "The mean over images. Right of the dashes are the directions that expand, whose "
-            "exponents add up to the entropy. Far to the left it is coarse, and then ends.",
+            "exponents add up to the entropy. The smallest values are left out.",
             chart(traces, "ln σ", upward, shapes=[rule(x=0)], height=340),
             wide=True,
         )

@@ -221,7 +221,7 @@ def write_images(folder, count, classes, blocks):
     rows |= {"depth": np.full(count, 9), "converged": np.ones(count, bool)}
     for name in ("layer_growth", "layer_noise_growth"):
         rows[name] = list(rng.random((count, len(blocks))))
-    rows["density"] = [[{"ln_sigma": x, "count": 1.0}] for x in rng.normal(size=count)]
+    rows["density"] = [[{"ln_sigma": x, "count": 1.5}] for x in rng.normal(size=count)]
     with open_run(Store(Location.of(folder)), "made", "lyapunov") as draft:
         draft.write("lyapunov", pa.table(rows))
         draft.write("lyapunov_classes", summarise_images(draft.parts("lyapunov")))

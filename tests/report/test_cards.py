@@ -101,6 +101,13 @@ def test_the_whole_spectrum_is_that_of_the_pixels(report, store):
         assert list(shown) == pytest.approx(truth, rel=1e-3)
 
 
+def test_an_estimated_density_is_drawn_only_where_it_is_resolved(tmp_path):
+    page = Report(write_images(tmp_path / "store", 5000, 1, ["a"]))
+    curve = page.traces("made", "Density of the spectrum")["images"]
+    assert curve["x"][0] == 0
+    assert curve["y"][:4] == pytest.approx(1.5 * stats.norm.pdf(curve["x"][:4]), rel=0.15)
+
+
 def test_a_page_stays_small_however_large_the_store(report, tmp_path):
     large = Report(write_images(tmp_path / "store", 20_000, 10_000, list("abcd")))
     sizes = [each.file.stat().st_size - len(get_plotlyjs().encode()) for each in (report, large)]
