@@ -59,8 +59,8 @@ def test_image_classes_match_numpy_and_scipy(tmp_path, seed):
             max(x),
         ]
         assert classes[label][:11] == pytest.approx([*truth, *interval, 2 * truth[2], 4 * truth[3]])
-    assert classes["one"] == [1, 0, 0.5, None, 0.5, 0.5, 0.5, None, None, 1.0, *[None] * 5]
-    assert classes["none"] == [0, 3, *[None] * 13]
+    assert classes["one"] == [1, 0, 0.5, None, 0.5, 0.5, 0.5, None, None, 1.0, *[None] * 8]
+    assert classes["none"] == [0, 3, *[None] * 16]
 
 
 @pytest.mark.parametrize(("count", "tolerance"), [(200, 1e-12), (3e7, 2e-7), (6e7, 0.1)])
