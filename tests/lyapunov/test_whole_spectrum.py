@@ -203,6 +203,16 @@ def test_values_at_exactly_1_among_others_leave_the_count_unknown():
     assert found.expanding.isnan().all() and found.entropy.isfinite().all()
 
 
+def test_a_probe_that_overrates_a_huge_value_does_not_lose_its_row():
+    spectra = SPECTRA["σ₁ of a million"].float()[None]
+
+    def random(number):
+        return noise(1, 1000, seed=number).index_fill(1, torch.tensor(0), 5 if number == 1 else 1)
+
+    found = whole_spectrum.whole_spectrum(Diagonal(spectra), random)
+    assert (found.entropy - exact(spectra)[0]).abs() <= found.error
+
+
 def test_few_outputs_take_one_product_each_and_each_is_a_sign_of_life():
     rounds = []
     token = on_progress.set(lambda: rounds.append(1))

@@ -98,7 +98,8 @@ def _probed(deflated: Deflated, random: Random, rounding: float) -> WholeSpectru
         sums = _summed(found, deflated.packed.sizes, rounding)
         allowed = (ACCURACY * sums.entropy).clamp(min=_NEGLIGIBLE)
         is_count_rough = found.count_scatter > _COUNT_ACCURACY * sums.expanding
-        is_rough = (sums.error > allowed) | (found.rank_error > _RANK_ACCURACY * sums.stable_rank)
+        # Rounding is judged by the stable rank, so even a row that seems lost waits for that.
+        is_rough = (sums.error > allowed) | (found.rank_error > _RANK_ACCURACY * found.stable_rank)
         has_time = sum(probe.rounds for probe in probes) < MOST_ROUNDS_IN_ALL
         is_open = is_open & (is_rough | is_count_rough) & has_time
         least_error = sums.error - found.avoidable_error
@@ -118,7 +119,7 @@ def _summed(found: Pooled, sizes: Tensor, rounding: float) -> WholeSpectrum:
         entropy=entropy,
         error=found.error + blur,
         expanding=torch.where(found.count_bias > expanding.clamp(min=1) / 4, torch.nan, expanding),
-        stable_rank=found.stable_rank,
+        stable_rank=found.stable_rank.clone(),
         density=_density(values, counts, threshold),
     )
     sums.forget((blur > ACCURACY / 5 * entropy) | ~(values.sum(1) + found.error).isfinite())
