@@ -79,7 +79,11 @@ http.server.HTTPServer(("login", 8025), Inbox).serve_forever()
 POST = """
 import sys, urllib.request as web
 request = web.Request(sys.argv[1], sys.argv[2].encode(), {"Content-Type": "application/json"})
-print(web.urlopen(request).read().decode())
+try:
+    print(web.urlopen(request).read().decode())
+except web.HTTPError as error:
+    assert error.code == 503, error  # its database is busy
+    print("null")
 """
 QUICK_TO_MISS_A_NODE = {
     "RAY_health_check_period_ms": "1000",
@@ -195,32 +199,35 @@ def scheduled_story(lab):
     (project.folder / "hold").rename(project.folder / "hold-at-once")
 
     def post(path, **body):
+        """Until the answer holds something."""
         words = [sys.executable, "-S", "-c", POST, f"http://127.0.0.1:4200/api/{path}"]
-        return json.loads(lab.run(shlex.join([*words, json.dumps(body)])))
+        command = shlex.join([*words, json.dumps(body)])
+        return wait_for(lambda: time.sleep(1) or json.loads(lab.run(command)), 600)
 
-    def slowly(condition):
-        return wait_for(lambda: time.sleep(1) or condition(), 600)
-
-    def ending(run):
+    def ending(run, last_line):
         ended = {"type": {"any_": ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]}}
         which = {"id": {"any_": [run]}, "state": ended}
-        state = slowly(lambda: post("flow_runs/filter", flow_runs=which))[0]["state"]["name"]
+        state = post("flow_runs/filter", flow_runs=which)[0]["state"]["name"]
         wait_for(lambda: state_of(lab, "orbit-lab")[-1] not in ("RUNNING", "COMPLETING"))
-        logs = post("logs/filter", logs={"flow_run_id": {"any_": [run]}})
-        shown = "\n".join(each["message"] for each in logs)
-        return SimpleNamespace(state=state, shown=shown, job=state_of(lab, "orbit-lab")[-1])
+
+        def shown():
+            logs = post("logs/filter", logs={"flow_run_id": {"any_": [run]}})
+            return "\n".join(each["message"] for each in logs)
+
+        wait_for(lambda: last_line in shown())  # logs travel in the background
+        return SimpleNamespace(state=state, shown=shown(), job=state_of(lab, "orbit-lab")[-1])
 
     quick = {"PREFECT_RUNNER_POLL_FREQUENCY": "2", "PREFECT_SERVER_UI_ENABLED": "false"}
     project.start("orbit schedule jobs.toml --port 4200", **quick)
     wait_for(lambda: project.is_held() and "Serving" in project.text(), 600)
-    (deployment,) = slowly(lambda: post("deployments/filter"))
+    (deployment,) = post("deployments/filter")
     run = post(f"deployments/{deployment['id']}/create_flow_run")["id"]
     wait_for(lambda: project.is_held("n2"), 600)
     post(f"flow_runs/{run}/set_state", state={"type": "CANCELLING"})
-    story.cancelled = project.ending(**vars(ending(run)))
+    story.cancelled = project.ending(**vars(ending(run, "Loading ")))
     (project.folder / "hold-at-once").unlink()
     run = post(f"deployments/{deployment['id']}/create_flow_run")["id"]
-    story.finished = project.ending(**vars(ending(run)), store=project.store)
+    story.finished = project.ending(**vars(ending(run, "net: ")), store=project.store)
     story.leftovers = leftovers(lab, "n2")
     return story
 
