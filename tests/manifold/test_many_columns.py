@@ -94,3 +94,12 @@ def test_the_cells_of_a_wide_cloud_hold_few_copies_of_its_points():
     options = AtlasOptions.of(OrbitAtlas(4, charts=16).get_params())
     plan = plan_atlas(points, len(points), options)
     assert sum(len(rows) for rows, _ in plan.tree.route(plan.frame.lower(points))) < 2 * len(points)
+
+
+def test_an_earlier_frame_is_kept_only_while_its_axes_hold_the_cloud():
+    before = ring(1, 80, 300)
+    atlas = OrbitAtlas(1, charts=1).fit(before)
+    options, earlier = AtlasOptions.of(atlas.get_params()), atlas.manifold_
+    assert plan_atlas(ring(1, 80, 300, seed=1), 300, options, earlier).frame is earlier.frame
+    now = before[:, ::-1]
+    assert plan_atlas(now, 300, options, earlier).frame.error(now).max() < 1e-9

@@ -206,7 +206,7 @@ def plan_atlas(
         return cut_of(points, density, kind == "terrain")
 
     can_adapt = options.subdivides(kind) and (options.tolerance or not options.charts)
-    if earlier and not (earlier.kind == kind and _frame_still_fits(earlier.frame, frame)):
+    if earlier and not (earlier.kind == kind and _frame_still_fits(earlier.frame, frame, sample)):
         earlier = None
     if earlier and not all(cut.normal.any() for cut in earlier.tree.nodes if cut):
         earlier = None  # it parts sheets, and so cannot route points
@@ -230,9 +230,13 @@ def plan_atlas(
     return Plan(kind, frame, pca.leading(dim), tree, counts, moments.radius)
 
 
-def _frame_still_fits(before: Frame, now: Frame) -> bool:
-    """Whether a frame still fits the cloud: within a radius of its centre, and of like size."""
+def _frame_still_fits(before: Frame, now: Frame, sample: np.ndarray) -> bool:
+    """Whether a frame still fits the cloud: within a radius of its centre, of like size, and with
+    axes that leave out little more than new ones would."""
     if before.scale.shape != now.scale.shape:
+        return False
+    missed, least = (frame.height(sample[:2048]).mean() for frame in (before, now))
+    if missed > 1.2 * least + 1e-5:
         return False
     shift = np.linalg.norm((now.centre - before.centre) / before.scale)
     return bool(shift < 1 and np.abs(np.log2(now.scale / before.scale)).max() < 1)
