@@ -6,7 +6,7 @@ from benchmarks import startup
 from benchmarks.lyapunov import entropy, fragility, misses
 from benchmarks.lyapunov import speed as lyapunov_speed
 from benchmarks.manifold import accuracy as manifold_accuracy
-from benchmarks.manifold import atlas, change, claims, dimension, ground
+from benchmarks.manifold import atlas, change, claims, dimension, ground, many_columns
 from benchmarks.manifold import speed as manifold_speed
 from benchmarks.table import print_table
 
@@ -20,6 +20,7 @@ PARTS = {
     "dimension": dimension.rows,
     "claims": claims.rows,
     "atlases": atlas.rows,
+    "columns": many_columns.rows,
     "terrain": ground.rows,
     "change": change.rows,
     "startup": startup.rows,
