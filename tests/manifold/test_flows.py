@@ -7,10 +7,17 @@ from scipy.linalg import expm
 
 from orbitlib.manifold.options import FIELDS
 from orbitlib.manifold.orbit.fit.levenberg_marquardt import jacobian_rows
-from orbitlib.manifold.orbit.integrate.flows import Curve, dopri5, flow, flow_by_stride, rk4
+from orbitlib.manifold.orbit.integrate.flows import (
+    AffineFlow,
+    Curve,
+    dopri5,
+    flow,
+    flow_by_stride,
+    rk4,
+)
 from orbitlib.manifold.orbit.model.decoder import Decoder, project
 from orbitlib.manifold.orbit.model.fields import CONTRACTION
-from tests.manifold.cases import noise, random_field, sphere_decoder
+from tests.manifold.cases import noise, random_field, rotation, sphere_decoder
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -26,8 +33,17 @@ def test_affine_flows_match_the_matrix_exponential(size, device):
     given = field.to(device), start.to(device), times.to(device)
     with torch.no_grad():
         ends = flow(*given, 200), flow_by_stride(*given, 0.01), dopri5(*given, 1e-10)
+        ends += (AffineFlow.of(given[0])(*given[1:]),)
     for end in ends:
         np.testing.assert_allclose(end.cpu(), exact, atol=1e-7)
+
+
+def test_a_screw_has_a_closed_form_and_a_shear_is_left_to_runge_kutta():
+    screw, shear, times = rotation(0, 1), rotation(0, 1), 9 * noise(20)
+    screw.outer.data[2, 3], shear.outer.data[0, 1] = 0.5, 0
+    helix = AffineFlow.of(screw)(torch.eye(3).double()[[0] * 20], times)
+    torch.testing.assert_close(helix, torch.stack([times.cos(), times.sin(), times / 2], dim=1))
+    assert AffineFlow.of(shear) is None
 
 
 @pytest.mark.parametrize("family", FIELDS)

@@ -1,5 +1,7 @@
 """Flows e^{t f} y of any field, with a time for each point."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import torch
@@ -74,6 +76,29 @@ def flow_by_stride(field: VectorField, start: Tensor, times: Tensor, stride: flo
         given = start.index_select(0, rows), times.index_select(0, rows)
         end.index_copy_(0, rows, flow(field, *given, count))
     return end
+
+
+class AffineFlow:
+    """The flow of Ay + u in closed form: y + (e^{tA} − 1) A⁻¹ (Ay + u), by A's eigenvectors."""
+
+    def __init__(self, outer: Tensor, values: Tensor, vectors: Tensor) -> None:
+        self._values, self._vectors = values.to(outer.device), vectors.to(outer.device)
+        self._velocities = torch.linalg.solve(self._vectors, outer.to(self._vectors))
+
+    @classmethod
+    def of(cls, field: VectorField) -> AffineFlow | None:
+        """None for a field that is not affine, or so near a shear that its eigenvectors merge."""
+        if not isinstance(field, TanhField) or len(field.inner) or not field.outer.isfinite().all():
+            return None
+        values, vectors = torch.linalg.eig(field.outer.data[:, :-1].double().cpu())
+        is_sound = torch.linalg.cond(vectors) < 1e7
+        return cls(field.outer.data, values, vectors) if is_sound else None
+
+    def __call__(self, start: Tensor, times: Tensor) -> Tensor:
+        rates = nn.functional.pad(start, (0, 1), value=1.0).to(self._values) @ self._velocities.T
+        exponents = times[:, None] * self._values
+        growth = torch.where(self._values == 0, times[:, None], exponents.expm1() / self._values)
+        return start + ((rates * growth) @ self._vectors.T).real.to(start)
 
 
 class Curve:

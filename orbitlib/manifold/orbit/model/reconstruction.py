@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from orbitlib.manifold.archive import nested, within
 from orbitlib.manifold.frame import Frame, distances
-from orbitlib.manifold.orbit.integrate.flows import Curve, flow_by_stride
+from orbitlib.manifold.orbit.integrate.flows import AffineFlow, Curve, flow_by_stride
 from orbitlib.manifold.orbit.model.decoder import Decoder, project
 from orbitlib.manifold.orbit.model.encoder import Encoder
 from orbitlib.manifold.orbit.model.fields import Field
@@ -160,6 +160,10 @@ class Model(Reconstruction):
         return Curve(self.decoder.fields[0], self.decoder.origin.data, reach, knots)
 
     @cached_property
+    def _closed_forms(self) -> list[AffineFlow | None]:
+        return [AffineFlow.of(field) for field in self.decoder.fields]
+
+    @cached_property
     def precise(self) -> Decoder:
         """The decoder in float64, with steps enough for any times within the limits."""
         decoder = super().precise
@@ -227,10 +231,14 @@ class Model(Reconstruction):
 
     def flows(self, times: Tensor) -> Tensor:
         """Working points at times within the limits, each taking only the steps that it needs."""
-        here = self._first_flow(times[:, 0])
-        for index in range(1, times.shape[1]):
-            field = self.decoder.fields[index]
-            here = flow_by_stride(field, here, times[:, index], self.strides[index])
+        here = self.decoder.origin.data.expand(len(times), -1)
+        for index, (field, column) in enumerate(zip(self.decoder.fields, times.T, strict=True)):
+            if exact := self._closed_forms[index]:
+                here = exact(here, column)
+            elif index == 0:
+                here = self._first_flow(column)
+            else:
+                here = flow_by_stride(field, here, column, self.strides[index])
         # Far from the data a field may grow exponentially, past what float32 holds.
         return here.nan_to_num(_FARTHEST).clamp(-_FARTHEST, _FARTHEST)
 
