@@ -85,6 +85,12 @@ def test_shapeless_points_do_no_worse_than_pca_and_a_fallback_is_announced(field
     assert bool(fallbacks) == (fields != "constant")
 
 
+def test_a_gaussian_of_many_columns_falls_back_to_pca_without_a_step():
+    with pytest.warns(PcaFallbackWarning):
+        orbit = OrbitManifold(8).fit(noise(1000, 100).numpy() / np.arange(1, 101) ** 0.5)
+    assert orbit.history_ == []
+
+
 SPOILS = {
     "noise": lambda points: points + 0.02 * noise(*points.shape).numpy(),
     "outliers": lambda points: np.vstack([points, 3 * noise(20, 2).numpy(), [[1e7, 1e7]]]),

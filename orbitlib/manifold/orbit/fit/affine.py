@@ -23,6 +23,7 @@ from orbitlib.manifold.orbit.fit.refine import LeadingAxes
 from orbitlib.manifold.orbit.fit.residuals import Residuals
 from orbitlib.manifold.orbit.fit.training import SEARCHED_AXES, Training
 from orbitlib.manifold.orbit.model.waves import AffineModel, Waves, states_at
+from orbitlib.manifold.splits import distinct_rows
 
 _POINTS = 3000
 """For each flow, in the search. The amplitudes are then regressed on `_LAST_POINTS`."""
@@ -38,26 +39,29 @@ _OUTLINE_AXES = {1: (6, 4, 2), 2: (8,), 3: (12,)}
 def affine_orbit(training: Training, generator: np.random.Generator) -> AffineModel | None:
     """The best affine orbit, if the options allow one.
 
-    In few axes it must be closed, since fields in those axes themselves follow an open shape.
+    In few axes it must be closed, since fields in those axes themselves follow an open shape. An
+    open one must also be well ahead of PCA, since enough waves gain a little on any cloud.
     """
     data, dim, options = training.data, training.dim, training.options
     is_allowed = options.contains_pca and options.family != "constant" and options.encoder == "mlp"
     if dim > 3 or not is_allowed:
         return None
-    must_close = LeadingAxes(training).hold_the_shape
-    points = _without_strays(data.draw(_POINTS * dim, generator).cpu()[:, :SEARCHED_AXES])
+    must_close = LeadingAxes(training).hold_the_shape or training.is_shapeless(0.9)
+    points = data.draw(_POINTS * dim, generator).cpu()[:, :SEARCHED_AXES]
+    points = _without_strays(points[np.sort(distinct_rows(points.numpy()))])
     if len(points) < 16 * dim:
         return None
     frame, held_out = data.frame.leading(SEARCHED_AXES), data.validation[:1000]
     given = (frame.lower(held_out), frame.height(held_out))
     sample = Sample(points.double(), *map(torch.as_tensor, given))
     best = _best_fit(sample, training, must_close)
-    if best is None or (must_close and not best.is_closed.any()):
+    if best is None:
         return None
-    series, is_closed = best.series, best.is_closed
+    if not best.is_closed.any() and (must_close or best.left.error > 0.85 * training.planes.flat):
+        return None
     many = data.draw(_LAST_POINTS, generator).cpu().double()
-    last = refitted(many, located(many[:, :SEARCHED_AXES], series))
-    return _model(data.frame, last.waves, series.angles, is_closed, options.device)
+    last = refitted(many, located(many[:, :SEARCHED_AXES], best.series))
+    return _model(data.frame, last.waves, best.series.angles, best.is_closed, options.device)
 
 
 def _without_strays(points: Tensor) -> Tensor:
@@ -95,7 +99,7 @@ def _best_fit(sample: Sample, training: Training, must_close: bool) -> _Fit | No
             best = fit if fit and fit.replaces(best, sample.chance) else best
         # A loop that closes across a gap may be two ends that only pass each other.
         is_plain = all(loop.birth < 2.5 * whole.spacing for loop in loops)
-        if best and is_plain and (best.left.error < training.planes[1] or best.left.is_noise):
+        if best and is_plain and (best.left.error < training.planes.local or best.left.is_noise):
             break
     return best
 
@@ -105,7 +109,7 @@ def _fit(sample: Sample, training: Training, angles: Tensor, loops: int) -> _Fit
     series = first_series(sample.points, angles)
     if not all(_goes_round(series, flow) for flow in range(loops)):
         return None
-    series, left = fit_series(sample, series, 2 * training.planes[1], training.budget)
+    series, left = fit_series(sample, series, 2 * training.planes.local, training.budget)
     is_closed = [flow < loops and _goes_round(series, flow) for flow in range(training.dim)]
     fit = _Fit(series, left, np.array(is_closed))
     if is_closed == [True] and (doubled := _twice_round(sample.points, fit)) is not None:
@@ -152,27 +156,30 @@ def _twice_round(points: Tensor, fit: _Fit) -> Tensor | None:
 
 
 def is_final(training: Training, model: AffineModel) -> bool:
-    """Whether it is as close as local PCA, or is closed and leaves only noise."""
+    """Whether learnt fields have little to gain: it is closed and leaves only noise, or is as
+    close as local PCA. In many axes they stay well behind local PCA, so there it need only be near.
+    """
     data = training.data
 
     def places(points: np.ndarray) -> np.ndarray:
         return model.decode(model.encode(points))
 
     lengths = lengths_of((data.validation - places(data.validation)) / data.frame.scale)
-    if lengths.mean() < 1.02 * training.planes[1]:
+    near = 1.02 if LeadingAxes(training).hold_the_shape else 1.25
+    if lengths.mean() < near * training.planes.local:
         return True
+    if not model.is_closed.any() or lengths.mean() > 0.5 * training.planes.flat:
+        return False
     train = data.train[:2048]
-    working = (torch.as_tensor(data.frame.lower(rows)) for rows in (train, places(train)))
-    left = Residuals.of(next(working), next(working), training.dim, torch.as_tensor(lengths))
-    is_ring = model.is_closed.any() and lengths.mean() < 0.5 * training.planes[0]
-    return bool(is_ring and left.is_noise)
+    points, nearest = (torch.as_tensor(data.frame.lower(rows)) for rows in (train, places(train)))
+    return Residuals.of(points, nearest, training.dim, torch.as_tensor(lengths)).is_noise
 
 
 def _goes_round(series: Series, flow: int) -> bool:
     """Whether points lie all round this flow's circles, wherever the other flows lead."""
     angles = series.angles[series.weights > 0.2].numpy()
     others = np.exp(1j * np.delete(angles, flow, axis=1))
-    size = max(150, len(angles) // 16) if others.size else len(angles)
+    size = min(max(150, len(angles) // 16), len(angles) // 3) if others.size else len(angles)
     widest = []
     for place in others[:40]:
         near = np.linalg.norm(others - place, axis=1).argsort()[:size]
@@ -195,6 +202,7 @@ def _model(
     ranges[:, closed] = ranges.new_tensor([[-np.pi], [np.pi]])
     angles = (angles - origin - ranges[0]) % (2 * np.pi) + ranges[0]
 
+    # Each wave's amplitudes turn by its phase at the new origin.
     cos, sin = states_at(origin[None], waves.frequencies).T.chunk(2)
     even, odd = waves.amplitudes.chunk(2)
     rows = torch.cat([cos * even + sin * odd, cos * odd - sin * even, waves.level[None]])

@@ -24,6 +24,7 @@ _EDGES_A_CELL = 24
 _LASTING = 1.4
 """A loop counts if it is still open at this many times the length of the edge that closed it."""
 _STANDS_OUT = 1.2
+"""It must also last this many times longer than the first loop that there is no flow for."""
 _OPEN_SHARE = 0.5
 """An open coordinate spans this share of a turn, so that a series in it can end freely."""
 

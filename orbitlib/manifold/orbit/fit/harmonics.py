@@ -22,7 +22,9 @@ _MOST_WAVES = 500
 _LOW_HARMONICS = {1: 32, 2: 5, 3: 2}
 """By the number of flows: harmonics up to this one are always candidates."""
 _COARSE = 0.3
+"""The error of a first series, as a share of the smallest circle's radius."""
 _FEW_WAVES = 64
+"""Below this many waves a step costs little, and each round takes two."""
 _ROUNDS = 24
 _EXACT = 1e-6
 _CLOSE = 1e-3
@@ -67,7 +69,7 @@ class Sample:
         return left.error < max(close, 1.1 * geometric_mean(self.heights))
 
     def widened(self, series: Series) -> Series:
-        return _widened(self.points, series, min(len(self.points) // 3, _MOST_WAVES))
+        return _widened(self.points, series, min(int(0.45 * len(self.points)), _MOST_WAVES))
 
 
 def fit_series(
@@ -109,7 +111,7 @@ def first_series(points: Tensor, angles: Tensor) -> Series:
     for _ in range(8):
         before, series = len(series.penalties), _widened(points, series, most)
         left = project(series.waves, points[:500], angles[:500], 1)[1].median()
-        is_shaped = left < _COARSE * series.waves.rates(1).min().clamp(max=1)
+        is_shaped = left < _COARSE * series.waves.derivative_sizes(1).min().clamp(max=1)
         if is_shaped or len(series.penalties) < 1.1 * before:
             break
     return _evened(points, located(points, series))
@@ -169,6 +171,8 @@ def _widened(points: Tensor, series: Series, most: int) -> Series:
     """The series with the further harmonics that are strongest in its residuals, up to `most`."""
     angles, weights, known = series.angles, series.weights, series.waves.frequencies
     candidates = _candidates(known[series.penalties.argsort()])
+    # Higher harmonics than so few points resolve would pass for lower ones.
+    candidates = candidates[candidates.abs().amax(dim=1) <= most]
     gaps = ((points - series.waves(angles)) * weights[:, None]).float()
     spectrum = states_at(angles.float(), candidates.float()).T @ gaps
     powers = spectrum.square().sum(dim=1).reshape(2, -1).sum(dim=0).double()

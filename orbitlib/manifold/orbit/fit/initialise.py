@@ -8,7 +8,6 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.stats import special_ortho_group
 
-from orbitlib.manifold.local_pca import local_pca_errors
 from orbitlib.manifold.orbit.fit.polish import flat_model
 from orbitlib.manifold.orbit.fit.refine import LeadingAxes, improved
 from orbitlib.manifold.orbit.fit.sketch import Sketch, follow, grow
@@ -54,13 +53,9 @@ def initialise(training: Training) -> Model | None:
 
 def _is_shapeless(training: Training) -> bool:
     """Whether the first try gained nothing on PCA, and no number of local planes gains a tenth."""
-    data, points = training.data, training.data.points[:8192].double().cpu().numpy()
+    data = training.data
     has_gained = training.best.validation < 0.98 * data.pca.error(data.validation).mean()
-    if has_gained or len(points) < 60 or not training.options.contains_pca:
-        return False
-    halves = (points[::2], points[1::2])
-    flat, *local = (local_pca_errors(*halves, training.dim, n).mean() for n in (1, 4, 32, 256))
-    return bool(min(local) > 0.9 * flat)
+    return not has_gained and training.is_shapeless(0.9)
 
 
 class _Initialisations:

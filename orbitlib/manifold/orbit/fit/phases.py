@@ -51,7 +51,8 @@ def fit_orbit(training: Training) -> FittedOrbit:
 
 
 def _learnt(training: Training) -> Model:
-    if (model := initialise(training)) is None:
+    training.narrow()
+    if training.is_shapeless(0.98) or (model := initialise(training)) is None:
         return flat_model(training, np.random.default_rng(training.seed))
     return polish(training, refine(training, model))
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ Kind = TypeVar("Kind", bound=Reconstruction)
 _POOL_POINTS = 131_072
 _POOL_VALUES = 16_000_000
 _SCORED_POINTS = 4096
+_CELLS = (1, 4, 32, 256)
+_FIELD_AXES = (16, 32, 48, 64, 96, 128, 192, 256)
 _STRAY = 12.0
 """Points this many times farther out than the 90th percentile are left out of training."""
 _KIND = "orbit checkpoint"
@@ -114,6 +116,14 @@ class Scored:
     validation: float
 
 
+class Planes(NamedTuple):
+    """Validation errors in working units: PCA's, and local PCA's at its best number of `cells`."""
+
+    flat: float
+    local: float
+    cells: int
+
+
 class FinishedRounds:
     """The result of each round so far, saved for resuming. Another fit's state is ignored."""
 
@@ -190,14 +200,34 @@ class Training:
         return float(train.mean()), float(validation.mean())
 
     @cached_property
-    def planes(self) -> tuple[float, float]:
-        """The validation errors of one plane, and of local PCA at its best, in working units."""
-        data, frame = self.data, self.data.frame.leading(SEARCHED_AXES)
-        points = data.points[:8192, :SEARCHED_AXES].double().cpu().numpy()
-        held_out, heights = frame.lower(data.validation), frame.height(data.validation)
-        errors = (local_pca_errors(points, held_out, self.dim, n) for n in (1, 4, 32, 256))
-        means = [float(np.hypot(each, heights).mean()) for each in errors]
-        return means[0], min(means)
+    def planes(self) -> Planes:
+        flat, *local = (self._local_pca(SEARCHED_AXES, cells) for cells in _CELLS)
+        return Planes(flat, *min(zip((flat, *local), _CELLS, strict=True)))
+
+    def _local_pca(self, axes: int, cells: int) -> float:
+        """The validation error of local PCA in so many leading axes, in working units."""
+        frame, held_out = self.data.frame.leading(axes), self.data.validation
+        points = self.data.points[:8192, :axes].double().cpu().numpy()
+        errors = local_pca_errors(points, frame.lower(held_out), self.dim, cells)
+        return float(np.hypot(errors, frame.height(held_out)).mean())
+
+    def narrow(self) -> None:
+        """Keep only the axes that local PCA needs, since a learnt field costs their square."""
+        data = self.data
+        sizes = [size for size in _FIELD_AXES if 2 * self.dim <= size < len(data.frame.basis)]
+        if not sizes or self.options.modules:
+            return
+        least = self._local_pca(_FIELD_AXES[-1], cells := self.planes.cells)
+        enough = (size for size in sizes if self._local_pca(size, cells) <= 1.01 * least)
+        count = next(enough, _FIELD_AXES[-1])
+        heights = data.heights.hypot(data.points[:, count:].norm(dim=1))
+        points = data.points[:, :count].contiguous()
+        self.data = replace(data, frame=data.frame.leading(count), points=points, heights=heights)
+
+    def is_shapeless(self, share: float) -> bool:
+        """Whether PCA is allowed, and local PCA leaves more than `share` of its error."""
+        is_judged = self.options.contains_pca and len(self.data.points) >= 60
+        return is_judged and self.planes.local > share * self.planes.flat
 
     @property
     def relative_error(self) -> float:

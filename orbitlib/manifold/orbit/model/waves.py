@@ -82,14 +82,14 @@ class Waves(Decoder):
         slopes = (-field(self.amplitudes.T).T for field in self.fields)
         return torch.cat([self.amplitudes, *slopes], dim=1)
 
-    def rates(self, order: int) -> Tensor:
+    def derivative_sizes(self, order: int) -> Tensor:
         """The root-mean-square size of this derivative in each time, over whole turns."""
         powers = self.amplitudes.square().sum(dim=1).reshape(2, -1).mean(dim=0)
         return (powers @ self.frequencies ** (2 * order)).sqrt()
 
     def spaced(self, times: Tensor) -> Tensor:
         """Some of `times`, near enough to all the others for a search to start from them."""
-        bends = self.rates(2) / self.rates(1).clamp(min=1e-30)
+        bends = self.derivative_sizes(2) / self.derivative_sizes(1).clamp(min=1e-30)
         boxes = (times * bends / (0.06 * times.shape[1] ** 2)).floor().cpu().numpy()
         return times[np.unique(boxes, axis=0, return_index=True)[1]]
 
