@@ -6,7 +6,7 @@ from benchmarks import startup
 from benchmarks.lyapunov import entropy, fragility, misses
 from benchmarks.lyapunov import speed as lyapunov_speed
 from benchmarks.manifold import accuracy as manifold_accuracy
-from benchmarks.manifold import atlas, change, claims, dimension, ground, many_columns
+from benchmarks.manifold import atlas, change, claims, dimension, ground, many_columns, motions
 from benchmarks.manifold import speed as manifold_speed
 from benchmarks.table import print_table
 
@@ -17,6 +17,7 @@ PARTS = {
     "fragility": fragility.rows,
     "flows": manifold_speed.rows,
     "fits": manifold_accuracy.rows,
+    "motions": motions.rows,
     "dimension": dimension.rows,
     "claims": claims.rows,
     "atlases": atlas.rows,

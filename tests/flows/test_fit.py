@@ -53,6 +53,14 @@ def test_a_fit_is_in_the_inputs_units_and_is_not_repeated(orbit, tmp_path):
     assert orbit.query(out, "SELECT count(*) FROM runs") == [(1,)]
 
 
+def test_a_cylinders_closed_flow_has_its_period_in_the_store(orbit, tmp_path):
+    angle, height = np.random.default_rng(0).uniform(0, 2 * np.pi, (2, 600))
+    np.save(tmp_path / "tube.npy", np.c_[3 * np.cos(angle), 3 * np.sin(angle), height, 0 * angle])
+    orbit("fit", tmp_path / "tube.npy", "--out", tmp_path / "out", "--dim", 2)
+    sql = "SELECT periods[1] * radius, periods[2] FROM fits"
+    assert orbit.query(tmp_path / "out", sql) == [(pytest.approx(6 * np.pi, rel=0.02), None)]
+
+
 def test_a_set_by_class_on_s3_names_the_nearest_class_of_new_points(orbit, tmp_path, bucket):
     cloud, out = arcs(1000), f"{bucket}/out"
     cloud.loc[:2, "kind"] = "rare"

@@ -1,0 +1,56 @@
+"""Orbits of turned photographs and shifted patterns, against the truth and local PCA."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks.manifold.symmetries import angle_errors, pattern, photographs, shifted, turned
+from benchmarks.table import Row
+from orbitlib.manifold import OrbitManifold
+from orbitlib.manifold.local_pca import local_pca_errors
+from orbitlib.manifold.splits import split_of
+
+_NOISE = 0.05
+_CELLS = (8, 16, 32, 64, 128, 256)
+
+
+def rows(device: str, quick: bool) -> Iterator[Row]:
+    generator = np.random.default_rng(0)
+    degrees, fresh = generator.uniform(0, 360, 1500), np.arange(0.25, 360)
+    shifts, moves = generator.random((4000, 2)), generator.random((360, 2))
+    pictures = [(turned(p, degrees), turned(p, fresh)) for p in photographs(2 if quick else 10)]
+    tiles = [pattern(seed) for seed in range(1 if quick else 3)]
+    patterns = [(shifted(tile, shifts), shifted(tile, moves)) for tile in tiles]
+    for name, clouds, angles in (
+        ("turned photographs", pictures, fresh[:, None]),
+        ("shifted patterns", patterns, 360 * moves),
+    ):
+        yield _row(name, clouds, angles, device)
+        noisy = [(x + generator.normal(0, _NOISE, x.shape), truth) for x, truth in clouds]
+        yield _row(f"{name}, in noise", noisy, angles, device)
+    gaps = [(x[degrees > 15], truth[fresh < 15]) for x, truth in pictures]
+    yield _row("turned photographs, across a withheld 15°", gaps, fresh[fresh < 15, None], device)
+
+
+def _row(
+    name: str, clouds: list[tuple[np.ndarray, np.ndarray]], angles: np.ndarray, device: str
+) -> Row:
+    """Each cloud comes with new points that are free of noise, at the true `angles`."""
+    dim, found = angles.shape[1], []
+    for points, truth in clouds:
+        started = time.process_time()
+        orbit = OrbitManifold(dim, device=device).fit(points)
+        seconds, train = time.process_time() - started, points[split_of(points, 0) == 0]
+        planes = min(local_pca_errors(train, truth, dim, cells).mean() for cells in _CELLS)
+        turns = orbit.transform(truth) / orbit.periods_
+        off = np.max([min(angle_errors(t, a).max() for a in angles.T) for t in turns.T])
+        found.append((-orbit.score(truth) / orbit.radius_, planes / orbit.radius_, seconds, off))
+    errors, planes, seconds, off = np.transpose(found)
+    return Row(
+        f"{len(clouds)} {name}: {np.median(errors):.2g} at the median, {errors.max():.2g} at worst"
+        f", in at most {seconds.max():.1f} CPU s",
+        f"local PCA: {np.median(planes):.2g}",
+        f"closer on {np.sum(errors < planes)}",
+        f"{np.isfinite(off).sum()} closed; times at most {np.nanmax(off):.1f}° off",
+    )
