@@ -12,7 +12,7 @@ from orbitlib.manifold.local_pca import local_pca_errors
 from orbitlib.manifold.splits import split_of
 
 _NOISE = 0.05
-_CELLS = (8, 16, 32, 64, 128, 256)
+_CELLS = (16, 32, 64, 256)
 
 
 def rows(device: str, quick: bool) -> Iterator[Row]:
@@ -20,7 +20,7 @@ def rows(device: str, quick: bool) -> Iterator[Row]:
     degrees, fresh = generator.uniform(0, 360, 1500), np.arange(0.25, 360)
     shifts, moves = generator.random((4000, 2)), generator.random((360, 2))
     pictures = [(turned(p, degrees), turned(p, fresh)) for p in photographs(2 if quick else 10)]
-    tiles = [pattern(seed) for seed in range(1 if quick else 3)]
+    tiles = [pattern(seed) for seed in range(1 if quick else 2)]
     patterns = [(shifted(tile, shifts), shifted(tile, moves)) for tile in tiles]
     for name, clouds, angles in (
         ("turned photographs", pictures, fresh[:, None]),

@@ -88,8 +88,8 @@ class _Fit(NamedTuple):
 
 def _best_fit(sample: Sample, training: Training, must_close: bool) -> _Fit | None:
     """The best of the ways in which the flows may go round the cloud's loops, the most first."""
-    points, dim, best = sample.points.float(), training.dim, None
-    whole = Skeleton(points, dim)
+    dim, whole = training.dim, Skeleton(sample.points.float(), training.dim)
+    best: _Fit | None = None
     if len(whole.loops) < dim and (whole.loops or not must_close):
         best = _fit_by_outline(sample, training, len(whole.loops))
     for count in reversed(range(len(whole.loops) + 1)):

@@ -65,7 +65,8 @@ class Sample:
 
     def is_enough(self, series: Series, left: Residuals) -> bool:
         """Whether it is as close as these axes allow, or so close that more waves cost too much."""
-        close = max(_EXACT, _CLOSE * (len(series.penalties) / 200) ** 2)
+        count = len(series.penalties)
+        close = _EXACT if count < _FEW_WAVES else _CLOSE * (count / 200) ** 2
         return left.error < max(close, 1.1 * geometric_mean(self.heights))
 
     def widened(self, series: Series) -> Series:

@@ -31,8 +31,12 @@ def isometric_angles(waves: Waves, angles: Tensor) -> Tensor | None:
     dim, (own, squares, harmonics) = angles.shape[1], _pairs(waves, angles)
     warps = states_at(angles, harmonics_to(_WARPS[dim], dim))
     basis, warp = warps[: len(own)], angles.new_zeros(warps.shape[1], dim)
+    share = torch.inf
     for _ in range(8):
         misfits, slopes = _by_lag(squares, own + basis @ warp, harmonics)
+        before, share = share, float(misfits.norm() / squares.norm())
+        if share > max(0.95 * before, 2 * ISOMETRIC):
+            return None
         # Gauss–Newton: a pair's misfit changes with the difference of its two points' warps.
         couplings = slopes[:, None] * slopes
         laplacians = couplings.sum(dim=3).diag_embed() - couplings
@@ -41,7 +45,7 @@ def isometric_angles(waves: Waves, angles: Tensor) -> Tensor | None:
         # A faint flow would be warped wildly to make up for a strong one's misfits.
         damping = (1e-6 * normal.diagonal() + 25 * misfits.square().sum() + 1e-12).diag()
         warp += torch.linalg.solve(normal + damping, pull.flatten()).reshape(warp.shape)
-    return angles + warps @ warp if misfits.norm() < ISOMETRIC * squares.norm() else None
+    return angles + warps @ warp if share < ISOMETRIC else None
 
 
 def _pairs(waves: Waves, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
