@@ -1,6 +1,9 @@
+import boto3
 import botocore.session
 import pytest
+from botocore.client import BaseClient
 from botocore.validate import validate_parameters
+from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 
@@ -23,6 +26,39 @@ def test_ec2_would_understand_each_machine(config):
         request = node["node_config"] | {"MinCount": 1, "MaxCount": 1}
         request["SubnetId"] = request.pop("SubnetIds")[0]  # Ray tries them in turn
         validate_parameters(request, ec2.operation_model("RunInstances").input_shape)
+
+
+def test_the_heads_policy_allows_just_what_rays_provider_calls(config, load, s3, monkeypatch):
+    """The test's S3 server plays EC2 too. A node is started, listed, tagged and ended."""
+    ec2 = boto3.client("ec2", config["provider"]["region"])
+    machine = config["available_node_types"]["spot-cpu"]["node_config"] | {
+        "ImageId": ec2.describe_images()["Images"][0]["ImageId"],
+        "SubnetIds": [ec2.describe_subnets()["Subnets"][0]["SubnetId"]],
+        "SecurityGroupIds": [ec2.describe_security_groups()["SecurityGroups"][0]["GroupId"]],
+    }
+    boto3.client("iam", config["provider"]["region"]).create_instance_profile(
+        InstanceProfileName=machine["IamInstanceProfile"]["Name"]
+    )
+    called, call = set(), BaseClient._make_api_call
+
+    def noted(client, name, arguments):
+        called.add(f"{client.meta.service_model.service_name}:{name}")
+        return call(client, name, arguments)
+
+    monkeypatch.setattr(BaseClient, "_make_api_call", noted)
+    provider = AWSNodeProvider(config["provider"], config["cluster_name"])
+    provider.create_node(machine, {}, 1)
+    (node,) = provider.non_terminated_nodes({})
+    assert provider.internal_ip(node)
+    provider.set_node_tags(node, {"ray-node-status": "up-to-date"})
+    tags = {f"ec2:ResourceTag/{name}": value for name, value in provider.node_tags(node).items()}
+    provider.terminate_nodes([node])
+    assert provider.non_terminated_nodes({}) == []
+
+    statements = {each["Sid"]: each for each in load("aws-head-policy.json")["Statement"]}
+    allowed = {action for each in statements.values() for action in each["Action"]}
+    assert allowed == called | {"iam:PassRole"}  # EC2 itself asks for that, in RunInstances
+    assert statements["TagAndEndItsOwnNodes"]["Condition"]["StringEquals"].items() <= tags.items()
 
 
 def test_workers_are_spot_and_scale_to_zero_and_the_head_is_neither(config):
