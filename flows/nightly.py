@@ -11,7 +11,7 @@ from prefect.states import Cancelled
 
 from flows import allocation, console, recovery
 from flows.jobs_file import JobsFile, read_for_a_night
-from flows.prefect_runs import check_failed, run_in_flow, stopping_on_cancel
+from flows.prefect_runs import check_failed, logging_to_server, run_in_flow, stopping_on_cancel
 from flows.supervisor import night, supervising
 from orbitlib.errors import CheckFailed, OrbitError
 
@@ -19,6 +19,7 @@ _log = logging.getLogger("orbitlib")
 
 
 @flow(name="orbit", persist_result=False)
+@logging_to_server()
 def jobs_flow(jobs: JobsFile | str) -> State | None:
     """Run each job of a jobs file, or of its path."""
     context = FlowRunContext.get()
@@ -31,6 +32,9 @@ def jobs_flow(jobs: JobsFile | str) -> State | None:
         return Cancelled(name="Missed", message="A later run stands for it.")
     try:
         file = read_for_a_night(jobs) if isinstance(jobs, str) else jobs
+        if deployed and deployed.deployment_id and not scheduler:  # in a work pool
+            recovery.watch_heartbeats(deployed.deployment_id)
+            recovery.tell_of_silent_night(deployed, file)
         if file.slurm:
             folder = Path.home() if deployed else None  # the nodes lack a scheduler's own
             with stopping_on_cancel():

@@ -1,10 +1,11 @@
-"""A job as a Prefect flow run: its tasks, its artifact, and a watch for cancellation."""
+"""A job as a Prefect flow run: its tasks, its log, its artifact, and a watch for cancellation."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import functools
+import logging
 import os
 import re
 import signal
@@ -18,11 +19,14 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
+from prefect.logging.handlers import APILogHandler
 from prefect.states import Cancelled, Failed, State
 
+from flows.console import printable
 from flows.job import require_checks_passed
 from flows.supervisor import run_job
 from orbitlib.errors import CheckFailed
+from orbitlib.report.verdicts import lines, title
 from orbitlib.store.layout import Run
 from orbitlib.store.summaries import summary_table
 from orbitlib.verdict.verdict import Verdict
@@ -31,6 +35,7 @@ from tasks.runs import as_task
 
 _CANCEL_POLL_SECONDS = 3
 _ARTIFACT_ROWS = 1000
+_log = logging.getLogger("orbitlib")
 
 
 def run_in_flow(job: Job) -> Verdict:
@@ -40,10 +45,11 @@ def run_in_flow(job: Job) -> Verdict:
     def flow(settings: dict[str, Any]) -> State | None:
         before = as_task.set(_task)
         try:
-            with stopping_on_cancel():
+            with logging_to_server(), stopping_on_cancel():
                 verdicts.append(run_job(job))
         finally:
             as_task.reset(before)
+        _log_verdict(verdicts[0])
         if run := job.store.latest(job.name):
             _leave_artifact(run, summary_table(job.store, job.summary, run))
         try:
@@ -54,12 +60,48 @@ def run_in_flow(job: Job) -> Verdict:
 
     with contextlib.suppress(CheckFailed):  # the verdict says so
         flow(job.model_dump(mode="json"))
+    if FlowRunContext.get():  # that of the jobs file, which is the one that people open
+        _log_verdict(verdicts[0])
     return verdicts[0]
 
 
 def check_failed(error: CheckFailed) -> State:
-    """The state of a flow whose work was done. The flow's caller gets the error."""
-    return Failed(name="CheckFailed", message=str(error), data=error)
+    """The state of a flow whose work was done. The flow's caller gets the error.
+
+    Prefect names an event after the state's name, so under another name no automation on
+    `prefect.flow-run.Failed` would fire.
+    """
+    return Failed(message=str(error), data=error)
+
+
+class _ToServer(APILogHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return super().format(record) if record.exc_info else printable(record.getMessage())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if FlowRunContext.get():  # a thread of ours belongs to no run
+            super().emit(record)
+
+
+@contextlib.contextmanager
+def logging_to_server() -> Iterator[None]:
+    """Each line goes to the flow run or task that it comes from."""
+    if any(isinstance(handler, _ToServer) for handler in _log.handlers):
+        yield
+        return
+    _log.setLevel(logging.INFO)
+    _log.addHandler(handler := _ToServer())
+    try:
+        yield
+    finally:
+        _log.removeHandler(handler)
+
+
+def _log_verdict(verdict: Verdict) -> None:
+    """The driver prints it to standard output, which no server sees."""
+    text = "\n- ".join(map(printable, [title(verdict), *lines(verdict.findings)]))
+    level = logging.WARNING if verdict.level.is_bad else logging.INFO
+    prefect.get_run_logger().log(level, "%s", text)
 
 
 def _task(function: Callable[..., Any]) -> Callable[..., Any]:

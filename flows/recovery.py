@@ -1,4 +1,8 @@
-"""A schedule after its scheduler or its machine has died: orphans, dead runs and missed nights."""
+"""A schedule after its scheduler or its machine has died: orphans, dead runs and missed nights.
+
+`orbit schedule` looks for dead runs when it starts. In a work pool nothing of ours outlives the
+head, so there Prefect's server watches each run's heartbeats.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +12,9 @@ import os
 import signal
 import threading
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
+from uuid import UUID
 
 import psutil
 from prefect.client.orchestration import SyncPrefectClient, get_client
@@ -19,14 +24,19 @@ from prefect.client.schemas.filters import (
     FlowRunFilter,
     TaskRunFilter,
 )
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.events import AutomationCore, ChangeFlowRunState, EventTrigger, Posture
+from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Crashed, State
 
-from flows import supervisor
+from flows import messages, supervisor
 from flows.driver import STOPPING_SECONDS
 from flows.jobs_file import JobsFile
 from orbitlib.errors import first_line
 from orbitlib.store.publishing import UnfinishedRun, unfinished_runs
+from orbitlib.verdict.phrases import dated
+from orbitlib.verdict.verdict import Verdict
 
 SCHEDULER = "ORBIT_SCHEDULER"
 """The variable in which `orbit schedule` gives its process id to the runs that it starts."""
@@ -34,6 +44,10 @@ SCHEDULER = "ORBIT_SCHEDULER"
 _ACTIVE: Any = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
 _UNFINISHED: Any = {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}}
 _DIED = "Its process died, as in a power cut. The next run takes over the finished work."
+_SILENT = (
+    "Its heartbeats stopped, as when Ray's head is lost. The next run takes over the finished work."
+)
+_MISSED_HEARTBEATS = 3
 _log = logging.getLogger("orbitlib")
 
 
@@ -82,6 +96,62 @@ def merge_missed_nights(own: FlowRun) -> bool:
     return not any(time and time > own.expected_start_time for time in started)
 
 
+def watch_heartbeats(deployment: UUID) -> None:
+    """Have the server mark a run of the deployment Crashed once it falls silent."""
+    if not (seconds := get_current_settings().flows.heartbeat_frequency):
+        return
+    owner = f"prefect.deployment.{deployment}"
+    trigger = EventTrigger(
+        match={"prefect.resource.id": "prefect.flow-run.*"},
+        match_related={"prefect.resource.id": owner},
+        for_each={"prefect.resource.id"},
+        after={"prefect.flow-run.heartbeat"},
+        expect={"prefect.flow-run.*"},
+        posture=Posture.Proactive,
+        within=timedelta(seconds=_MISSED_HEARTBEATS * seconds),
+    )
+    crash = ChangeFlowRunState(
+        name="Crashed", state=StateType.CRASHED, message=_SILENT, force=False
+    )
+    automation = AutomationCore(
+        name=f"orbit: crash the silent runs of deployment {deployment}",
+        trigger=trigger,
+        actions=[crash],
+        owner_resource=owner,
+    )
+    try:
+        with get_client(sync_client=True) as client:
+            known = next(iter(client.read_automations_by_name(automation.name)), None)
+            if not known:
+                client.create_automation(automation)
+            elif getattr(known.trigger, "within", None) != trigger.within:
+                # The user may have added actions, such as a notification.
+                edited = known.model_dump(exclude={"owner_resource"}) | {"trigger": trigger}
+                client.update_automation(known.id, AutomationCore.model_validate(edited))
+    except Exception as error:  # such as a quota; it must not stop the night
+        _log.warning("Prefect will not notice a lost head: %s", first_line(error))
+
+
+def tell_of_silent_night(own: FlowRun, file: JobsFile) -> None:
+    """If the server gave up the night before, send the message that it could not, and end its
+    jobs' flow runs."""
+    others: Any = {"not_any_": [own.id]}
+    begun: Any = {"is_null_": False}
+    not_missed: Any = {"name": {"not_any_": ["Missed"]}}
+    earlier = FlowRunFilter(
+        deployment_id=_any_of(own.deployment_id), id=others, start_time=begun, state=not_missed
+    )
+    with get_client(sync_client=True) as client:
+        newest_first = FlowRunSort.START_TIME_DESC
+        for run in client.read_flow_runs(flow_run_filter=earlier, sort=newest_first, limit=1):
+            if run.start_time and run.state and run.state.message == _SILENT:
+                cause = f"The night of {dated(run.start_time)} never ended. {_SILENT}"
+                _log.warning("%s", cause)
+                verdict = Verdict.of_failure(file.name, cause)
+                messages.send(messages.recipients(), verdict, file.jobs[0].out)
+                _crash_parts(client, run)
+
+
 def crash_dead_runs(file: JobsFile, flow_name: str) -> None:
     """Before a scheduler starts: mark the runs that an earlier one left Running.
 
@@ -127,12 +197,16 @@ def _crash_when_idle(file: JobsFile, left: list[FlowRun], now: datetime) -> None
 
 
 def _crash(client: SyncPrefectClient, which: FlowRunFilter) -> list[FlowRun]:
-    """Those flow runs, with their jobs' flow runs and their tasks."""
     runs = client.read_flow_runs(flow_run_filter=which)
     for run in runs:
-        _crash(client, FlowRunFilter(parent_flow_run_id=_any_of(run.id), state=_ACTIVE))
-        own = TaskRunFilter(flow_run_id=_any_of(run.id), state=_ACTIVE)
-        for task in client.read_task_runs(task_run_filter=own):
-            client.set_task_run_state(task.id, Crashed(message=_DIED), force=True)
+        _crash_parts(client, run)
         client.set_flow_run_state(run.id, Crashed(message=_DIED), force=True)
     return runs
+
+
+def _crash_parts(client: SyncPrefectClient, run: FlowRun) -> None:
+    """Its jobs' flow runs, and its tasks."""
+    _crash(client, FlowRunFilter(parent_flow_run_id=_any_of(run.id), state=_ACTIVE))
+    own = TaskRunFilter(flow_run_id=_any_of(run.id), state=_ACTIVE)
+    for task in client.read_task_runs(task_run_filter=own):
+        client.set_task_run_state(task.id, Crashed(message=_DIED), force=True)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
 import prefect
 import prefect.settings
@@ -55,13 +56,14 @@ def register(file: JobsFile, schedule: Schedule, work_pool: str) -> None:
     if not has_server():
         raise InputError("--work-pool needs a Prefect server. Set PREFECT_API_URL.")
     try:
-        deployment.apply()
+        registered = deployment.apply()
     except (DeploymentApplyError, prefect.exceptions.PrefectException) as error:
         cause = first_line(error) if str(error) else "it does not exist"
         raise OrbitError(
             f'Work pool "{work_pool}" did not take the deployment ({cause}). '
             "prefect work-pool create makes a pool."
         ) from None
+    recovery.watch_heartbeats(cast(UUID, registered))
     print(f"Deployment {jobs_flow.name}/{file.name} is registered in work pool {work_pool}.")
 
 

@@ -339,7 +339,7 @@ def test_columns_follow_the_classes_and_exponents_come_later(orbit, project, mon
         assert orbit.last_run("store") == (6, 0, 6, 0)
 
 
-def test_a_failed_check_has_its_own_state_and_survives_a_dead_endpoint(
+def test_a_failed_check_fails_its_flow_runs_and_survives_a_dead_endpoint(
     orbit, tmp_path, monkeypatch
 ):
     (file := tmp_path / "jobs.toml").write_text(
@@ -358,9 +358,9 @@ def test_a_failed_check_has_its_own_state_and_survives_a_dead_endpoint(
     assert SECRET not in ending.err
     assert 'Check "broken" could not run. Conversion Error' in ending.out
     with get_client(sync_client=True) as client:
-        own = FlowRunFilter(state={"name": {"any_": ["CheckFailed"]}})
+        own = FlowRunFilter(state={"name": {"any_": ["Failed"]}})
         runs = client.read_flow_runs(flow_run_filter=own)
-    assert ['doubted: Check "wide" failed' in run.state.message for run in runs] == [True, True]
+    assert sum('doubted: Check "wide" failed' in run.state.message for run in runs) == 2
 
     monkeypatch.delenv("ORBIT_NOTIFY")
     same = ["ensemble", "--widths", 3, "--variances", 2, "--depth", 9, "--job", "doubted"]
