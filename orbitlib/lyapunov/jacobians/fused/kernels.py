@@ -18,8 +18,8 @@ _SHUT = tl.constexpr(9)
 
 def reciprocal(divisor: int) -> int:
     """A multiplier in the low word and a shift in the high one, which divide any number below 2³¹
-    (Granlund and Montgomery, 1994). A GPU has no integer division, and in software the divisions
-    of a tile's addresses take as long as its arithmetic."""
+    (Granlund and Montgomery, 1994). A GPU has no instruction for integer division, and the
+    compiler's substitute would make up a third of the kernel."""
     shift = 31 + (divisor - 1).bit_length()
     return shift << 32 | -(-(2**shift) // divisor)
 
