@@ -24,8 +24,8 @@ from orbitlib.manifold.splits import distinct_rows
 
 SAMPLE = 4096
 """The most points that an estimate looks at."""
+FEWEST_POINTS = 20
 
-_FEWEST = 20
 _POINTS_A_DIMENSION = 4
 _QUERIES = 512
 _FARTHEST = 1e6
@@ -52,7 +52,7 @@ def intrinsic_dimension(X: ArrayLike) -> float | None:
     except ValueError as error:
         cause = first_line(error).rstrip(".:")
         raise InputError(f"{cause}. Give finite numbers, one row a point.") from None
-    if len(points) < _FEWEST:
+    if len(points) < FEWEST_POINTS:
         return None
     estimate = _estimate(points)
     return round(estimate, 2) if _POINTS_A_DIMENSION * estimate <= len(points) else None

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from orbitlib.files.locations import Location
 from orbitlib.manifold import load_manifold
 from orbitlib.manifold.cross_fitting import MOST_POINTS, cross_fitted_errors
-from orbitlib.manifold.dimension import SAMPLE, intrinsic_dimension
+from orbitlib.manifold.dimension import FEWEST_POINTS, SAMPLE, intrinsic_dimension
 from orbitlib.manifold.estimator import ManifoldEstimator
 from orbitlib.manifold.local_pca import PLANES, local_pca_errors
 from orbitlib.manifold.splits import BEHIND_LOCAL_PCA, SPLITS, point_hashes
@@ -32,6 +32,7 @@ from tasks.runs import ActiveRun, stage
 
 _PLANE_POINTS = 131_072
 _SAMPLE_VALUES = 2**23
+_MOST_CLASSES = 1024
 _VALUES_A_READ = 2**15
 """Reading a row by itself takes about as long as reading this many more values with it."""
 
@@ -124,7 +125,7 @@ def measure_classes(
     """The intrinsic dimension of each class of a cloud that was read without regard to them."""
     segments = cloud.segments
     values = min(max(counts.values()), _most(segments, SAMPLE)) * segments.dimension
-    together = max(1, 4 * _SAMPLE_VALUES // values)
+    together = int(np.clip(4 * _SAMPLE_VALUES // values, 1, _MOST_CLASSES))
     work = Workload[_Class](
         "Measuring",
         "classes",
@@ -133,7 +134,8 @@ def measure_classes(
         Sizing(first=together, smallest=together, largest=together),
         name_of=lambda item: f"class {item[0]}",
     )
-    outcome = active.run(work, list(counts.items()), "cpu", share_cores=True)
+    items = [(label, count) for label, count in counts.items() if count >= FEWEST_POINTS]
+    outcome = active.run(work, items, "cpu", share_cores=True)
     return {label: dimension for (label, _), dimension in outcome.results}
 
 
