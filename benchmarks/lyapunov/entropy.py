@@ -34,7 +34,6 @@ def resnet50_rows(model: nn.Module, quick: bool = False) -> Iterator[Row]:
         yield dense_row(model, "ResNet-50", 224, 4)
         yield cost_row(model, 224, 128)
     else:
-        yield dense_row(model, "ResNet-50", 96, 1 if quick else 4)
         yield cost_row(model, 224, 1 if quick else 4)
     yield peer_row(model, 224)
 
