@@ -16,7 +16,7 @@ from benchmarks.table import Row, fastest
 from orbitlib.manifold import OrbitManifold
 from orbitlib.manifold.orbit.model.reconstruction import Model
 
-_CLOUDS = ("Swiss roll", "torus", "bunny")
+_CLOUDS = ("Swiss roll", "bunny")
 _TOLERANCES = 10 ** -np.arange(1, 7.1, 0.25)
 _PEER_BATCHES = (2048, 8192, 32_768, 131_072)
 
