@@ -108,7 +108,7 @@ def lyapunov_exponents(
     depth is counted from the network. `logits` is the index or key of the logits, for a model
     that returns several outputs. `std` is what each channel was divided by, so that
     `boundary_distance` is in pixels. By default it is that of the model's recipe, if it has one.
-    `entropy` adds the sums over the whole spectrum, at about ten times the cost.
+    `entropy` adds the sums over the whole spectrum, at over ten times the cost.
 
     For padded sequences, `mask` is (inputs, positions), and is zero or false at the padding. Each
     input is then measured without its padding, where its `direction` is zero.
