@@ -72,4 +72,4 @@ def angle_errors(turns: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     """How many degrees `turns` are from the truth, in their better direction and from any start."""
     gaps = [np.exp(2j * np.pi * (turns + sign * degrees / 360)) for sign in (1, -1)]
     best = max(gaps, key=lambda each: abs(each.mean()))
-    return np.abs(np.angle(best / best.mean(), deg=True))
+    return np.abs(np.angle(best * best.mean().conjugate(), deg=True))
