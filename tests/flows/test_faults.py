@@ -141,6 +141,8 @@ def test_a_fit_resumes_from_its_checkpoint(orbit, spawn, cluster, prefect_api, t
     command += ["--max-steps", 300]
     driver = spawn(*command, "--ray-address", cluster.address, PREFECT_API_URL=prefect_api)
     (checkpoint,) = wait_for(lambda: list(out.rglob("*.state")))
+    # The first round finds no closed orbit here, and so puts nothing on the learning curve.
+    wait_for(lambda: archive.unpack("orbit checkpoint", checkpoint.read_bytes())[1])
     driver.kill()
     wait_for(lambda: not cluster.busy("fit_starts"))
     # Only a fit that takes this over can have these counts of steps on its learning curve.
