@@ -86,7 +86,8 @@ class _ToServer(APILogHandler):
 @contextlib.contextmanager
 def logging_to_server() -> Iterator[None]:
     """Each line goes to the flow run or task that it comes from."""
-    if any(isinstance(handler, _ToServer) for handler in _log.handlers):
+    # An outer flow has added a handler, or Prefect has, for PREFECT_LOGGING_EXTRA_LOGGERS.
+    if any(isinstance(handler, APILogHandler) for handler in _log.handlers):
         yield
         return
     _log.setLevel(logging.INFO)

@@ -9,7 +9,6 @@ for _name, _value in {
     "RAY_COLOR_PREFIX": "0",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
-    "PREFECT_LOGGING_EXTRA_LOGGERS": "orbitlib",
     "DO_NOT_TRACK": "1",
 }.items():
     os.environ.setdefault(_name, _value)
