@@ -144,8 +144,10 @@ def test_the_cloud_is_drawn_with_its_numbers_and_turns_under_the_mouse(page):
     plot.locator(".annotation-text", has_text="15").wait_for()
     plot.hover(position={"x": 30, "y": 60})
     assert coloured(picture(plot)) > 0.05
+    box = plot.bounding_box()
     page.mouse.down()
-    page.mouse.move(300, 400, steps=3)
+    # One short, level move: Plotly turns further for each step that a slow frame spans.
+    page.mouse.move(box["x"] + 130, box["y"] + 60)
     page.mouse.up()
     eye = plot.evaluate("plot => plot.layout.scene.camera.eye")
     assert abs(np.arctan2(eye["y"], eye["x"]) - np.arctan2(-1.45, 0.6)) > 0.3
