@@ -45,11 +45,12 @@ def embedded(points: np.ndarray, seed: int) -> np.ndarray:
     return 37.0 * points @ ortho_group.rvs(50, random_state=seed)[: points.shape[1]] + 1e6
 
 
-def wide(count: int, columns: int, dim: int = 3) -> np.ndarray:
+def wide(count: int, columns: int, dim: int = 3, rate: float = 4) -> np.ndarray:
     """A cube of `dim` dimensions in float32, as a random wave in each column. Its radius is about
     one, and its noise a tenth of that."""
     generator, points = np.random.default_rng(0), np.empty((count, columns), np.float32)
-    waves, phases = generator.normal(0, 4, (dim, columns)), generator.uniform(0, 2 * np.pi, columns)
+    waves = generator.normal(0, rate, (dim, columns))
+    phases = generator.uniform(0, 2 * np.pi, columns)
     for rows in np.array_split(points, 1 + points.size // 2**21):
         angles = generator.uniform(-1, 1, (len(rows), dim)) @ waves + phases
         noise = 0.1 * generator.standard_normal(rows.shape, np.float32)

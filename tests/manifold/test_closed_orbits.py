@@ -5,10 +5,11 @@ import pytest
 import safetensors
 from PIL import Image
 
-from benchmarks.manifold.clouds import cloud
+from benchmarks.manifold.clouds import cloud, wide
 from benchmarks.manifold.symmetries import (
     angle_errors,
     gait,
+    moved_digit,
     pattern,
     shifted,
     shipped_photographs,
@@ -146,6 +147,21 @@ def test_a_pattern_under_two_shifts_is_a_torus_with_a_flow_for_each():
     errors = np.array([[angle_errors(t, 360 * s).max() for s in shifts.T] for t in turns.T])
     assert min(errors.trace(), errors[::-1].trace()) < 2
     assert orbit.orbit_dimension() == 2
+
+
+def test_a_digit_that_turns_and_slides_is_a_cylinder_that_goes_round_with_the_turn():
+    degrees, slides = uniform(1500), np.c_[uniform(1500, 8, seed=1) - 4, np.zeros(1500)]
+    orbit = OrbitManifold(2).fit(points := moved_digit(degrees, slides))
+    assert relative_error(orbit) < 0.01
+    assert np.isfinite(orbit.periods_).tolist() == [True, False]
+    # The two motions do not commute, so the time is only near the angle.
+    turns = orbit.transform(points)[:, 0] / orbit.periods_[0]
+    assert np.median(angle_errors(turns, degrees)) < 5
+
+
+def test_a_sheet_whose_near_places_are_nearly_as_far_apart_as_any_is_fitted_to_its_noise():
+    orbit = OrbitManifold(2).fit(wide(3000, 256, dim=2, rate=7))
+    assert relative_error(orbit) < 0.125  # the noise is 0.1
 
 
 @pytest.mark.parametrize("closed", [True, False], ids=["a thin torus", "a cylinder"])

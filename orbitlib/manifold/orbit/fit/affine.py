@@ -88,7 +88,10 @@ class _Fit(NamedTuple):
 
 def _best_fit(sample: Sample, training: Training, must_close: bool) -> _Fit | None:
     """The best of the ways in which the flows may go round the cloud's loops, the most first."""
-    dim, whole = training.dim, Skeleton(sample.points.float(), training.dim)
+    dim = training.dim
+    # A curve's cells are fine enough for chords, and so are those of a shape in few axes.
+    skeleton = Skeleton.by_chords if dim == 1 or must_close else Skeleton.by_paths
+    whole = skeleton(sample.points.float(), dim)
     best: _Fit | None = None
     if len(whole.loops) < dim and (whole.loops or not must_close):
         best = _fit_by_outline(sample, training, len(whole.loops))
@@ -107,10 +110,11 @@ def _best_fit(sample: Sample, training: Training, must_close: bool) -> _Fit | No
 def _fit(sample: Sample, training: Training, angles: Tensor, loops: int) -> _Fit | None:
     """The fit from first angles, of which the first `loops` must go round."""
     series = first_series(sample.points, angles)
-    if not all(_goes_round(series, flow) for flow in range(loops)):
+    if not all(_goes_round(series, flow, 0.5) for flow in range(loops)):
         return None
     series, left = fit_series(sample, series, 2 * training.planes.local, training.budget)
-    is_closed = [flow < loops and _goes_round(series, flow) for flow in range(training.dim)]
+    # The other times may now turn with this one, and then only their middle has points all round.
+    is_closed = [flow < loops and _goes_round(series, flow, 0.1) for flow in range(training.dim)]
     fit = _Fit(series, left, np.array(is_closed))
     if is_closed == [True] and (doubled := _twice_round(sample.points, fit)) is not None:
         longer = _fit(sample, training, doubled, 1)
@@ -128,7 +132,8 @@ def _fit_by_outline(sample: Sample, training: Training, known: int) -> _Fit | No
     points, dim = sample.points.float(), training.dim
     for count in sorted({min(n, points.shape[1]) for n in _OUTLINE_AXES[dim]}, reverse=True):
         variances, axes = points.var(dim=0).topk(count)
-        outline = Skeleton(points[:, axes] / (variances + 0.02 * variances[0]).sqrt(), dim)
+        stretched = points[:, axes] / (variances + 0.02 * variances[0]).sqrt()
+        outline = Skeleton.by_chords(stretched, dim)
         if len(loops := outline.loops) > known:
             fit = _fit(sample, training, torch.as_tensor(outline.angles(loops)), len(loops))
             if fit and distortion(fit.series.waves, fit.series.angles) < ISOMETRIC:
@@ -175,8 +180,8 @@ def is_final(training: Training, model: AffineModel) -> bool:
     return Residuals.of(points, nearest, training.dim, torch.as_tensor(lengths)).is_noise
 
 
-def _goes_round(series: Series, flow: int) -> bool:
-    """Whether points lie all round this flow's circles, wherever the other flows lead."""
+def _goes_round(series: Series, flow: int, share: float) -> bool:
+    """Whether points lie all round this flow's circles, at a `share` of the other flows' times."""
     angles = series.angles[series.weights > 0.2].numpy()
     others = np.exp(1j * np.delete(angles, flow, axis=1))
     size = min(max(150, len(angles) // 16), len(angles) // 3) if others.size else len(angles)
@@ -185,7 +190,7 @@ def _goes_round(series: Series, flow: int) -> bool:
         near = np.linalg.norm(others - place, axis=1).argsort()[:size]
         circle = np.sort(angles[near, flow] / (2 * np.pi) % 1)
         widest.append(np.diff(circle, append=circle[0] + 1).max())
-    return bool(np.quantile(widest, 0.8) < _WIDEST_GAP)
+    return bool(np.quantile(widest, share) < _WIDEST_GAP)
 
 
 def _model(

@@ -15,11 +15,13 @@ import numpy as np
 from scipy.linalg import eigh, solve
 from scipy.sparse import csgraph
 from scipy.spatial.distance import cdist
+from sklearn.neighbors import kneighbors_graph
 from torch import Tensor
 
 from orbitlib.manifold.orbit.model.encoder import cell_means, nearest
 
 _CELLS = {1: 160, 2: 400, 3: 700}
+_NEIGHBOURS = 12
 _EDGES_A_CELL = 24
 _LASTING = 1.4
 """A loop counts if it is still open at this many times the length of the edge that closed it."""
@@ -46,16 +48,35 @@ class Loop:
 
 
 class Skeleton:
-    """Evenly spaced cells of a cloud of `dim` dimensions, and the cell of each point."""
+    """Evenly spaced cells of a cloud of `dim` dimensions: each point's cell, and the `lengths`
+    between cells."""
 
-    def __init__(self, points: Tensor, dim: int) -> None:
-        centres = points[_farthest_first(points, min(_CELLS[dim], len(points) // 2))]
-        for _ in range(2):
-            self.cells = nearest(points, centres).unique(return_inverse=True)[1]
-            centres = cell_means(points, self.cells, int(self.cells.max()) + 1)
-        self.dim, self.lengths = dim, cdist(centres, centres) + 1e-9
+    def __init__(self, cells: np.ndarray, lengths: np.ndarray, dim: int) -> None:
+        self.cells, self.lengths, self.dim = cells, lengths + 1e-9, dim
         self._tree = csgraph.minimum_spanning_tree(self.lengths).toarray()
         self.spacing = float(np.median(self._tree[self._tree > 0]))
+
+    @classmethod
+    def by_chords(cls, points: Tensor, dim: int) -> Skeleton:
+        """With straight lengths, which also cross gaps."""
+        centres = points[_farthest_first(points, dim)]
+        for _ in range(2):
+            cells = nearest(points, centres).unique(return_inverse=True)[1]
+            centres = cell_means(points, cells, int(cells.max()) + 1)
+        return cls(cells.numpy(), cdist(centres, centres), dim)
+
+    @classmethod
+    def by_paths(cls, points: Tensor, dim: int) -> Skeleton:
+        """With lengths from neighbour to neighbour, unless those leave the cloud in pieces.
+
+        In many axes, the chord to the next cell may be nearly as long as that to any other.
+        """
+        graph = kneighbors_graph(points.numpy(), _NEIGHBOURS, mode="distance")
+        if csgraph.connected_components(graph, directed=False)[0] > 1:
+            return cls.by_chords(points, dim)
+        centres = _farthest_first(points, dim)
+        paths = csgraph.dijkstra(graph, directed=False, indices=centres)
+        return cls(paths.argmin(axis=0), paths[:, centres], dim)
 
     @cached_property
     def loops(self) -> list[Loop]:
@@ -105,11 +126,11 @@ class Skeleton:
         return 2 * np.pi * _OPEN_SHARE * places / np.ptp(places, axis=0)
 
 
-def _farthest_first(points: Tensor, count: int) -> list[int]:
+def _farthest_first(points: Tensor, dim: int) -> list[int]:
     """Rows that cover the points evenly, however unevenly those were sampled."""
     squares, rows = points.square().sum(dim=1), [0]
     gaps = squares + np.inf
-    while len(rows) < count:
+    while len(rows) < min(_CELLS[dim], len(points) // 2):
         gaps = gaps.minimum(squares + squares[rows[-1]] - 2 * points @ points[rows[-1]])
         rows.append(int(gaps.argmax()))
     return rows
