@@ -273,7 +273,6 @@ class Location:
             return
         with self.drafting() as draft, pa.OSFile(str(draft), "wb") as stream:
             yield stream
-            os.fsync(stream.fileno())
 
     def _upload(self, content: pa.Buffer) -> None:
         with self._uploading() as path, self.filesystem.open_output_stream(path, None) as stream:
@@ -321,6 +320,8 @@ class Location:
         draft = Path(self._draft().path)
         try:
             yield draft
+            with draft.open("rb+") as written:
+                os.fsync(written)
             draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)

@@ -143,7 +143,7 @@ class Normals(NamedTuple):
         # Two patches of one sheet lie on each other, and the chord between those has no direction.
         is_apart = lengths > 0.8 * np.maximum(spacings[first], spacings[second])
         each = is_apart * cosines**3 * weights[first] * weights[second]
-        pairs = (patches[first], patches[second])
+        pairs = tuple(patches[end].astype(np.int32) for end in (first, second))  # as csgraph needs
         votes = coo_array((each, pairs), (patches.max() + 1,) * 2).tocsr()
         return votes + votes.T
 
