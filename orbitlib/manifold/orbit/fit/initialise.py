@@ -29,7 +29,7 @@ def initialise(training: Training) -> Model | None:
 
     Without Levenberg–Marquardt, the only candidate is a flat one.
     """
-    if not LeadingAxes(training).are_usable:
+    if not (axes := LeadingAxes(training)).are_usable:
         training.round(15, partial(flat_model, training))
         return training.best.model
     initialisations, candidates = _Initialisations(training), {}
@@ -38,8 +38,11 @@ def initialise(training: Training) -> Model | None:
         is_due = training.budget.grant(1) and (name == "symmetric" or not training.is_finished)
         if is_due and (scored := training.round(number, partial(initialisations.best_of, name))):
             candidates[number] = scored
-            if number == 1 and _is_shapeless(training):
+            if number == 1 and _gains_under(training, 0.02) and training.is_shapeless(0.9):
                 return None
+            # The other starts would see the same few axes, which show too little of this shape.
+            if number == 1 and _gains_under(training, 0.05) and not axes.hold_the_shape:
+                return scored.model
     # First errors rank the candidates poorly, so each that is not far behind is improved once.
     finalists: list[Scored] = []
     for number, candidate in candidates.items():
@@ -51,11 +54,10 @@ def initialise(training: Training) -> Model | None:
     return min(finalists, key=lambda scored: scored.validation).model
 
 
-def _is_shapeless(training: Training) -> bool:
-    """Whether the first try gained nothing on PCA, and no number of local planes gains a tenth."""
+def _gains_under(training: Training, share: float) -> bool:
+    """Whether the best model so far removes less than this share of PCA's error."""
     data = training.data
-    has_gained = training.best.validation < 0.98 * data.pca.error(data.validation).mean()
-    return not has_gained and training.is_shapeless(0.9)
+    return bool(training.best.validation >= (1 - share) * data.pca.error(data.validation).mean())
 
 
 class _Initialisations:
