@@ -1,4 +1,4 @@
-"""Orbits of turned photographs, shifted patterns and moved digits, against the truth and local PCA."""
+"""Orbits of turned photographs, shifted patterns and moved digits, beside local PCA."""
 
 import time
 from collections.abc import Iterator

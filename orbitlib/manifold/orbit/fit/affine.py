@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from orbitlib.manifold.frame import Frame, lengths_of
+from orbitlib.manifold.neighbours import Neighbours
 from orbitlib.manifold.orbit.fit.cycles import Skeleton
 from orbitlib.manifold.orbit.fit.harmonics import (
     Sample,
@@ -66,11 +67,9 @@ def affine_orbit(training: Training, generator: np.random.Generator) -> AffineMo
 
 def _without_strays(points: Tensor) -> Tensor:
     """The points but those whose neighbours are far more crowded than they are."""
-    rank = min(9, len(points))
-    found = [torch.cdist(some, points).topk(rank, largest=False) for some in points.split(1024)]
-    reaches = torch.cat([each.values[:, -1] for each in found])
-    around = reaches[torch.cat([each.indices for each in found])].median(dim=1).values
-    return points[reaches <= 3 * around.clamp(min=reaches.median())]
+    gaps, near = map(torch.as_tensor, Neighbours(points.numpy()).query(points.numpy(), 9))
+    reaches = gaps[:, -1]
+    return points[reaches <= 3 * reaches[near].median(dim=1).values.clamp(min=reaches.median())]
 
 
 class _Fit(NamedTuple):
