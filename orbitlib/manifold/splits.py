@@ -14,6 +14,9 @@ BEHIND_LOCAL_PCA = "worse_than_local_pca"
 USABLE = ("fitted", BEHIND_LOCAL_PCA)
 """The statuses of a fit that is no worse than PCA."""
 
+FEWEST_TESTED = 10
+"""Fewer held-out points than this show neither a win nor a loss."""
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _BATCH = 1 << 16
 
@@ -31,9 +34,9 @@ def status_of(
     On a level floor, the two differ by about one part in the number of `held_out` points. And
     PCA's plane has no edge, whereas a few points fall a spacing or so past that of any other fit.
     """
-    if status not in USABLE or error is None or pca_error is None:
+    if status not in USABLE or error is None or pca_error is None or held_out < FEWEST_TESTED:
         return status
-    allowed = pca_error * (1 + min(3 / held_out, 0.1)) + 1e-5 * radius
+    allowed = pca_error * (1 + 3 / held_out) + 1e-5 * radius
     allowed += radius * min(2 / held_out**1.5, 0.005)
     return "worse_than_pca" if error > allowed else status
 

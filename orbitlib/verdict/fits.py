@@ -54,7 +54,8 @@ def _level(poor: list[Row], were_good: list[Row]) -> Level:
 
 def _status_today(fit: Row) -> str:
     errors = fit["test_error"], fit["pca_error"]
-    return status_of(fit["status"], *errors, fit["radius"], (fit["points"] or 0) / 10)
+    tested = fit["test_points"] or (fit["points"] or 0) / 10  # earlier releases stored no count
+    return status_of(fit["status"], *errors, fit["radius"], tested)
 
 
 def _poor_status(fits: list[Row], earlier: list[Row]) -> Iterator[Finding]:

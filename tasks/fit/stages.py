@@ -222,8 +222,11 @@ def summarise_errors(
         if fit.description.get("vertical_rmse", 0) is None:  # it is no terrain
             row["vertical_rmse"] = None
         if fit.model is not None:
-            errors = (row.get("test_error"), row.get("pca_error"))
-            row["status"] = status_of(row["status"], *errors, row["radius"], row["points"] / 10)
+            errors, tested = (
+                (row.get("test_error"), row.get("pca_error")),
+                row.get("test_points", 0),
+            )
+            row["status"] = status_of(row["status"], *errors, row["radius"], tested)
             name = f"{fit.fit_id}.safetensors"
             (draft.pending("models") / name).write(fit.model.read())
             row["model_path"], index[name] = f"models/{draft.job}/{draft.run_id}/{name}", fit.label

@@ -26,6 +26,18 @@ def test_small_gains_that_rare_losses_cancel_are_seldom_taken_for_a_win(count):
     assert np.mean([is_clearly_positive(each) for each in gains]) < 0.025
 
 
+def test_a_handful_of_points_does_not_call_a_good_fit_worse_than_pca():
+    def arc(seed, count):
+        generator = np.random.default_rng(seed)
+        angles = generator.uniform(0, 1.5, count)
+        return np.c_[np.cos(angles), np.sin(angles)] + generator.normal(0, 0.05, (count, 2))
+
+    fits, new = [OrbitAtlas(1).fit(arc(seed, 40)) for seed in range(60)], arc(60, 500)
+    good = [fit for fit in fits if -fit.score(new) < fit.pca_reconstruction_error(new).mean()]
+    assert any(fit.test_error_ > 1.2 * fit.pca_error_ for fit in good if fit.test_error_)
+    assert {fit.status_ for fit in good} == {"fitted"}
+
+
 def test_a_win_over_pca_needs_more_than_a_handful_of_distinct_points(atlas):
     assert beats_pca(atlas, NEW)
     assert not beats_pca(atlas, np.repeat(NEW[:9], 100, axis=0))

@@ -189,6 +189,8 @@ def test_a_level_floor_is_fitted_though_chance_may_favour_pca():
     assert {fit.status_ for fit in fits} == {"fitted"}
 
 
-@pytest.mark.parametrize(("error", "held_out"), [(1.11, 3), (1.02, 200), (1.001, 10_000)])
+@pytest.mark.parametrize(
+    ("error", "held_out"), [(1.31, 10), (1.11, 30), (1.02, 200), (1.001, 10_000)]
+)
 def test_a_fit_that_is_worse_than_pca_is_not_fitted(error, held_out):
     assert status_of("fitted", error, 1, 1, held_out) == "worse_than_pca"
