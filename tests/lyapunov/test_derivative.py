@@ -49,12 +49,13 @@ def test_a_derivative_that_is_not_the_models_is_refused(step, options):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_quantised_layers_are_refused():
-    torch.manual_seed(0)
+@pytest.mark.parametrize(("seed", "scale"), [(0, 8), (1, 8), (2, 4), (3, 2), (4, 1)])
+def test_quantised_layers_are_refused(seed, scale):
+    torch.manual_seed(seed)
     model = timm.create_model("test_vit", img_size=16, depth=2, num_classes=4).eval()
     for weight in (each for each in model.parameters() if each.ndim == 2):
-        weight.data *= 8
-    with pytest.raises(InputError, match=r"off a real difference.*quantised"):
+        weight.data *= scale
+    with pytest.raises(InputError, match=r"leaves out quantized::linear_dynamic.*quantised"):
         lyapunov_exponents(torch.ao.quantization.quantize_dynamic(model, {nn.Linear}), BATCH)
 
 

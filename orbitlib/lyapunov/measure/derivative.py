@@ -10,6 +10,8 @@ a right derivative falls with the step until rounding takes over. That of a wron
 from __future__ import annotations
 
 import math
+import re
+import warnings
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
@@ -62,7 +64,11 @@ def require_derivatives(network: Network, example: Tensor, options: Options) -> 
 def _unexplained_gap(network: GeneralNetwork, example: Tensor, seed: int) -> float | None:
     """In the network's own float type and, unless they agree there, in float64 if it can."""
     pair = _point_and_direction(example, seed)
-    found = _compared(network, *pair)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        found = _compared(network, *pair)
+    # A quantised layer's steps can pass for kinks, but torch names what it cannot differentiate.
+    if blind := re.search(r"([\w:.]+): an autograd kernel was not", " ".join(map(str, said))):
+        raise WrongDerivative(network.model, f"leaves out {blind[1]}")
     if found.gap > _EQUAL and network.dtype != torch.float64:
         try:
             found = _compared(network.to(network.device, torch.float64), *pair)
