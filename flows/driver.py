@@ -21,9 +21,10 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, cast
 
-from flows import console
+from flows import console, messages
 from flows.job import run_job, shared_by_jobs, write_reports
 from orbitlib.errors import OrbitError, described, first_line
+from orbitlib.verdict.verdict import Verdict
 from tasks.cluster.progress import supervisor
 from tasks.job import Job
 from tasks.runs import as_task
@@ -51,6 +52,8 @@ def serve(descriptor: int, prints_log: bool) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)
     if os.getppid() != parent:  # the supervisor was killed, so nobody else will
         with contextlib.suppress(OrbitError, OSError):
+            for job in link.jobs[-1:] if link.was_interrupted else ():
+                messages.send(messages.recipients(), Verdict.of_failure(job.name, ""), job.out)
             write_reports(link.jobs, {})
     try:
         sys.stdout.flush()
@@ -71,6 +74,7 @@ class _Link(logging.Handler):
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._is_busy, self._timeout = False, 0.0
         self.jobs: list[Job] = []
+        self.was_interrupted = False
 
     def send(self, topic: str, news: object) -> None:
         if topic == "limit":
@@ -106,6 +110,7 @@ class _Link(logging.Handler):
                 sys.stdout.flush()
             except (OrbitError, OSError, KeyboardInterrupt) as error:
                 reply = "raised", error
+                self.was_interrupted = function is run_job and isinstance(error, KeyboardInterrupt)
             except Exception as error:  # a fault of this program, which may not even pickle
                 traceback.print_exc()
                 reply = "raised", OrbitError(described(error)[:1000])

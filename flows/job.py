@@ -56,11 +56,14 @@ def try_model(job: Job) -> bool:
 
 
 def run_job(job: Job) -> Verdict:
-    """Do the job's night, and tell of it however it ends. A failure is then raised."""
+    """Do the job's night, and tell of its verdict or its failure, which is then raised.
+
+    The supervisor tells of a signal, since Ray may end this process before it could.
+    """
     recipients = messages.recipients()
     try:
         run, verdict = _night(job, recipients)
-    except BaseException as error:
+    except Exception as error:
         messages.send(recipients, Verdict.of_failure(job.name, cause_of(error)), job.out)
         raise
     console.print_run(job.store, job.summary, run)

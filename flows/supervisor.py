@@ -128,8 +128,8 @@ def run_job(job: Job) -> Verdict:
         raise
     except BaseException as error:
         _note_ending(job, cause_of(error))
-        if not isinstance(error, Exception):  # the signal may have come before its run was opened
-            _record([(job, "")], began)
+        if not isinstance(error, Exception):
+            fail([(job, "")], began)
         raise
 
 
@@ -142,10 +142,6 @@ def fail(failures: Sequence[tuple[Job, str]], since: datetime | None = None) -> 
     for job, cause in failures:
         _note_ending(job, cause)
         messages.send(recipients, Verdict.of_failure(job.name, cause), job.out)
-    _record(failures, since)
-
-
-def _record(failures: Sequence[tuple[Job, str]], since: datetime | None) -> None:
     try:
         _call_in_any_case(life.record_failures, failures, since)
     except (OrbitError, OSError) as error:

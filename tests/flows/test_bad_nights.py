@@ -422,6 +422,23 @@ def test_a_lost_head_and_a_signal_while_ray_starts(project):
     assert not list(filter(is_running, family))
 
 
+@pytest.mark.parametrize("killed", ["driver", "supervisor"])
+def test_a_stopped_night_is_told_once_whichever_process_is_left(project, killed):
+    """`scancel` signals every process at once, and Ray may then end the driver."""
+    project.write('out = "store"', SWEEP)
+    lock = JobLock(project.store.work("sweep") / "lock", "rival")
+    with lock, project.start("run", "jobs.toml") as supervisor:
+        wait_for(lambda: "Waiting for run rival" in project.log.read_text())
+        (driver,) = supervisor.children()
+        supervisor.suspend()
+        supervisor.terminate()
+        (driver if killed == "driver" else supervisor).kill()
+        supervisor.resume()
+        supervisor.wait(120)
+        wait_for(lambda: not is_running(driver))
+    assert ["was interrupted" in each["message"] for each in project.messages] == [True]
+
+
 def test_a_driver_that_stands_still_is_ended(project, bare_orbit, monkeypatch, caplog):
     """It waits at the lock for longer than the limit, which is no standstill, and then freezes."""
     monkeypatch.setitem(SHORTEST_SECONDS, "stall", 3)
@@ -429,7 +446,8 @@ def test_a_driver_that_stands_still_is_ended(project, bare_orbit, monkeypatch, c
 
     def freeze():
         wait_for(lambda: "Waiting for run rival" in caplog.text)
-        (driver,) = (p for p in psutil.Process().children() if "flows.driver" in str(p.cmdline()))
+        children = psutil.Process().children()  # some may have ended, and have no command line
+        (driver,) = (p for p in children if "flows.driver" in str(p.as_dict(["cmdline"])))
         time.sleep(5)
         driver.suspend()
 
