@@ -18,14 +18,16 @@ _BORROWED = {"torch", "torchvision"}
 def lowest_pins(project):
     """A dependency without a lower bound is an error: nothing would say what it needs."""
     extras = project["optional-dependencies"]
-    for need in map(Requirement, project["dependencies"] + extras["e57"] + extras["hf"]):
+    needs = map(Requirement, project["dependencies"] + extras["e57"] + extras["hf"])
+    for need in {need.name: need for need in needs}.values():  # an extra may raise a bound
         (lowest,) = (bound.version for bound in need.specifier if bound.operator == ">=")
         if need.name not in _BORROWED:
             yield f"{need.name}{''.join(f'[{extra}]' for extra in need.extras)}=={lowest}"
 
 
 def main(folder):
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    root = Path(__file__).parents[1]
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/*/site-packages")
     (site / "borrowed.pth").write_text(
@@ -33,6 +35,7 @@ def main(folder):
     )
     pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
     subprocess.run([*pip, *lowest_pins(project)], check=True)
+    subprocess.run([*pip, "--no-deps", "--editable", root], check=True)  # for the `orbit` command
 
 
 if __name__ == "__main__":

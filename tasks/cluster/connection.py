@@ -111,6 +111,7 @@ def _disconnect() -> None:
 def _private(head: Head | None) -> Iterator[None]:
     import ray
     from ray._private import ray_constants
+    from ray._raylet import Config
 
     token = Path.home() / ".ray" / "auth_token"
     if head and head.token:
@@ -120,6 +121,7 @@ def _private(head: Head | None) -> Iterator[None]:
             token.read_text().strip() if token.exists() else secrets.token_hex(32)
         )
     os.environ.setdefault("RAY_AUTH_MODE", "token")
+    Config.initialize("")  # Ray read the mode when it was imported, and before 2.61 it was off
     is_open = bool(head and head.is_open)
     with ray_home() as private:
         home, options = private["HOME"], dict[str, Any](num_cpus=_cores())

@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import pytest
+import ray
 import torch
 
 from tests.pictures import samples, write_folders
 
 SWEEP = ["ensemble", "--widths", "2", "--variances", "1", "--depth", "5"]
 HURRIED = {"RAY_gcs_server_port_wait_time_s": "0"}  # Ray's own start then times out
+can_hurry = pytest.mark.skipif(ray.__version__ < "2.58", reason="this Ray cannot be hurried")
 
 _SLOW_TWICE = """
 import os, sys, tasks, ray
@@ -27,6 +29,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+@can_hurry
 def test_a_start_that_times_out_is_tried_again(tmp_path):
     command = [sys.executable, "-c", _SLOW_TWICE, *SWEEP, "--out", tmp_path / "out"]
     environment = os.environ | HURRIED | {"PREFECT_HOME": str(tmp_path)}
@@ -35,6 +38,7 @@ def test_a_start_that_times_out_is_tried_again(tmp_path):
     assert ending.stderr.count("Starting Ray again.") == 2
 
 
+@can_hurry
 def test_a_ray_that_never_starts_ends_in_one_line_and_a_record(spawn, bare_orbit, tmp_path):
     driver = spawn(*SWEEP, "--out", tmp_path / "out", PREFECT_HOME=str(tmp_path), **HURRIED)
     assert driver.wait(400) == 1

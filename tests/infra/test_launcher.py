@@ -1,6 +1,7 @@
 import boto3
 import botocore.session
 import pytest
+import ray
 from botocore.client import BaseClient
 from botocore.validate import validate_parameters
 from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
@@ -13,6 +14,7 @@ def config(load):
     return prepare_config(load("ray-aws.yaml"))
 
 
+@pytest.mark.skipif(ray.__version__ < "2.61", reason="this Ray's launcher has no auth_mode")
 def test_rays_schema_accepts_it_and_the_image_has_what_ray_up_runs(config, installed):
     validate_config(config)
     assert config["head_setup_commands"] == config["worker_setup_commands"] == []

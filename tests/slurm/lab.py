@@ -22,7 +22,10 @@ class Lab:
     def __init__(self, folder, variables, process):
         self.folder, self.home, self._variables = folder, folder / "home", variables
         self._bridge = process.children()[0]
-        firsts = {(each.cmdline() or [""])[0]: each for each in process.children(recursive=True)}
+        firsts = {}
+        for each in process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                firsts[(each.cmdline() or [""])[0]] = each
         self._hosts = {name: firsts[f"host-{name}"] for name in ("login", "n1", "n2", "n3")}
 
     def start(self, script, host="login", folder=None, variables=None, **options):
