@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -40,7 +39,7 @@ def install(what, environment):
     """Into a new environment, which borrows this one's libraries but not its orbitlib."""
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     (site,) = environment.glob("lib/*/site-packages")
-    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "libraries.pth").write_text("\n".join(p for p in sys.path if p.endswith("-packages")))
     options = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--no-index"]
     run(environment / "bin/python", "-m", "pip", "install", *options, what, cwd=environment)
     assert files_of(site) == files_of(ROOT)

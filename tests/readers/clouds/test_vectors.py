@@ -85,7 +85,10 @@ def spark(vector):
     ],
 )
 def test_vectors_in_structs(tmp_path, small_pieces, struct):
-    table = pa.table({**SCORES, "features": [None, *map(struct, VECTORS[1:])]})
+    features = pa.array(rows := [None, *map(struct, VECTORS[1:])])
+    if pa.types.is_struct(features.type):  # some releases of Arrow would sort the fields by name
+        features = pa.array(rows, pa.struct(map(features.type.field, rows[1])))
+    table = pa.table({**SCORES, "features": features})
     pq.write_table(table, tmp_path / "a.parquet")
     cloud = read_cloud(tmp_path / "a.parquet")
     assert (cloud.points.tolist(), cloud.rejected) == (VECTORS[1:].tolist(), 1)
