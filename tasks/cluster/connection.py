@@ -111,7 +111,7 @@ def _disconnect() -> None:
 def _private(head: Head | None) -> Iterator[None]:
     import ray
     from ray._private import ray_constants
-    from ray._raylet import Config
+    from ray._raylet import Config  # type: ignore[attr-defined]
 
     token = Path.home() / ".ray" / "auth_token"
     if head and head.token:
