@@ -222,10 +222,8 @@ def summarise_errors(
         if fit.description.get("vertical_rmse", 0) is None:  # it is no terrain
             row["vertical_rmse"] = None
         if fit.model is not None:
-            errors, tested = (
-                (row.get("test_error"), row.get("pca_error")),
-                row.get("test_points", 0),
-            )
+            errors = (row.get("test_error"), row.get("pca_error"))
+            tested = row.get("test_points", 0)
             row["status"] = status_of(row["status"], *errors, row["radius"], tested)
             name = f"{fit.fit_id}.safetensors"
             (draft.pending("models") / name).write(fit.model.read())
