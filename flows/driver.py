@@ -50,6 +50,8 @@ def serve(descriptor: int, prints_log: bool) -> None:
     with contextlib.suppress(KeyboardInterrupt), shared_by_jobs():
         link.answer_calls()
         signal.signal(signal.SIGTERM, lambda *_: None)
+    if link.was_interrupted:  # a killed process closes its socket before it stops being a parent
+        time.sleep(1)
     if os.getppid() != parent:  # the supervisor was killed, so nobody else will
         with contextlib.suppress(OrbitError, OSError):
             for job in link.jobs[-1:] if link.was_interrupted else ():
